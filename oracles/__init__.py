@@ -1,0 +1,1 @@
+"""Each operation's float64 answer and verdict. Internal: none of these names is a promise."""

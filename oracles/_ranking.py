@@ -1,0 +1,33 @@
+"""Rows in descending order."""
+
+import numpy as np
+import torch
+
+
+def descending(rows: torch.Tensor) -> torch.Tensor:
+    """The values of each row, largest first, as float64. The rows hold no NaN."""
+    if rows.device.type == "cpu":  # numpy sorts many times faster there
+        wide = rows if rows.dtype == torch.float64 else rows.float()
+        return torch.from_numpy(-np.sort(-wide.numpy())).double()
+    return rows.sort(descending=True).values.double()
+
+
+def row_chunks(rows: int, width: int) -> list[slice]:
+    """Pieces small enough that float64 working copies stay below the size of a large input."""
+    step = max(2**23 // max(width, 1), 1)
+    return [slice(start, start + step) for start in range(0, rows, step)]
+
+
+def traits(row: torch.Tensor, boundary: float) -> set[str]:
+    """What is special about a row that was cut at `boundary`. Findings are grouped by it."""
+    row = row.double()
+    finite = row[row.isfinite()]
+    gaps = (finite - boundary).abs()
+    present = {
+        "ties": (row == boundary).sum() > 1,
+        "close values": ((gaps > 0) & (gaps <= 1e-3 * max(abs(boundary), 1e-3))).any(),
+        "-inf": row.isneginf().any(),
+        "+inf": row.isposinf().any(),
+        "extreme values": (finite.abs() >= 1e4).any(),
+    }
+    return {name for name, found in present.items() if found}

@@ -1,0 +1,3 @@
+from kernelfuzz._cli import main
+
+main(prog_name="kernelfuzz")

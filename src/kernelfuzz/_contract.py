@@ -1,0 +1,73 @@
+"""What a target takes and promises, whatever its operation. Operations add their own terms."""
+
+import types
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, Self, get_args, get_origin
+
+import torch
+
+from kernelfuzz._errors import SetupError, unknown
+
+LayoutKind = Literal[
+    "offset", "padded", "strided", "transposed", "far", "fenced", "strided_vectors"
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract:
+    """By default: inputs that every implementation must take, and no promise but to be right."""
+
+    sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by axis or integer argument
+    dtypes: Sequence[torch.dtype] = ()  # of the first argument; () means the operation's usual ones
+    layouts: Sequence[LayoutKind] = ("offset", "padded", "strided", "transposed", "far", "fenced")
+    devices: Sequence[Literal["cpu", "cuda"]] = ("cpu", "cuda")
+    options: Sequence[str] = ()  # the operation's keywords that the target takes
+    reads_padding: bool = False
+    deterministic: bool = False
+    batch_invariant: bool = False
+    graph_capture: bool = False
+
+    @classmethod
+    def declare(cls, terms: Mapping[str, Any]) -> Self:
+        """Build one from a user's keywords, refusing misspelt and mistyped ones."""
+        annotations = {f.name: f.type for f in fields(cls)}
+        for name, value in terms.items():
+            if name not in annotations:
+                raise unknown("contract term", name, annotations)
+            if not _fits(value, annotations[name]):
+                wanted = (
+                    str(annotations[name]).replace("typing.", "").replace("collections.abc.", "")
+                )
+                raise SetupError(f"contract term {name}={value!r} should be {wanted}")
+        sizes = {}
+        for axis, allowed in terms.get("sizes", {}).items():
+            if not allowed:
+                raise SetupError(f"contract term sizes allows nothing for {axis!r}")
+            ascending = isinstance(allowed, range) and allowed.step > 0
+            sizes[axis] = allowed if ascending else tuple(sorted(allowed))
+        return cls(**{**terms, "sizes": sizes})
+
+    def allows(self, axis: str, size: int) -> bool:
+        return axis not in self.sizes or size in self.sizes[axis]
+
+    def nearest(self, axis: str, size: int) -> int:
+        """The first allowed size from `size` up, or else the largest."""
+        allowed = self.sizes.get(axis, (size,))
+        return allowed[min(bisect_left(allowed, size), len(allowed) - 1)]
+
+
+def _fits(value: Any, annotation: Any) -> bool:
+    origin, inner = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return value in inner
+    if origin is types.UnionType:
+        return any(_fits(value, option) for option in inner)
+    if origin is Mapping:
+        return isinstance(value, Mapping) and all(_fits(v, inner[1]) for v in value.values())
+    if origin is Sequence:
+        if isinstance(value, range):
+            return inner[0] is int
+        return isinstance(value, list | tuple) and all(_fits(v, inner[0]) for v in value)
+    return isinstance(value, int | float if annotation is float else annotation)

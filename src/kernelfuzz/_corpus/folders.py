@@ -1,0 +1,48 @@
+"""Finding case files, and writing files so that no reader ever sees half of one."""
+
+import os
+import secrets
+from pathlib import Path
+
+from kernelfuzz._errors import SetupError, unknown
+
+BUNDLED = (Path(__file__).parents[1] / "corpora").resolve()
+DEFAULT = Path("corpora")
+
+
+def saved_cases(op: str, corpus: str | os.PathLike[str] = DEFAULT) -> list[Path]:
+    """The files of an operation's cases: those that ship with kernelfuzz, and those in `corpus`."""
+    if op not in (known := sorted(folder.name for folder in BUNDLED.iterdir())):
+        raise unknown("operation", op, known)
+    by_name = {
+        path.name: path for root in (BUNDLED, Path(corpus)) for path in case_files(root / op)
+    }
+    return [by_name[name] for name in sorted(by_name)]
+
+
+def case_files(folder: Path) -> list[Path]:
+    # Hidden files are an editor's or another system's, not cases.
+    return sorted(p for p in folder.rglob("*.[jJ][sS][oO][nN]") if not p.name.startswith("."))
+
+
+def prepare_folder(folder: Path) -> None:
+    """Fail before a run, not after it, if what it finds could not be kept."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+        raise SetupError(f"cannot write into {folder}: {existing} is not a writable folder")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise SetupError(f"cannot write {path}: {error.strerror}") from error

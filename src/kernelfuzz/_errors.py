@@ -1,0 +1,52 @@
+"""The two ways to fail: the target is at fault, or the request is."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Literal, get_args
+
+Kind = Literal["crash", "hang", "memory", "error", "invalid", "wrong", "distribution", "unstable"]
+KINDS: tuple[Kind, ...] = get_args(Kind)  # worst first
+
+
+class SetupError(Exception):
+    """A usage or set-up problem, told in one line. It says nothing about the kernel."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What a target got wrong on one input."""
+
+    kind: Kind
+    cause: str  # the symptom, free of numbers, so that it stays the same while a case shrinks
+    message: str  # what came out, what should have, and how bad that is
+    row: int | None = None
+    traits: frozenset[str] = frozenset()  # what is special about the input there
+
+
+class Failure(Exception):
+    """Carries a fault out of whichever check saw it."""
+
+    def __init__(
+        self,
+        kind: Kind,
+        cause: str,
+        message: str,
+        *,
+        row: int | None = None,
+        traits: Iterable[str] = (),
+    ) -> None:
+        super().__init__(message)
+        self.fault = Fault(kind, cause, message, row, frozenset(traits))
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> SetupError:
+    known = list(known)
+    close = get_close_matches(str(name), known, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"there are: {', '.join(known)}"
+    return SetupError(f"unknown {what} {name!r}; {hint}")
+
+
+def one_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

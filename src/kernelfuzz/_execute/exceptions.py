@@ -1,0 +1,42 @@
+"""What an exception out of a target means: a fault, a full device, or a set-up problem."""
+
+import traceback
+
+import torch
+from triton.runtime.errors import InterpreterError
+
+from kernelfuzz._errors import Failure, SetupError, one_line
+from kernelfuzz._execute.devices import synchronize
+from kernelfuzz._execute.fences import NoRoom
+from kernelfuzz._execute.frames import own_line
+
+
+def explain(error: BaseException, device: torch.device) -> Exception:
+    interpreted = isinstance(error, InterpreterError)
+    while isinstance(error, InterpreterError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, Failure):
+        return error
+    try:
+        synchronize(device)
+    except RuntimeError as sticky:  # the context is lost, and the process with it
+        return Failure("crash", "faults on the GPU", one_line(sticky))
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return NoRoom("the target ran out of memory")
+
+    frames = traceback.extract_tb(error.__traceback__)
+    place, source = own_line(frames)
+    told = f"{one_line(error)} ({place}: {source})" if place else one_line(error)
+    if isinstance(error, ImportError):
+        return SetupError(f"the target cannot import what it needs: {told}")
+    if interpreted and not _compiler_would_refuse(error, frames[-1]):
+        return SetupError(f"Triton's interpreter cannot run this kernel, so use a GPU: {told}")
+    if device.type == "cpu" and any(word in told.lower() for word in ("cuda", "active drivers")):
+        return SetupError(f"the target seems to need a GPU: {told}")
+    return Failure("error", f"raises {type(error).__name__} at {place or 'the GPU'}", told)
+
+
+def _compiler_would_refuse(error: BaseException, frame: traceback.FrameSummary) -> bool:
+    """The interpreter shares the compiler's checks of shapes, and its static assertions."""
+    shared = "/triton/language/" in frame.filename or frame.filename.endswith("triton/_utils.py")
+    return frame.name == "_new_static_assert" or (shared and isinstance(error, ValueError))

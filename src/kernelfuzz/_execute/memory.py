@@ -1,0 +1,145 @@
+"""Places tensors in poisoned buffers, and finds what a call changed there."""
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kernelfuzz._case import Fill, Layout, bits, first_index
+from kernelfuzz._errors import Failure
+from kernelfuzz._execute.fences import fenced_bytes, page_size
+
+# Bytes of poison at either end. A stray tile lands here instead of in the process's heap.
+MARGIN = 16384
+
+
+@dataclass(frozen=True)
+class Placed:
+    name: str
+    view: torch.Tensor  # what the target gets
+    writable: bool
+    watched: torch.Tensor  # the view and the poison around it, as bits; far rows each have a row
+    before: torch.Tensor  # a copy of `watched`
+    lead: int  # elements of `watched` ahead of the view
+
+
+@functools.cache
+def poison(fill: Fill, dtype: torch.dtype) -> int:
+    """The bits that a fill has in `dtype`."""
+    if dtype.is_floating_point:
+        limits = torch.finfo(dtype)
+        values = {"nan": math.nan, "high": limits.max, "low": limits.min, "zero": 0}
+    else:  # 255 is NaN in FP8 and e8m0 alike; -1 would pass for padding
+        top = torch.iinfo(dtype).max
+        values = {"nan": top, "high": top // 2 - 1, "low": 1, "zero": 0}
+    return int(bits(torch.tensor([values[fill]], dtype=dtype)))
+
+
+def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """Elements from the first to the last."""
+    if 0 in shape:
+        return 0
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def place(
+    name: str, tensor: torch.Tensor, layout: Layout, writable: bool, cleanup: ExitStack
+) -> Placed:
+    shape, itemsize, device = tuple(tensor.shape), tensor.itemsize, tensor.device
+    strides = layout.strides(shape, itemsize)
+    span, margin = extent(shape, strides), MARGIN // itemsize
+    lead = layout.offset + (0 if layout.fence == "start" else margin)
+    # Flush with the fence, but an aligned view stays aligned.
+    trail = margin if layout.fence != "end" else 0 if layout.offset else -span % (16 // itemsize)
+    total = lead + span + trail
+
+    pieces, pitch = 1, 0
+    far = layout.reach and span and len(shape) > 1
+    if far and strides[0] > extent(shape[1:], strides[1:]) + lead + trail:
+        pieces, pitch = shape[0], strides[0]
+    length = total - (pieces - 1) * pitch
+
+    if layout.fence == "none" and pieces == 1:
+        start, buffer = 0, torch.empty(total, dtype=tensor.dtype, device=device)
+    else:
+        page = page_size(device)
+        size = max(-(-total * itemsize // page), 1) * page
+        start = size // itemsize - total if layout.fence == "end" else 0
+        firsts = (start + piece * pitch for piece in range(pieces))
+        used = [range(first * itemsize, (first + length) * itemsize) for first in firsts]
+        buffer = fenced_bytes(size, used, device, cleanup).view(tensor.dtype)
+
+    watched = bits(buffer).as_strided((pieces, length), (pitch, 1), start)
+    watched.fill_(poison(layout.fill, tensor.dtype))
+    view = buffer.as_strided(shape, strides, start + lead)
+    bits(view).copy_(bits(tensor))
+    before = watched.clone(memory_format=torch.contiguous_format)
+    return Placed(name, view, writable, watched, before, lead)
+
+
+def _inside(placed: Placed, copy: torch.Tensor) -> torch.Tensor:
+    """The view's elements in a packed copy of the watched memory."""
+    strides = placed.view.stride()
+    if len(copy) > 1:
+        strides = (copy.stride(0), *strides[1:])
+    return copy.as_strided(placed.view.shape, strides, placed.lead)
+
+
+def check_untouched(placed: Placed) -> None:
+    """The poison must be as it was, and so must the elements of a read-only argument."""
+    if placed.writable:
+        _inside(placed, placed.before).copy_(bits(placed.view))
+    if torch.equal(placed.watched, placed.before):
+        return
+    changed = (placed.watched != placed.before).contiguous()
+    inside = _inside(placed, changed)
+    if inside.any():
+        index = first_index(inside)
+        was = _inside(placed, placed.before).view(placed.view.dtype)[index].item()
+        raise Failure(
+            "memory",
+            f"changes its input {placed.name}",
+            f"{placed.name}{list(index)} became {placed.view[index].item()}, but should stay {was}"
+            f" ({int(inside.sum())} changed)",
+        )
+    piece, position = first_index(changed)
+    distance = piece * placed.watched.stride(0) + position - placed.lead
+    raise Failure(
+        "memory",
+        f"writes outside {placed.name}",
+        f"{int(changed.sum())} elements outside {placed.name} were overwritten, the first at "
+        f"offset {distance} (shape {list(placed.view.shape)}, strides {placed.view.stride()})",
+    )
+
+
+class DirtyAllocations(TorchFunctionMode):
+    """Poisons whatever `torch.empty` and its kin return, so that an unwritten output shows."""
+
+    _ALLOCATORS = (
+        torch.empty,
+        torch.empty_like,
+        torch.empty_strided,
+        torch.Tensor.new_empty,
+        torch.Tensor.new_empty_strided,
+    )
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        allocates = func in self._ALLOCATORS and not torch.compiler.is_compiling()
+        if allocates and result.dtype in _POISONABLE and result.layout == torch.strided:
+            bits(result.detach()).fill_(poison("nan", result.dtype))
+        return result
+
+
+_POISONABLE = {
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.float8_e4m3fn, torch.float8_e4m3fnuz),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
+}

@@ -1,0 +1,76 @@
+"""What passes between a worker and its parent."""
+
+import io
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from kernelfuzz._case import Args, Layouts, bits
+from kernelfuzz._contract import Contract
+from kernelfuzz._errors import Fault
+from kernelfuzz._operation import Power
+
+
+class Source(Protocol):
+    """A stored case, or a recipe, which is far cheaper to send than its tensors."""
+
+    @property
+    def layouts(self) -> Layouts: ...
+
+    def expand(self, device: torch.device) -> Args: ...
+
+
+@dataclass(frozen=True)
+class Start:
+    op: str
+    target: str
+    path: list[str]
+    folder: str
+    variables: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Ready:
+    contract: Contract
+    environment: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    alpha: float
+    effort: float
+    patience: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fault: Fault | None = None
+    output: str = ""  # in short, when there is a fault
+    skipped: str | None = None  # why nothing was judged
+    refusal: str | None = None  # the target raised for the layout, and was judged packed
+    power: Power | None = None
+    interpreted: bool = False  # it launched a kernel in Triton's interpreter
+
+
+class _Pickler(pickle.Pickler):
+    # Torch's own reductions cannot load FP8, or else go through shared memory.
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor):
+            return _rebuild, (bits(obj).numpy(), obj.dtype)
+        return NotImplemented
+
+
+def _rebuild(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(array).view(dtype)
+
+
+def send(connection: Connection, message: object) -> None:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(message)
+    connection.send_bytes(buffer.getbuffer())

@@ -1,0 +1,74 @@
+"""The parent's handle on one worker process, and on the nurseries that fork them."""
+
+import atexit
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from multiprocessing.connection import Connection
+
+from kernelfuzz._errors import SetupError
+from kernelfuzz._execute import nursery, pulse
+
+
+class Nursery:
+    def __init__(self, device: str) -> None:
+        self.device = device
+        self.control, theirs = socket.socketpair()
+        variables = {"TRITON_INTERPRET": str(int(device == "cpu")), "OPENBLAS_NUM_THREADS": "1"}
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", nursery.__name__, device, str(theirs.fileno())],
+                env=os.environ | variables,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,  # Ctrl-C is for the parent
+            )
+        atexit.register(self.close)
+
+    def answer(self) -> int:
+        try:
+            data = self.control.recv(nursery.NUMBER.size, socket.MSG_WAITALL)
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise SetupError(
+                f"the process that starts workers ended (status {self.process.wait()})"
+            )
+        return int(nursery.NUMBER.unpack(data)[0])
+
+    def close(self) -> None:
+        self.control.close()
+        self.process.wait()
+
+
+_idle: defaultdict[str, list[Nursery]] = defaultdict(list)
+
+
+class Process:
+    def __init__(self, device: str) -> None:
+        self._nursery = _idle[device].pop() if _idle[device] else Nursery(device)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `end`)
+        ours, theirs = socket.socketpair()
+        self.connection = Connection(ours.detach())
+        with theirs, tempfile.TemporaryFile() as shared:
+            shared.truncate(pulse.SIZE)
+            self.pulse = pulse.open_pulse(shared.fileno())
+            descriptors = [theirs.fileno(), shared.fileno(), self._log.fileno()]
+            socket.send_fds(self._nursery.control, [nursery.START], descriptors)
+        self.id = self._nursery.answer()
+
+    def end(self) -> tuple[int, str]:
+        """End it if it has not ended. Returns its exit status and the last of what it printed."""
+        with contextlib.suppress(ConnectionError):
+            self._nursery.control.send(nursery.STOP)
+        status = self._nursery.answer()
+        _idle[self._nursery.device].append(self._nursery)
+        self.connection.close()
+        with self._log as log:
+            log.seek(max(log.seek(0, os.SEEK_END) - 16384, 0))
+            return status, log.read().decode(errors="replace")

@@ -1,0 +1,126 @@
+"""Checks that an answer depends on nothing but its input, as far as the contract promises."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from kernelfuzz._case import PACKED, Args, bits, elements, first_index, tensors
+from kernelfuzz._errors import Failure
+from kernelfuzz._execute.memory import check_untouched, poison
+from kernelfuzz._execute.trial import Trial
+from kernelfuzz._operation import outside, sizes
+
+
+def check_state(trial: Trial, args: Args, output: Any) -> None:
+    contract, op = trial.contract, trial.bench.op
+    rows = sizes(op, args)[op.rows]
+    if contract.deterministic:
+        _check_repeats(trial, args, output)
+    if contract.batch_invariant and rows > 1 and op.separable(args):
+        _check_row_alone(trial, args, output, elements(args) % rows or rows - 1)
+    # Capturing takes milliseconds, which a case at low effort does not get.
+    if contract.graph_capture and trial.bench.device.type == "cuda" and rows and trial.effort >= 1:
+        _check_graph(trial, args, output)
+
+
+def _parts(trial: Trial, args: Args, output: Any) -> list[torch.Tensor]:
+    return tree_leaves(trial.bench.op.canonical(args, output, trial.contract))
+
+
+def _difference(expected: list[torch.Tensor], actual: list[torch.Tensor]) -> str | None:
+    for number, (one, other) in enumerate(zip(expected, actual, strict=True)):
+        if not torch.equal(bits(one), bits(other)):
+            differs = bits(one) != bits(other)
+            index = first_index(differs)
+            name = f"out[{number}]" if len(expected) > 1 else "out"
+            return (
+                f"{name}{list(index)} is {other[index].item()}, but was {one[index].item()} "
+                f"({int(differs.sum())} of {one.numel()} differ)"
+            )
+    return None
+
+
+def _judged(trial: Trial, args: Args, output: Any) -> list[torch.Tensor]:
+    trial.bench.op.judge(args, output, trial.contract)
+    return _parts(trial, args, output)
+
+
+def _check_repeats(trial: Trial, args: Args, output: Any) -> None:
+    """One more call settles both questions, unless its answer differs."""
+    first = _parts(trial, args, output)
+    refilled = {}
+    for name in tensors(args):
+        layout = trial.layouts.get(name, PACKED)
+        refilled[name] = replace(layout, fill="high" if layout.fill == "nan" else "nan")
+    difference = _difference(first, _judged(trial, args, trial.call(args, refilled)))
+    if difference is None:
+        return
+    for _ in range(4):
+        if again := _difference(first, _judged(trial, args, trial.call(args))):
+            raise Failure("unstable", "differs between identical calls", f"repeated, {again}")
+    raise Failure("memory", "depends on the padding", f"with other padding, {difference}")
+
+
+def _check_row_alone(trial: Trial, args: Args, output: Any, row: int) -> None:
+    op = trial.bench.op
+    alone = next(iter(op.cuts[op.rows](args, torch.tensor([row]))))
+    if outside(op, trial.contract, alone, trial.layouts) or not trial.accepted(alone):
+        return
+    single = _judged(trial, alone, trial.call(alone))
+    together = [
+        part[row * len(one) : (row + 1) * len(one)]
+        for part, one in zip(_parts(trial, args, output), single, strict=True)
+    ]
+    if difference := _difference(together, single):
+        message = f"with row {row} alone, {difference} in the batch"
+        raise Failure("unstable", "a row differs alone and in a batch", message, row=row)
+
+
+def _check_graph(trial: Trial, args: Args, output: Any) -> None:
+    """Capture with the rows reversed, allocate in between, and replay with the real input."""
+    op = trial.bench.op
+    reverse = torch.arange(sizes(op, args)[op.rows]).flip(0)
+    other = next(iter(op.cuts[op.rows](args, reverse)))
+    graph = torch.cuda.CUDAGraph()
+    with trial.laid_out(other, trial.layouts) as placed:
+        call = trial.bind(trial.bench.target.function, other, placed)
+        with trial.guarded(other, placed):
+            captured = _capture(graph, call)
+        # These take the place of any scratch that the target freed but the graph still uses.
+        canaries = [torch.full((4**n,), 7, device=trial.bench.device) for n in range(4, 11)]
+        for _ in range(2):  # the second replay meets whatever state the first one left
+            for part in tree_leaves(captured):
+                bits(part).fill_(poison("nan", part.dtype))
+            for argument in placed:
+                bits(argument.view).copy_(bits(args[argument.name]))
+                argument.before.copy_(argument.watched)
+            with trial.guarded(args, placed):
+                graph.replay()
+            for argument in placed:
+                check_untouched(argument)
+        replayed = tree_map_only(torch.Tensor, torch.clone, captured)
+    if any(bool((canary != 7).any()) for canary in canaries):
+        raise Failure("memory", "graph replay writes to freed memory", "a later tensor was changed")
+    try:
+        parts = _judged(trial, args, replayed)
+    except Failure as failure:
+        difference: str | None = failure.fault.message
+    else:
+        exact = trial.contract.deterministic
+        difference = _difference(_parts(trial, args, output), parts) if exact else None
+    if difference:
+        raise Failure("unstable", "graph replay differs from eager", f"replayed, {difference}")
+
+
+def _capture(graph: torch.cuda.CUDAGraph, call: Callable[[], Any]) -> Any:
+    # `torch.cuda.graph` would also collect garbage and empty the cache, which takes far longer.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
+        graph.capture_begin()
+        try:
+            return call()
+        finally:
+            graph.capture_end()

@@ -1,0 +1,140 @@
+"""One case against one target, inside the worker."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+
+from kernelfuzz._case import PACKED, Args, Layouts, elements, tensors
+from kernelfuzz._execute.addresses import Interpreter, Watch
+from kernelfuzz._execute.devices import synchronize
+from kernelfuzz._execute.exceptions import explain
+from kernelfuzz._execute.memory import DirtyAllocations, Placed, check_untouched, place
+from kernelfuzz._operation import Operation
+from kernelfuzz._targets import Target
+
+# A call that shows no sign of life for this long, compiling aside, is taken for a hang. A CPU
+# gets a second more for this many elements, which a loop in Python still manages.
+HANG_SECONDS = 5.0
+CPU_ELEMENTS_PER_SECOND = 2**19
+
+# What a study may use at effort 1: a few tenths of a second by any of the three.
+_ELEMENTS = {"cpu": 2**22, "cuda": 2**30}
+_CALLS = 400
+_INTERPRETED_PROGRAMS = 48
+
+_PIECEMEAL_ROWS = 64  # far rows take a page each, so a study's large batches lie closer
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What stays the same for a worker's whole life."""
+
+    op: Operation
+    target: Target
+    device: torch.device
+    pulse: np.ndarray
+    interpreter: Interpreter | None
+
+
+@dataclass
+class Trial:
+    bench: Bench
+    layouts: Layouts
+    alpha: float
+    effort: float
+    patience: float  # scales the time limit
+    spent: float = 0.0
+    programs: int = 0
+    contract: Any = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.contract = self.bench.target.contract
+
+    def call(self, args: Args, layouts: Layouts | None = None) -> Any:
+        """Lay the arguments out, call the target, and check the memory around them."""
+        with self.laid_out(args, self.layouts if layouts is None else layouts) as placed:
+            with self.guarded(args, placed):
+                output = self.bind(self.bench.target.function, args, placed)()
+            for argument in placed:
+                check_untouched(argument)
+            # The output may be a view of memory that is about to be unmapped.
+            return tree_map_only(torch.Tensor, _detached_copy, output)
+
+    def accepted(self, args: Args) -> bool:
+        accepts = self.bench.target.accepts
+        if accepts is None:
+            return True
+        with self.laid_out(args, self.layouts) as placed:
+            return bool(self.bind(accepts, args, placed)())
+
+    def bind(
+        self, function: Callable[..., Any], args: Args, placed: list[Placed]
+    ) -> Callable[[], Any]:
+        # Fresh aliases, as a target may resize or transpose what it is given.
+        given = {**args, **{argument.name: argument.view.detach() for argument in placed}}
+        arguments = self.bench.op.arguments
+        positional = [given[a.name] for a in arguments if not a.keyword]
+        keywords = {a.name: given[a.name] for a in arguments if a.keyword and a.name in given}
+        return lambda: function(*positional, **keywords)
+
+    @contextmanager
+    def laid_out(self, args: Args, layouts: Layouts) -> Iterator[list[Placed]]:
+        writable = {a.name for a in self.bench.op.arguments if a.overwritten}
+        with ExitStack() as cleanup:
+            placed = []
+            for name, tensor in tensors(args).items():
+                layout = layouts.get(name, PACKED)
+                if layout.reach and len(tensor) > _PIECEMEAL_ROWS:
+                    layout = replace(layout, reach=0)
+                placed.append(place(name, tensor, layout, name in writable, cleanup))
+            yield placed
+
+    @contextmanager
+    def guarded(self, args: Args, placed: list[Placed]) -> Iterator[None]:
+        """Whatever goes wrong in here is the target's doing."""
+        bench, size = self.bench, elements(args)
+        seconds = HANG_SECONDS
+        if bench.interpreter:
+            seconds += size / CPU_ELEMENTS_PER_SECOND
+            bench.interpreter.watch = self._watch(args, placed)
+        self._beat()
+        bench.pulse["limit"] = seconds * self.patience
+        try:
+            with DirtyAllocations():
+                yield
+            synchronize(bench.device)
+        except (Exception, SystemExit) as error:
+            raise explain(error, bench.device) from None
+        finally:
+            bench.pulse["limit"] = 0
+            programs = 0
+            if bench.interpreter:
+                programs, bench.interpreter.watch = bench.interpreter.watch.programs, Watch()
+            self.programs += programs
+            cost = (
+                size / _ELEMENTS[bench.device.type] + 1 / _CALLS + programs / _INTERPRETED_PROGRAMS
+            )
+            self.spent += cost / self.effort
+
+    def _watch(self, args: Args, placed: list[Placed]) -> Watch:
+        shapes = [argument.view.shape for argument in placed]
+        return Watch(
+            placed=placed,
+            windows=self.bench.op.readable(args),
+            reads_padding=self.contract.reads_padding,
+            on_progress=self._beat,
+            launches_left=64 + 8 * shapes[0][0],
+            accesses_per_program=int(self.patience * (64 + max(map(max, shapes)) // 4)),
+        )
+
+    def _beat(self) -> None:
+        self.bench.pulse["beats"] += 1
+
+
+def _detached_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone(memory_format=torch.contiguous_format)

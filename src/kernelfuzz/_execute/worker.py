@@ -1,0 +1,144 @@
+"""Runs cases in a persistent process, and turns its death or silence into a fault."""
+
+import contextlib
+import os
+import re
+import signal
+import sys
+from collections import deque
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+
+from kernelfuzz._case import Case, elements
+from kernelfuzz._errors import Fault, SetupError
+from kernelfuzz._execute.frames import innermost_own
+from kernelfuzz._execute.messages import Job, Outcome, Ready, Source, Start, send
+from kernelfuzz._execute.process import Process
+from kernelfuzz._execute.pulse import TICK
+from kernelfuzz._operation import Operation
+
+# How long an import, a compiler or our own checks may take. FlashInfer's first build takes minutes.
+SETUP_SECONDS = 1200
+# A new process loads its GPU modules during the first call.
+_FIRST_GPU_CALL_SECONDS = 3
+# The earlier calls that are remembered, for a failure that depends on them.
+_HISTORY_CALLS, _HISTORY_ELEMENTS = 256, 2**21
+
+
+class _Lost(Exception):
+    def __init__(self, fault: Fault) -> None:
+        self.fault = fault
+
+
+class Worker:
+    """One target on one device. Every job takes its own part of `alpha`, the false-alarm budget."""
+
+    def __init__(self, op: Operation, target: str, device: str, alpha: float) -> None:
+        self.op, self.target, self.device = op, target, device
+        self.history: deque[Source] = deque(maxlen=_HISTORY_CALLS)  # of the present process
+        self.compile_seconds = 0.0
+        self._alpha, self._jobs = alpha, 0
+        self._process: Process | None = None
+        self._fresh = True
+        ready = self._start()
+        self.contract, self.environment = ready.contract, ready.environment
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.stop()
+
+    def stop(self) -> tuple[int, str]:
+        """End the process. The next job starts a fresh one."""
+        process, self._process = self._process, None
+        self.history.clear()
+        return process.end() if process else (0, "")
+
+    def run(self, source: Source, *, effort: float = 1, patience: float = 1) -> Outcome:
+        if self._process is None:
+            self._start()
+        self._jobs += 1
+        alpha = self._alpha / (self._jobs * (self._jobs + 1))  # these sum to the budget
+        if not isinstance(source, Case) or elements(source.args) <= _HISTORY_ELEMENTS:
+            self.history.append(source)
+        try:
+            outcome: Outcome = self._ask(Job(source, alpha, effort, patience))
+        except _Lost as lost:
+            return Outcome(lost.fault)
+        self._fresh = False
+        if outcome.fault and outcome.fault.kind == "crash":  # the GPU context is lost
+            self.stop()
+        return outcome
+
+    def _start(self) -> Ready:
+        self._process, self._fresh = Process(self.device), True
+        variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+        try:
+            ready: Ready = self._ask(
+                Start(self.op.name, self.target, sys.path, str(Path.cwd()), variables)
+            )
+        except _Lost as lost:
+            raise SetupError(f"cannot import {self.target}: {lost.fault.message}") from None
+        return ready
+
+    def _ask(self, message: object) -> Any:
+        process = self._process
+        assert process is not None
+        try:
+            send(process.connection, message)
+            self._wait(process)
+            reply = process.connection.recv()
+        except (EOFError, ConnectionError):
+            raise _Lost(_crash(*self.stop())) from None
+        except BaseException:  # an answer that is still to come would be taken for the next one's
+            self.stop()
+            raise
+        if isinstance(reply, SetupError):
+            self.stop()
+            raise reply
+        return reply
+
+    def _wait(self, process: Process) -> None:
+        pulse, beats = process.pulse, -1
+        silent = waited = 0.0
+        grace = _FIRST_GPU_CALL_SECONDS if self._fresh and self.device != "cpu" else 0
+        # Counting ticks, not the clock, forgives a machine that was suspended.
+        while not process.connection.poll(TICK):
+            if pulse["beats"] != beats:
+                beats, silent, waited = int(pulse["beats"]), 0.0, 0.0
+            waited += TICK
+            limit = float(pulse["limit"])
+            if limit and (pulse["compiling"] or _has_busy_children(process.id)):
+                self.compile_seconds += TICK
+            elif limit:
+                silent += TICK
+            if limit and silent > limit + grace:
+                place = pulse["place"].item().decode(errors="replace")
+                message = f"no answer after {silent:.1f} s, compiling aside"
+                raise _Lost(
+                    Fault(
+                        "hang", "does not return", f"{message}; last seen at {place or 'the GPU'}"
+                    )
+                )
+            if waited > SETUP_SECONDS:
+                raise SetupError(f"{self.target} has been loading or compiling for {waited:.0f} s")
+
+
+def _has_busy_children(process: int) -> bool:
+    """A compiler, that is. A library's idle pool of helpers is no excuse."""
+    busy = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+    with contextlib.suppress(psutil.Error):
+        return any(c.status() in busy for c in psutil.Process(process).children(recursive=True))
+    return False
+
+
+def _crash(status: int, log: str) -> Fault:
+    how = (
+        f"exits with status {status}" if status >= 0 else f"dies of {signal.Signals(-status).name}"
+    )
+    trace = log.rpartition("Current thread")[2] if "Current thread" in log else ""
+    place = innermost_own(re.findall(r'File "(.*)", line (\d+)', trace))
+    return Fault("crash", how, f"the process {how}" + (f" at {place}" if place else ""))

@@ -1,0 +1,1 @@
+"""Making inputs: the stream of recipes, and the families that operations share."""

@@ -1,0 +1,244 @@
+"""Hostile rows of fp32 scores, for every operation that selects the largest.
+
+A row is built in descending order, so that edits can aim at the ranks where a selection will cut,
+and is arranged last. A batch repeats a few such rows, each time rotated.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+from numpy.random import Generator
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+Values = NDArray[np.float32]
+FLOAT = np.finfo(np.float32)
+
+# Sizes of the buffers in which selection kernels gather candidates.
+_BUFFERS = (32, 256, 1024, 2048, 3708, 4096, 8192, 16384)
+# What engines write over banned tokens, and gaps at which fp32 `exp` gives up.
+_SENTINELS = (-1e4, -1e9, float(FLOAT.min), -1e30, -65504.0, -1e5)
+_GAPS = (17.0, 30.0, 87.0, 95.0, 105.0, 120.0, 1000.0)
+
+
+def pick(rng: Generator, choices: Sequence[T]) -> T:
+    return choices[int(rng.integers(len(choices)))]
+
+
+def _consecutive(start: float, steps: NDArray[np.integer]) -> Values:
+    """The floats that lie `steps` ulps further from zero than `start`."""
+    return (np.float32(start).view(np.int32) + steps.astype(np.int32)).view(np.float32)
+
+
+def _peaked(rng: Generator, width: int) -> NDArray[np.floating]:
+    values = rng.standard_normal(width)
+    values[: rng.integers(1, 5)] += pick(rng, (5, 10, 15, 20, 40, 100))
+    return values
+
+
+def _language(rng: Generator, width: int) -> NDArray[np.floating]:
+    """Zipf's law, from nearly flat to one sure token."""
+    slope = pick(rng, (0.6, 1.0, 1.2, 1.6, 2.5, 4.0))
+    return rng.normal(12 - slope * np.log(np.arange(1, width + 1)), 0.3)
+
+
+def _any_magnitude(rng: Generator, width: int) -> NDArray[np.floating]:
+    return _consecutive(0, rng.integers(0x7F800000, size=width)) * rng.choice([-1, 1], width)
+
+
+Base = Callable[[Generator, int], NDArray[np.floating]]
+# These take a temperature and an offset.
+_SMOOTH: dict[str, Base] = {
+    "normal": lambda rng, width: rng.standard_normal(width),
+    "language model": _language,
+    "peaked": _peaked,
+    "uniform": lambda rng, width: rng.random(width),
+    "few levels": lambda rng, width: rng.integers(pick(rng, (2, 3, 8)), size=width).astype(float),
+    "all equal": lambda rng, width: np.zeros(width),
+    "relu": lambda rng, width: np.maximum(rng.standard_normal(width) - pick(rng, (0, 1, 2.5)), 0),
+}
+# These live on their exact bits.
+_EXACT: dict[str, Base] = {
+    "one ulp apart": lambda rng, width: _consecutive(
+        pick(rng, (1, -1, 20, 1e-3)), np.arange(width)
+    ),
+    "one bin": lambda rng, width: (
+        pick(rng, (1, -1)) + rng.random(width) * pick(rng, (0.24, 2**-11))
+    ),
+    "signed zeros": lambda rng, width: rng.choice([0.0, -0.0, 0.0, -0.0, 1.0, -1.0], width),
+    "subnormal": lambda rng, width: (
+        _consecutive(0, rng.integers(4 * width, size=width)) * rng.choice([-1, 1], width)
+    ),
+    "any magnitude": _any_magnitude,
+}
+
+
+def _span(rng: Generator, width: int, rank: int) -> slice:
+    """Ranks on both sides of the cut after `rank`."""
+    above, below = (pick(rng, (1, 1, 2, 3, 8, 40, width)) for _ in range(2))
+    if rng.random() < 0.3:
+        population = int(pick(rng, _BUFFERS) * pick(rng, (1, 1, 2)) + pick(rng, (-1, 0, 1, 50)))
+        above = int(rng.integers(1, min(rank, population - 1) + 1))
+        below = population - above
+    return slice(max(rank - above, 0), min(rank + below, width))
+
+
+def _tie(rng: Generator, values: Values, rank: int) -> None:
+    values[_span(rng, len(values), rank)] = values[rank - 1]
+
+
+def _crowd(rng: Generator, values: Values, rank: int) -> None:
+    span = _span(rng, len(values), rank)
+    if 0 < abs(values[rank - 1]) < 1e38:
+        steps = np.arange(span.stop - span.start) * pick(rng, (1, 1, 3))
+        values[span] = _consecutive(values[rank - 1], steps)
+
+
+def _tail(rng: Generator, width: int, rank: int) -> slice:
+    """The lowest few, or most, or all but about `rank`."""
+    kept = pick(rng, (width - 1, width - 1, width - 3, width // 2, 1, 2, rank // 2))
+    kept = pick(rng, (kept, kept, rank + int(rng.integers(-1, 3))))
+    return slice(max(int(kept), 1), None)
+
+
+def _mask(rng: Generator, values: Values, rank: int) -> None:
+    values[_tail(rng, len(values), rank)] = -np.inf
+
+
+def _sentinel(rng: Generator, values: Values, rank: int) -> None:
+    values[_tail(rng, len(values), rank)] = pick(rng, _SENTINELS)
+
+
+def _remote(rng: Generator, values: Values, rank: int) -> None:
+    values[_tail(rng, len(values), rank)] -= np.float32(pick(rng, _GAPS))
+
+
+def _ban(rng: Generator, values: Values, rank: int) -> None:
+    banned = rng.random(len(values)) < pick(rng, (0.02, 0.3, 0.9))
+    banned[rng.integers(min(len(values), 4))] = False
+    values[banned] = pick(rng, (-np.inf, -np.inf, *_SENTINELS))
+
+
+def _bfloat16(rng: Generator, values: Values, rank: int) -> None:
+    values[:] = torch.from_numpy(values).bfloat16().float().numpy()
+
+
+def _infinite(rng: Generator, values: Values, rank: int) -> None:
+    values[: max(pick(rng, (1, 2, rank - 1, rank, rank + 1)), 1)] = np.inf
+
+
+def _nan(rng: Generator, values: Values, rank: int) -> None:
+    values[rng.random(len(values)) < pick(rng, (1, 1, 0.5, 0.05))] = pick(rng, (np.nan, -np.nan))
+
+
+_EDITS: dict[str, Callable[[Generator, Values, int], None]] = {
+    "ties at the cut": _tie,
+    "crowded at the cut": _crowd,
+    "bf16-rounded": _bfloat16,
+    "-inf mask": _mask,
+    "finite sentinel": _sentinel,
+    "remote tail": _remote,
+    "banned tokens": _ban,
+    "+inf": _infinite,
+    "NaN": _nan,
+}
+FINITE_EDITS = (
+    *("ties at the cut", "ties at the cut", "crowded at the cut"),
+    *("bf16-rounded", "finite sentinel", "remote tail"),
+)
+LOGIT_EDITS = (*FINITE_EDITS, "-inf mask", "-inf mask", "banned tokens")
+
+
+def _at_the_ends(rng: Generator, width: int) -> NDArray[np.integer]:
+    ends = [0, width - 1][:: pick(rng, (1, -1))]
+    return np.concatenate([ends[:width], 1 + rng.permutation(max(width - 2, 0))]).astype(int)
+
+
+def _one_lane(rng: Generator, width: int) -> NDArray[np.integer]:
+    """The winners are a tile apart, so that one thread meets them all."""
+    return np.argsort(np.arange(width) % pick(rng, (32, 128, 512, 1024, 4096)), kind="stable")
+
+
+# Each gives the column of every rank.
+_ORDERS: dict[str, Callable[[Generator, int], NDArray[np.integer]]] = {
+    "descending": lambda rng, width: np.arange(width),
+    "ascending": lambda rng, width: np.arange(width)[::-1],
+    "shuffled": lambda rng, width: rng.permutation(width),
+    "winners at the ends": _at_the_ends,
+    "winners in one lane": _one_lane,
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    base: str
+    temperature: float
+    offset: float
+    edits: tuple[str, ...]
+    order: str
+    seed: int
+
+    def values(self, width: int, ranks: Sequence[int]) -> Values:
+        """`ranks` are where selections will cut. Unless it has NaN, the row has a finite value."""
+        rng = np.random.default_rng(self.seed)
+        if width == 0:
+            return np.empty(0, np.float32)
+        with np.errstate(all="ignore"):
+            if self.base in _SMOOTH:
+                made = _SMOOTH[self.base](rng, width) / self.temperature + self.offset
+            else:
+                made = _EXACT[self.base](rng, width)
+            ranked = made.astype(np.float32)
+            for edit in sorted(self.edits, key=lambda name: name in ("+inf", "NaN")):
+                ranked = -np.sort(-ranked)
+                _EDITS[edit](rng, ranked, min(max(int(pick(rng, ranks)), 1), width))
+                if edit not in ("+inf", "NaN"):
+                    ranked = np.minimum(ranked, FLOAT.max)
+                    ranked[0] = ranked[0] if ranked.max() > -np.inf else 0
+        values = np.empty_like(ranked)
+        values[_ORDERS[self.order](rng, width)] = -np.sort(-ranked)
+        return values
+
+    def families(self) -> Iterator[str]:
+        yield f"values: {self.base}"
+        yield from (f"values: {edit}" for edit in self.edits)
+        if self.offset and self.base in _SMOOTH:
+            yield "values: offset"
+        yield f"order: {self.order}"
+
+
+SEEDS = st.integers(0, 2**30 - 1)
+
+
+def rows(edits: Sequence[str]) -> st.SearchStrategy[Row]:
+    smooth = ("normal", "normal", "language model", "language model", "peaked", *_SMOOTH)
+    return st.builds(
+        Row,
+        base=st.sampled_from((*smooth, *_EXACT)),
+        temperature=st.sampled_from((1, 1, 1, 0.7, 0.3, 0.1, 0.01, 2, 10, 1000)),
+        # Past where exp overflows and underflows, and past the range of fp16.
+        offset=st.sampled_from((*[0] * 10, -20, 30, 100, -100, -300, 1e3, -1e4, 7e4, -7e4)),
+        edits=st.lists(st.sampled_from(edits), max_size=2).map(tuple),
+        order=st.sampled_from((*_ORDERS, "shuffled", "shuffled", "shuffled")),
+        seed=SEEDS,
+    )
+
+
+def assignment(distinct: int, count: int, seed: int) -> torch.Tensor:
+    """Which of the distinct rows stands in each of `count` places: each once, then at random."""
+    rest = np.random.default_rng(seed).integers(distinct, size=max(count - distinct, 0))
+    return torch.from_numpy(np.concatenate([np.arange(distinct), rest])[:count])
+
+
+def batch(distinct: Sequence[Values], which: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Repeats are rotated, so that a kernel which mixes up two rows is seen to."""
+    stacked = torch.from_numpy(np.stack(distinct)).to(device)
+    if len(which) <= len(distinct):
+        return stacked[: len(which)]
+    width, place = stacked.shape[1], torch.arange(len(which))
+    turn = (place - len(distinct) + 1).clamp(min=0) * 7919 % max(width, 1)
+    return stacked.repeat(1, 2).unfold(1, width, 1)[which.to(device), turn.to(device)]

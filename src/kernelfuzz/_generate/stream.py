@@ -1,0 +1,78 @@
+"""The endless, seeded sequence of drafts.
+
+Drafts come in groups that share a shape and a layout, because many kernels compile anew for each.
+A draft's key means the same input on every device; a slower device only takes fewer of them.
+"""
+
+import itertools
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from kernelfuzz._case import Args, Layouts
+from kernelfuzz._contract import Contract
+from kernelfuzz._generate.draws import Draw, draw_each
+from kernelfuzz._generate.layouts import layouts
+from kernelfuzz._operation import Operation, Recipe, Shape
+
+_GROUPS_AT_ONCE = 8
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How much of each group a device takes, in elements."""
+
+    drafts: int  # at most
+    allowance: int  # on average; a larger shape is taken only now and then
+    largest: int
+    row_cost: int = 0  # the interpreter's time goes by programs
+
+
+GPU = Pace(drafts=24, allowance=2**26, largest=2**28)
+CPU = Pace(drafts=2, allowance=2**19, largest=2**24)
+INTERPRETER = Pace(drafts=1, allowance=2**17, largest=5 * 2**20, row_cost=2**13)
+
+
+@dataclass(frozen=True)
+class Draft:
+    key: str  # seed/group/number
+    shape: Shape
+    layouts: Layouts
+    recipe: Recipe
+    effort: float  # most drafts are studied briefly, so that there can be many
+
+    def expand(self, device: torch.device) -> Args:
+        return self.recipe.expand(device)
+
+
+def drafts(
+    op: Operation, contract: Contract, seed: int, pace: Callable[[], Pace]
+) -> Iterator[list[Draft]]:
+    """Yields groups, of which some are empty."""
+    shapes, placements = op.shapes(contract), layouts(op.arguments, contract)
+
+    def group(draw: Draw, number: int) -> list[Draft]:
+        name = f"{seed}/{number}"
+        shape = draw(shapes, f"{name}/shape")
+        count = _count(op, shape, pace(), random.Random(name).random())
+        if count == 0:
+            return []
+        placement, recipes = draw(placements, f"{name}/layouts"), op.recipes(shape, contract)
+        keys = [f"{name}/{index}" for index in range(count)]
+        efforts = [1 if random.Random(f"{key}/effort").random() < 0.25 else 1 / 16 for key in keys]
+        return [
+            Draft(key, shape, placement, draw(recipes, key), effort)
+            for key, effort in zip(keys, efforts, strict=True)
+        ]
+
+    for first in itertools.count(0, _GROUPS_AT_ONCE):
+        yield from draw_each(range(first, first + _GROUPS_AT_ONCE), group)
+
+
+def _count(op: Operation, shape: Shape, pace: Pace, chance: float) -> int:
+    work = max(op.work(shape) + pace.row_cost * int(shape[op.rows]), 1)
+    if work > pace.largest:
+        return 0
+    return min(int(pace.allowance / work + chance), pace.drafts)

@@ -1,0 +1,92 @@
+"""The record of `top_k_top_p`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from hypothesis import strategies as st
+
+from kernelfuzz._case import Args
+from kernelfuzz._generate.filters import FILTERS, FilteredRow, filter_args, filtered_rows
+from kernelfuzz._generate.sizes import ROWS, WIDTHS, size
+from kernelfuzz._operation import Operation, Shape, dtypes, take
+from kernelfuzz._operations._filters import ARGUMENTS, cut_columns, simpler, standouts
+from kernelfuzz._report.values import literal
+from kernelfuzz.oracles import top_k_top_p as oracle
+
+
+@dataclass(frozen=True)
+class Recipe:
+    shape: Shape
+    rows: list[FilteredRow]
+
+    def expand(self, device: torch.device) -> Args:
+        has_k = "k" in self.shape["filters"]
+        expanded = [row.expand(self.shape["V"], has_k) for row in self.rows]
+        return filter_args(expanded, self.shape, device)
+
+    def families(self) -> Iterator[str]:
+        given = self.shape["filters"]
+        for row in self.rows[: self.shape["B"]]:
+            yield from row.families("k" in given, "p" in given)
+
+
+def shapes(contract: oracle.FilterContract) -> st.SearchStrategy[Shape]:
+    return st.fixed_dictionaries(
+        {
+            "B": size(contract, "B", *ROWS),
+            "V": size(contract, "V", *WIDTHS),
+            "filters": FILTERS,
+            "dtype": st.sampled_from(dtypes(OPERATION, contract)),
+        }
+    )
+
+
+def recipes(shape: Shape, contract: oracle.FilterContract) -> st.SearchStrategy[Recipe]:
+    rows = st.lists(filtered_rows(contract.nan_rows), min_size=1, max_size=min(shape["B"] or 1, 8))
+    return st.builds(Recipe, st.just(shape), rows)
+
+
+def assertions(args: Args, contract: oracle.FilterContract) -> str:
+    sound, logits = oracle.healthy(args["logits"])
+    right = oracle.survivors(logits, args["k"], args["p"], contract)
+    blur = "" if contract.ranks == "logits" else " + 1e-6 * (1 + x.max() - x[kept].min())"
+    return f"""\
+# How many tokens may survive in each row, by float64 arithmetic.
+fewest = {literal(right.fewest.flatten())}
+most = {literal(right.most.flatten())}
+for row in {"range(len(logits))" if sound.all() else sound.flatten().nonzero().flatten().tolist()}:
+    x, kept = logits[row], ~out[row].isneginf()
+    count = int(kept.sum())
+    assert fewest[row] <= count <= most[row], f"row {{row}} keeps {{count}} tokens: {{out[row]}}"
+    assert torch.equal(out[row][kept], x[kept]), f"row {{row}} has changed survivors"
+    assert (x[~kept] <= x[kept].min(){blur}).all(), f"row {{row}} drops a better token"
+"""
+
+
+def canonical(args: Args, output: torch.Tensor, contract: oracle.FilterContract) -> torch.Tensor:
+    return (
+        torch.where(oracle.healthy(args["logits"])[0], output, 0) if contract.nan_rows else output
+    )
+
+
+OPERATION: Operation = Operation(
+    name="top_k_top_p",
+    summary="top-k, then top-p masking of logits",
+    arguments=ARGUMENTS,
+    contract=oracle.FilterContract,
+    shapes=shapes,
+    recipes=recipes,
+    work=lambda shape: shape["B"] * shape["V"],
+    check=oracle.check,
+    excludes=oracle.excludes,
+    judge=oracle.judge,
+    canonical=canonical,
+    cuts={
+        "B": lambda args, index: [take(ARGUMENTS, args, "B", index)],
+        "V": lambda args, index: cut_columns(ARGUMENTS, args, index),
+    },
+    standouts=standouts,
+    simpler=simpler,
+    assertions=assertions,
+)

@@ -1,0 +1,1 @@
+"""Telling what happened: as text, as JSON, and as a script."""

@@ -1,0 +1,90 @@
+"""Findings and summaries as plain text, for the terminal and for pytest alike."""
+
+import textwrap
+from collections.abc import Mapping
+
+from kernelfuzz._report.model import Finding, Report
+
+
+def printable(text: object) -> str:
+    """Text from a target or a case file must not move the cursor or start a line of its own."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def table(rows: Mapping[str, object]) -> str:
+    width = max(map(len, rows), default=0)
+    return "\n".join(
+        f"  {printable(name):<{width}}  {printable(text)}" for name, text in rows.items()
+    )
+
+
+def finding_text(finding: Finding) -> str:
+    rows: dict[str, object] = dict(finding.inputs)
+    if finding.output:
+        rows["out"] = finding.output
+    rows["problem"] = finding.message
+    if finding.runs == 0:
+        rows["rate"] = "not confirmed, as the run was interrupted"
+    elif finding.failures < finding.runs:
+        rows["rate"] = f"{finding.failures} of {finding.runs} runs in a fresh process"
+    rows["replay"] = finding.replay
+    return f"{finding.kind}: {printable(finding.cause)}\n{table(rows)}"
+
+
+def heading(report: Report) -> str:
+    about = report.environment
+    versions = [f"{name} {about[name]}" for name in ("torch", "triton")] + [about.get("library")]
+    return (
+        f"{report.op}: {printable(report.target)} on {about['device']} "
+        f"({', '.join(filter(None, versions))}), seed {report.seed}"
+    )
+
+
+def coverage_text(report: Report) -> str:
+    groups = report.coverage_by_group
+    width = max(map(len, groups), default=0)
+    lines = []
+    for group, counts in groups.items():
+        # No-break spaces keep each name with its count.
+        items = ", ".join(f"{name} ({n})".replace(" ", "\xa0") for name, n in counts.items())
+        lead = f"  {group:<{width}}  "
+        lines += textwrap.wrap(
+            items,
+            100,
+            initial_indent=lead,
+            subsequent_indent=" " * len(lead),
+            break_on_hyphens=False,
+        )
+    return "\n".join(lines).replace("\xa0", " ")
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def summary(report: Report) -> str:
+    lines = [
+        f"{label} {count}×: {printable(reason)}"
+        for label, reasons in (
+            ("layout refused", report.refusals),
+            ("skipped", report.skipped),
+            ("note", report.notes),
+        )
+        for reason, count in reasons.most_common()
+    ]
+    if power := report.power:
+        lines.append(
+            f"{int(power['draws']):,} draws; the best case could have shown a bias of "
+            f"{power['smallest_bias']:.2g}, the median one {power['median_bias']:.2g}"
+        )
+    verdict = "no findings"
+    if report.findings:
+        verdict = f"{_counted(len(report.findings), 'finding')} ({report.failed:,} failed)"
+    compiling = (
+        f", {report.compile_seconds:.0f} s of it compiling" if report.compile_seconds >= 1 else ""
+    )
+    stopped = "interrupted after " if report.interrupted else ""
+    lines.append(
+        f"{stopped}{_counted(report.cases, 'case')} in {report.seconds:.1f} s{compiling}: {verdict}"
+    )
+    return "\n".join(lines)

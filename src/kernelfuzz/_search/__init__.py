@@ -1,0 +1,1 @@
+"""Finding faults, shrinking them, and telling one from another."""

@@ -1,0 +1,31 @@
+"""How long a run may take."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+DEFAULT_ALPHA = 1e-6
+
+
+@dataclass(frozen=True)
+class Budget:
+    """A run ends at whichever limit it meets first."""
+
+    cases: float = math.inf
+    seconds: float = math.inf  # searching, with compiling and shrinking aside
+    wall_seconds: float = math.inf  # everything
+    shrink_seconds: float = 30  # for each finding, with compiling aside
+
+
+BUDGETS = {
+    "quick": Budget(cases=500, seconds=5, wall_seconds=60, shrink_seconds=10),
+    "default": Budget(cases=10_000, seconds=30, wall_seconds=300),
+    "long": Budget(seconds=600, wall_seconds=3600, shrink_seconds=120),
+}
+
+
+def timer(seconds: float, excused: Callable[[], float] = lambda: 0) -> Callable[[], bool]:
+    """Tells whether `seconds` have passed, not counting what `excused` has grown by."""
+    deadline = time.monotonic() - excused() + seconds
+    return lambda: time.monotonic() - excused() >= deadline

@@ -1,0 +1,69 @@
+"""Runs stored cases again."""
+
+from pathlib import Path
+from typing import Self
+
+from kernelfuzz._corpus.files import load_case
+from kernelfuzz._errors import SetupError
+from kernelfuzz._execute.messages import Outcome
+from kernelfuzz._execute.worker import Worker
+from kernelfuzz._operation import Operation
+from kernelfuzz._report.model import Finding, Report, finding_of
+from kernelfuzz._search.confirm import run_case
+from kernelfuzz._targets import OtherOperation
+
+
+class Replayer:
+    """Keeps the last worker, as cases come sorted by operation."""
+
+    def __init__(self, device: str, alpha: float) -> None:
+        self._device, self._alpha = device, alpha
+        self._worker: Worker | None = None
+        self._workers = 0
+        self._refused: dict[tuple[str, str], SetupError] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._worker:
+            self._worker.stop()
+
+    def _worker_for(self, op: Operation, target: str) -> Worker:
+        if (op.name, target) in self._refused:
+            raise self._refused[op.name, target]
+        if self._worker is None or (self._worker.op.name, self._worker.target) != (op.name, target):
+            self.__exit__()
+            self._workers += 1
+            alpha = self._alpha / (self._workers * (self._workers + 1))
+            try:
+                self._worker = Worker(op, target, self._device, alpha)
+            except SetupError as error:
+                self._refused[op.name, target] = error
+                raise
+        return self._worker
+
+    def replay(self, path: Path, target: str, report: Report) -> Finding | None:
+        """Add one case to the report. Raises SetupError if it or the target cannot be loaded."""
+        op, case, _ = load_case(path)
+        try:
+            worker = self._worker_for(op, target)
+        except OtherOperation as error:
+            report.count(Outcome(skipped=str(error)), ())
+            return None
+        report.environment = worker.environment
+        fresh = not worker.history
+        outcome = run_case(worker, case)
+        if outcome.fault and not fresh:  # an earlier case may have left something behind
+            worker.stop()
+            again = run_case(worker, case)
+            if not again.fault:
+                report.notes[f"{path} failed after other cases, but not in a fresh process"] += 1
+            outcome = again if again.fault else outcome
+        report.count(outcome, [f"operation: {op.name}"])
+        if outcome.fault is None:
+            return None
+        finding = finding_of(op, worker, case, outcome)
+        finding.case = str(path)
+        report.findings.append(finding)
+        return finding

@@ -1,0 +1,114 @@
+"""Shrinks a failure: first its recipe, then its tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+
+from kernelfuzz._case import Case, elements
+from kernelfuzz._corpus.files import content_hash
+from kernelfuzz._errors import Fault, SetupError
+from kernelfuzz._execute.messages import Outcome, Source
+from kernelfuzz._execute.worker import Worker
+from kernelfuzz._generate.draws import Enough, shrink_drawn
+from kernelfuzz._generate.stream import Draft
+from kernelfuzz._operation import Recipe, outside, sizes
+from kernelfuzz._search.reductions import REDUCTIONS, complexity
+
+_RECIPE_ATTEMPTS = 25
+# While shrinking, half a second of silence counts as the hang. The confirmation waits far longer.
+HASTY = 0.1
+
+
+@dataclass(frozen=True)
+class Witness:
+    """An input that failed, how it did, and what its process had run before."""
+
+    case: Case
+    outcome: Outcome
+    history: tuple[Source, ...]
+
+    @property
+    def fault(self) -> Fault:
+        assert self.outcome.fault is not None
+        return self.outcome.fault
+
+
+def as_case(source: Source) -> Case:
+    return Case(source.expand(torch.device("cpu")), source.layouts)
+
+
+def same_symptom(outcome: Outcome, fault: Fault) -> bool:
+    found = outcome.fault
+    return found is not None and (found.kind, found.cause) == (fault.kind, fault.cause)
+
+
+@dataclass
+class Shrinker:
+    """`best` is a failing witness at every moment, so an interruption loses nothing."""
+
+    worker: Worker
+    best: Witness
+    effort: float
+    out_of_time: Callable[[], bool]
+    _tried: set[str] = field(default_factory=set)
+
+    def _attempt(self, source: Source) -> tuple[Outcome, tuple[Source, ...]] | None:
+        history = tuple(self.worker.history)
+        patience = HASTY if self.best.fault.kind == "hang" else 1
+        outcome = self.worker.run(source, effort=self.effort, patience=patience)
+        return (outcome, history) if same_symptom(outcome, self.best.fault) else None
+
+    def shrink_recipe(self, draft: Draft, out_of_time: Callable[[], bool]) -> None:
+        """Drops rows and families. The shape stays, so nothing compiles."""
+        attempts = iter(range(_RECIPE_ATTEMPTS))
+        simplest: tuple[Draft, Outcome, tuple[Source, ...]] | None = None
+
+        def fails(recipe: Recipe) -> bool:
+            nonlocal simplest
+            if recipe == draft.recipe:
+                return True
+            if next(attempts, None) is None or out_of_time() or self.out_of_time():
+                raise Enough
+            candidate = replace(draft, recipe=recipe)
+            if failed := self._attempt(candidate):
+                simplest = (candidate, *failed)
+            return failed is not None
+
+        shrink_drawn(self.worker.op.recipes(draft.shape, self.worker.contract), draft.key, fails)
+        if simplest:
+            self.best = Witness(as_case(simplest[0]), *simplest[1:])
+
+    def shrink_tensors(self) -> None:
+        while self._pass():
+            pass
+
+    def _pass(self) -> bool:
+        op, contract, before = self.worker.op, self.worker.contract, self.best
+        for reduction in REDUCTIONS:
+            progress = True
+            while progress:
+                progress, bar = False, complexity(self.best.case)
+                for candidate in reduction(op, contract, self.best.case, self.best.fault):
+                    if self.out_of_time():
+                        return False
+                    if self._worth_trying(candidate, bar) and (failed := self._attempt(candidate)):
+                        self.best, progress = Witness(candidate, *failed), True
+                        break
+        return self.best is not before
+
+    def _worth_trying(self, case: Case, bar: tuple[float, ...]) -> bool:
+        op = self.worker.op
+        try:
+            sizes(op, case.args)
+            op.check(case.args)
+        except SetupError:
+            return False
+        if outside(op, self.worker.contract, case.args, case.layouts):
+            return False
+        if elements(case.args) >= bar[0] and not complexity(case) < bar:
+            return False
+        digest = content_hash(op, case)
+        new = digest not in self._tried
+        self._tried.add(digest)
+        return new

@@ -1,0 +1,118 @@
+"""Sorts failures into findings, so that one fault neither hides another nor is told many times.
+
+A shrunk case shows what a fault needs: a layout, a large batch, ties. A later failure with the same
+symptom and all those traits is taken for the same fault; any other is shrunk in its turn.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kernelfuzz._case import Layouts
+from kernelfuzz._corpus.files import save_case
+from kernelfuzz._errors import Fault
+from kernelfuzz._execute.messages import Outcome, Source
+from kernelfuzz._execute.worker import Worker
+from kernelfuzz._generate.stream import Draft
+from kernelfuzz._operation import sizes
+from kernelfuzz._report.model import Finding, Report, finding_of
+from kernelfuzz._search.budget import timer
+from kernelfuzz._search.confirm import Confirmed, confirm
+from kernelfuzz._search.shrink import Shrinker, Witness, as_case
+
+# Failures of one symptom that are shrunk, however they differ. This bounds a bad kernel's time.
+_SHRINKS_PER_SYMPTOM = 3
+_RECIPE_SECONDS = 2
+
+Symptom = tuple[str, str]
+
+
+@dataclass
+class _Group:
+    finding: Finding
+    symptoms: set[Symptom]
+    layouts: frozenset[str]
+    traits: frozenset[str]
+    rows: int
+
+
+def _layout_traits(layouts: Layouts) -> frozenset[str]:
+    return frozenset(f"{kind} {name}" for name, one in layouts.items() for kind in one.kinds())
+
+
+@dataclass
+class Triage:
+    worker: Worker
+    report: Report
+    corpus: Path
+    shrink_seconds: float
+    out_of_time: Callable[[], bool]
+    _groups: list[_Group] = field(default_factory=list)
+    _shrinks: Counter[Symptom] = field(default_factory=Counter)
+
+    @property
+    def knows_a_hang(self) -> bool:
+        return any(group.finding.kind == "hang" for group in self._groups)
+
+    def add(self, draft: Draft, outcome: Outcome, history: Iterable[Source]) -> Finding | None:
+        """Returns the finding if it is a new one, by then saved."""
+        fault = outcome.fault
+        assert fault is not None
+        symptom = (fault.kind, fault.cause)
+        alike = [group for group in self._groups if symptom in group.symptoms]
+        explaining = [group for group in alike if self._explains(group, draft, fault)]
+        if explaining or (alike and self._shrinks[symptom] >= _SHRINKS_PER_SYMPTOM):
+            (explaining or alike)[0].finding.count += 1
+            return None
+        self._shrinks[symptom] += 1
+
+        timed_out = timer(self.shrink_seconds, lambda: self.worker.compile_seconds)
+        original = Witness(as_case(draft), outcome, tuple(history))
+        shrinker = Shrinker(
+            self.worker, original, draft.effort, lambda: timed_out() or self.out_of_time()
+        )
+        try:
+            shrinker.shrink_recipe(draft, timer(_RECIPE_SECONDS))
+            shrinker.shrink_tensors()
+            witnesses = [shrinker.best, original][: 1 if shrinker.best is original else 2]
+            confirmed = confirm(self.worker, witnesses, timer(self.shrink_seconds))
+        except KeyboardInterrupt:
+            self._file(Confirmed(shrinker.best.case, shrinker.best.outcome, 0, 0), symptom)
+            raise
+        if confirmed is None:
+            self.report.notes[f"dismissed on a closer look: {fault.cause}"] += 1
+            return None
+        return self._file(confirmed, symptom)
+
+    def _explains(self, group: _Group, draft: Draft, fault: Fault) -> bool:
+        if fault.kind == "hang":  # telling two apart would cost minutes
+            return True
+        if group.layouts:
+            return group.layouts <= _layout_traits(draft.layouts)
+        return group.traits <= fault.traits and group.rows <= draft.shape[self.worker.op.rows]
+
+    def _file(self, confirmed: Confirmed, symptom: Symptom) -> Finding | None:
+        op, case, fault = self.worker.op, confirmed.case, confirmed.outcome.fault
+        assert fault is not None
+        layouts, rows = _layout_traits(case.layouts), sizes(op, case.args)[op.rows]
+        symptoms = {symptom, (fault.kind, fault.cause)}
+        for group in self._groups:
+            # A misread layout has many symptoms; otherwise the symptom is part of the fault.
+            same = layouts == group.layouts and (
+                (layouts and fault.kind == group.finding.kind)
+                or (symptoms & group.symptoms and fault.traits == group.traits)
+            )
+            if same:
+                group.symptoms |= symptoms
+                group.rows = min(group.rows, rows)
+                group.finding.count += 1
+                return None
+        finding = finding_of(op, self.worker, case, confirmed.outcome)
+        finding.failures, finding.runs = confirmed.failures, confirmed.runs
+        found = {"kind": fault.kind, "cause": fault.cause, "message": fault.message}
+        found |= {"target": self.worker.target, **self.worker.environment}
+        finding.case = str(save_case(self.corpus, op, case, found))
+        self._groups.append(_Group(finding, symptoms, layouts, fault.traits, rows))
+        self.report.findings.append(finding)
+        return finding

@@ -1,0 +1,120 @@
+"""From a target's name to its function and contract, and back."""
+
+import importlib
+import importlib.util
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kernelfuzz._adapters import Adapter, adapters
+from kernelfuzz._contract import Contract
+from kernelfuzz._declare import Declaration, declaration
+from kernelfuzz._errors import SetupError, one_line, unknown
+from kernelfuzz._operation import Operation
+
+
+class Unavailable(SetupError):
+    """The target needs a library or a device that this machine lacks."""
+
+
+class OtherOperation(SetupError):
+    """The target does not implement the operation that was asked for."""
+
+
+@dataclass(frozen=True)
+class Target:
+    function: Callable[..., Any]
+    contract: Contract
+    accepts: Callable[..., object] | None
+    library: str  # the upstream library and its version, for an adapter
+
+
+def load_target(op: Operation, name: str, device: str) -> Target:
+    """Import a target. This runs the user's code, so it belongs in the worker."""
+    library = ""
+    if ":" in name:
+        function = _import_function(name)
+    else:
+        adapter = find_adapter(op, name)
+        if reason := adapter.why_unavailable(device) or adapter.import_library():
+            raise Unavailable(f"{name} cannot run here: {reason}")
+        function, library = adapter.function, adapter.version()
+    declared = declaration(function) or Declaration(op.name, op.contract())
+    if declared.op != op.name:
+        raise OtherOperation(f"{name} is declared for {declared.op}, not {op.name}")
+    if device.partition(":")[0] not in declared.contract.devices:
+        raise Unavailable(f"{name} cannot run here: its contract leaves out {device}")
+    _check_signature(op, name, function, declared.contract)
+    return Target(function, declared.contract, declared.accepts, library)
+
+
+def find_adapter(op: Operation, name: str) -> Adapter:
+    known = adapters(op.name)
+    if name not in known:
+        error = unknown(f"{op.name} target", name, known)
+        raise OtherOperation(f"{error} (yours is module:function or file.py:function)")
+    return known[name]
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """The name by which another process finds `function`."""
+    module = inspect.getmodule(function)
+    name = getattr(function, "__name__", repr(function))
+    if module is None or getattr(module, name, None) is not function:
+        raise SetupError(
+            f"{name} runs in another process, so it has to be a function at the top of a module"
+        )
+    path = Path(inspect.getfile(module)).resolve()
+    top = sys.modules.get(module.__name__.partition(".")[0])
+    if top is not module and getattr(top, "__file__", None):  # part of a real package
+        return f"{module.__name__}:{name}"
+    return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{name}"
+
+
+def _import_function(name: str) -> Callable[..., Any]:
+    source, _, attribute = name.rpartition(":")
+    try:
+        if source.endswith(".py"):
+            module = _import_file(Path(source))
+        else:
+            sys.path.append(str(Path.cwd()))
+            module = importlib.import_module(source)
+    except (Exception, SystemExit) as error:
+        raise SetupError(f"cannot import {source}: {one_line(error)}") from error
+    function: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(function):
+        known = [name for name, value in vars(module).items() if inspect.isfunction(value)]
+        raise unknown(f"function in {source}:", attribute, known or ["none"])
+    return function
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.resolve(strict=True)
+    sys.path.insert(0, str(path.parent))  # as for a script, its neighbours can be imported
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_target"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _check_signature(
+    op: Operation, name: str, function: Callable[..., Any], contract: Contract
+) -> None:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # a compiled function shows none
+        return
+    try:
+        positional = [None for argument in op.arguments if not argument.keyword]
+        signature.bind(*positional, **dict.fromkeys(contract.options))
+    except TypeError as error:
+        raise OtherOperation(
+            f"{name} has the wrong signature for {op.name}{op.signature}: {error}"
+        ) from error
