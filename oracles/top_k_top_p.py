@@ -13,6 +13,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from kernelfuzz._case import Args, bits, first_index
@@ -141,17 +142,24 @@ def rows_of(args: Args, rows: slice) -> tuple[Any, Any, Any]:
     return logits, k, p
 
 
-def active_filters(args: Args, row: int) -> str:
-    """In words, with their values."""
+def settings_in_words(args: Args, row: int) -> str:
     logits, k, p = rows_of(args, slice(row, row + 1))
     active = [f"k={int(k)}"] if k is not None and k < logits.shape[1] else []
-    active += [f"p={float(p):.8g}"] if p is not None and p < 1 else []
+    active += [f"p={np.float32(p.item())!s}"] if p is not None and p < 1 else []
     return " and ".join(active) or "no filter"
 
 
-def filter_names(args: Args, row: int) -> str:
-    active = active_filters(args, row)
-    return " and ".join(f"top-{name}" for name in "kp" if f"{name}=" in active) or active
+def filter_traits(args: Args, row: int) -> set[str]:
+    logits, k, p = rows_of(args, slice(row, row + 1))
+    share = 1.0 if p is None else float(p)
+    present = {
+        "top-k": k is not None and k < logits.shape[1],
+        "top-p": share < 1,
+        "p near 0": share < 1e-3,
+        "p near 1": p is not None and share > 0.9995,
+        "underflow": ((logits.float().softmax(1) < NEGLIGIBLE) & logits.isfinite()).any(),
+    }
+    return {name for name, found in present.items() if found}
 
 
 def judge(args: Args, output: Any, contract: FilterContract) -> None:
@@ -211,7 +219,6 @@ class _Row:
 
 def _failure(args: Args, row: _Row, problem: str) -> Failure:
     kept = ~row.output.isneginf()
-    special = traits(row.logits, float(row.ranked[row.fewest - 1]))
     if problem == "changed":
         (column,) = first_index(kept & (bits(row.output) != bits(row.logits)))
         got, was = row.output[column].item(), row.logits[column].item()
@@ -221,7 +228,7 @@ def _failure(args: Args, row: _Row, problem: str) -> Failure:
         return Failure("wrong", "changes a surviving logit", message, row=row.number)
 
     count, finite = int(kept.sum()), int(row.logits.isfinite().sum())
-    subject = f"with {active_filters(args, row.number)}, row {row.number} keeps"
+    subject = f"with {settings_in_words(args, row.number)}, row {row.number} keeps"
     if problem in ("few", "many"):
         symptom = {0: "keeps nothing", finite: "keeps every token"}.get(
             count, f"keeps too {problem}"
@@ -247,5 +254,6 @@ def _failure(args: Args, row: _Row, problem: str) -> Failure:
             f"{subject} token {stays} ({row.logits[stays].item():.9g}) "
             f"but drops token {goes} ({row.logits[goes].item():.9g}), and so {symptom}"
         )
-    cause = f"{filter_names(args, row.number)} {symptom}"
-    return Failure("wrong", cause, message, row=row.number, traits=special)
+    special = traits(row.logits, float(row.ranked[row.fewest - 1]))
+    special |= filter_traits(args, row.number)
+    return Failure("wrong", symptom, message, row=row.number, traits=special)

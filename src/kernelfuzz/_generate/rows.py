@@ -43,7 +43,7 @@ def _peaked(rng: Generator, width: int) -> NDArray[np.floating]:
 def _language(rng: Generator, width: int) -> NDArray[np.floating]:
     """Zipf's law, from nearly flat to one sure token."""
     slope = pick(rng, (0.6, 1.0, 1.2, 1.6, 2.5, 4.0))
-    return rng.normal(12 - slope * np.log(np.arange(1, width + 1)), 0.3)
+    return np.asarray(rng.normal(12 - slope * np.log(np.arange(1, width + 1)), 0.3))
 
 
 def _any_magnitude(rng: Generator, width: int) -> NDArray[np.floating]:

@@ -3,10 +3,11 @@
 import json
 from typing import Any
 
+import numpy as np
 import torch
 
 from kernelfuzz._case import Case, bits, dtype_name
-from kernelfuzz._corpus.numbers import encode
+from kernelfuzz._corpus.numbers import encode, shortest
 
 _COLUMNS, _ROWS = 16, 6
 
@@ -39,7 +40,10 @@ def preview(tensor: torch.Tensor, focus: int | None = None) -> str:
 
 
 def _item(tensor: torch.Tensor) -> str:
-    return preview(tensor) if tensor.ndim else literal(tensor[None])[1:-1]
+    if tensor.ndim:
+        return preview(tensor)
+    value = tensor.item()
+    return f"{shortest(np.float32(value)):.9g}" if isinstance(value, float) else str(value)
 
 
 def preview_output(output: Any, focus: int | None) -> str:

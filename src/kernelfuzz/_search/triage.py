@@ -22,8 +22,9 @@ from kernelfuzz._search.confirm import Confirmed, confirm
 from kernelfuzz._search.shrink import Shrinker, Witness, as_case
 
 # Failures of one symptom that are shrunk, however they differ. This bounds a bad kernel's time.
-_SHRINKS_PER_SYMPTOM = 3
+_SHRINKS_PER_SYMPTOM = 8
 _RECIPE_SECONDS = 2
+_SMALL = 4  # an axis that shrinks to this is not what the fault needs
 
 Symptom = tuple[str, str]
 
@@ -34,7 +35,7 @@ class _Group:
     symptoms: set[Symptom]
     layouts: frozenset[str]
     traits: frozenset[str]
-    rows: int
+    sizes: dict[str, int]
 
 
 def _layout_traits(layouts: Layouts) -> frozenset[str]:
@@ -90,22 +91,24 @@ class Triage:
             return True
         if group.layouts:
             return group.layouts <= _layout_traits(draft.layouts)
-        return group.traits <= fault.traits and group.rows <= draft.shape[self.worker.op.rows]
+        large_enough = all(size <= draft.shape.get(axis, size) for axis, size in group.sizes.items())
+        return group.traits <= fault.traits and large_enough
 
     def _file(self, confirmed: Confirmed, symptom: Symptom) -> Finding | None:
         op, case, fault = self.worker.op, confirmed.case, confirmed.outcome.fault
         assert fault is not None
-        layouts, rows = _layout_traits(case.layouts), sizes(op, case.args)[op.rows]
+        layouts = _layout_traits(case.layouts)
+        large = {axis: size for axis, size in sizes(op, case.args).items() if size > _SMALL}
         symptoms = {symptom, (fault.kind, fault.cause)}
         for group in self._groups:
             # A misread layout has many symptoms; otherwise the symptom is part of the fault.
             same = layouts == group.layouts and (
                 (layouts and fault.kind == group.finding.kind)
-                or (symptoms & group.symptoms and fault.traits == group.traits)
+                or (symptoms & group.symptoms and group.traits <= fault.traits and group.sizes.keys() <= large.keys())
             )
             if same:
                 group.symptoms |= symptoms
-                group.rows = min(group.rows, rows)
+                group.sizes = {a: min(n, large[a]) for a, n in group.sizes.items() if a in large}
                 group.finding.count += 1
                 return None
         finding = finding_of(op, self.worker, case, confirmed.outcome)
@@ -113,6 +116,6 @@ class Triage:
         found = {"kind": fault.kind, "cause": fault.cause, "message": fault.message}
         found |= {"target": self.worker.target, **self.worker.environment}
         finding.case = str(save_case(self.corpus, op, case, found))
-        self._groups.append(_Group(finding, symptoms, layouts, fault.traits, rows))
+        self._groups.append(_Group(finding, symptoms, layouts, fault.traits, large))
         self.report.findings.append(finding)
         return finding
