@@ -15,9 +15,9 @@ MAX_WIDTH = 2**24
 def tiling(rows: int, width: int) -> dict[str, Any]:
     """Launch options. BLOCK follows the width alone, so a row is summed alike in every batch."""
     if width <= 96:
-        tile_rows, block, warps = 32, 32, 4
+        tile_rows, block, warps = 16, 32, 4
     elif width <= 1536:
-        tile_rows, block, warps = 2, 512, 4
+        tile_rows, block, warps = 1, 512, 4
     else:
         tile_rows, block, warps = 1, 4096, 16
     if INTERPRETED:  # its time goes by the number of tiles, hardly by their size

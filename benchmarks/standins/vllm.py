@@ -48,7 +48,13 @@ _module("vllm.config.model", LogprobsMode=str, PROCESSED_LOGPROBS_MODES=())
 _module("vllm.platforms", current_platform=_platform, CpuArchEnum=None)
 _module("vllm.platforms.interface", DeviceCapability=object)
 _module("vllm._aiter_ops", rocm_aiter_ops=None)
-_module("vllm.triton_utils", tl=tl, triton=triton, HAS_TRITON=True, use_tensor_descriptor=lambda *_: False)
+_module(
+    "vllm.triton_utils",
+    tl=tl,
+    triton=triton,
+    HAS_TRITON=True,
+    use_tensor_descriptor=lambda *_: False,
+)
 _module("vllm.triton_utils.allocation", set_triton_allocator=lambda *_: None)
 _module("vllm.utils.flashinfer", has_flashinfer=lambda: False)
 _module("vllm.utils.gpu_sync_debug", gpu_sync_allowed=contextlib.nullcontext)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 # Values are tensors, numbers, booleans, dtypes or None, as the operation's signature says.
@@ -96,5 +97,5 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def first_index(mask: torch.Tensor) -> tuple[int, ...]:
     """Where `mask` is first true."""
-    flat = mask.flatten().to(torch.uint8).argmax()
-    return tuple(int(i) for i in torch.unravel_index(flat, mask.shape))
+    flat = int(mask.flatten().to(torch.uint8).argmax())
+    return tuple(int(i) for i in np.unravel_index(flat, tuple(mask.shape)))

@@ -13,6 +13,7 @@ from kernelfuzz._errors import SetupError, unknown
 LayoutKind = Literal[
     "offset", "padded", "strided", "transposed", "far", "fenced", "strided_vectors"
 ]
+ALL_LAYOUTS = get_args(LayoutKind)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -52,12 +52,13 @@ class Trial(Protocol):
 
     contract: Any
     alpha: float  # the chance with which this case may accuse a correct target
+    effort: float  # what it may spend; 1 is a few tenths of a second
+    spent: float  # counted in elements and calls, never by a clock
 
     def call(self, args: Args) -> Any: ...
 
-    @property
-    def spent(self) -> float:
-        """The part of this case's allowance that calls have used. It never depends on a clock."""
+    def takes(self, args: Args) -> bool:
+        """Whether these arguments are inside the target's contract."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from kernelfuzz._adapters import Adapter
+from kernelfuzz._contract import ALL_LAYOUTS
 from kernelfuzz._declare import target
 
 
@@ -16,7 +17,7 @@ from kernelfuzz._declare import target
     deterministic=True,
     batch_invariant=True,
     graph_capture=True,
-    layouts=("offset", "padded", "strided", "transposed", "far", "fenced", "strided_vectors"),
+    layouts=ALL_LAYOUTS,
 )
 def bundled(logits: Any, k: Any, p: Any) -> Any:
     from kernelfuzz.kernels.top_k_top_p import top_k_top_p

@@ -34,7 +34,9 @@ def encode(tensor: torch.Tensor) -> Any:
 def shortest(value: np.float32) -> int | float:
     """A number that reads back as this fp32, in few digits."""
     number = float(str(value))
-    if np.float32(number) != value and np.isfinite(value):  # reading rounds twice, by way of float64
+    if np.float32(number) != value and np.isfinite(
+        value
+    ):  # reading rounds twice, by way of float64
         return float(value)
     whole = number.is_integer() and abs(number) < 1e6 and str(number) != "-0.0"
     return int(number) if whole else number

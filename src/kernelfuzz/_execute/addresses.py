@@ -28,7 +28,7 @@ class Watch:
     launches_left: int = 0
     accesses_per_program: int = 0
 
-    programs: int = 0
+    steps: int = 0  # of arithmetic: a measure of time that is the same on every machine
     accesses: int = 0
     storages: list[range] = field(default_factory=list)  # of the launch's arguments
     forges_pointers: bool = False
@@ -47,6 +47,7 @@ class Interpreter:
         builder = interpreter.InterpreterBuilder
         around(interpreter.GridExecutor, "_init_args_hst", self._launch)
         around(builder, "set_grid_idx", self._program)
+        around(builder, "binary_op", self._step)
         around(builder, "create_int_to_ptr", self._forge)
         for name, verb, pointer, mask in (
             ("create_masked_load", "reads", 0, 1),
@@ -62,8 +63,12 @@ class Interpreter:
         return original(executor, args, kwargs)
 
     def _program(self, original: Any, *args: Any) -> Any:
-        self.watch.programs += 1
+        self.watch.steps += 4  # what starting one costs
         self.watch.accesses = 0
+        return original(*args)
+
+    def _step(self, original: Any, *args: Any) -> Any:
+        self.watch.steps += 1
         return original(*args)
 
     def _forge(self, original: Any, *args: Any) -> Any:

@@ -21,7 +21,6 @@ from kernelfuzz._execute.messages import Job, Outcome, Ready, Start, send
 from kernelfuzz._execute.pulse import keep_looking, open_pulse
 from kernelfuzz._execute.state import check_state
 from kernelfuzz._execute.trial import Bench, Trial
-from kernelfuzz._operation import outside
 from kernelfuzz._operations import find_operation
 from kernelfuzz._report.values import preview_output
 from kernelfuzz._targets import load_target
@@ -72,10 +71,8 @@ def examine(bench: Bench, job: Job) -> Outcome:
     trial = Trial(bench, job.source.layouts, job.alpha, job.effort, job.patience)
     try:
         args = job.source.expand(bench.device)
-        if reason := outside(bench.op, trial.contract, args, trial.layouts):
+        if reason := trial.why_outside(args):
             return Outcome(skipped=reason)
-        if not trial.accepted(args):
-            return Outcome(skipped="the target's `accepts` declines it")
         outcome = _judge(trial, args)
         unusual = any(layout.kinds() - {"fenced"} for layout in trial.layouts.values())
         if outcome.fault and outcome.fault.kind == "error" and unusual:
@@ -86,15 +83,17 @@ def examine(bench: Bench, job: Job) -> Outcome:
         return Outcome(skipped=str(error))
     except torch.OutOfMemoryError:
         return Outcome(skipped="the device is out of memory")
-    return replace(outcome, interpreted=trial.programs > 0)
+    return replace(outcome, interpreted=trial.steps > 0)
 
 
 def _judge(trial: Trial, args: Args) -> Outcome:
     op, output = trial.bench.op, None
     try:
         output = trial.call(args)
+        first_call = trial.spent
         op.judge(args, output, trial.contract)
         check_state(trial, args, output)
+        trial.spent = first_call  # a study goes the same way, whichever checks came before it
         return Outcome(power=op.study(args, trial) if op.study else None)
     except Failure as failure:
         lost = output is None or failure.fault.kind == "crash"

@@ -11,7 +11,7 @@ from kernelfuzz._case import PACKED, Args, bits, elements, first_index, tensors
 from kernelfuzz._errors import Failure
 from kernelfuzz._execute.memory import check_untouched, poison
 from kernelfuzz._execute.trial import Trial
-from kernelfuzz._operation import outside, sizes
+from kernelfuzz._operation import sizes
 
 
 def check_state(trial: Trial, args: Args, output: Any) -> None:
@@ -67,7 +67,7 @@ def _check_repeats(trial: Trial, args: Args, output: Any) -> None:
 def _check_row_alone(trial: Trial, args: Args, output: Any, row: int) -> None:
     op = trial.bench.op
     alone = next(iter(op.cuts[op.rows](args, torch.tensor([row]))))
-    if outside(op, trial.contract, alone, trial.layouts) or not trial.accepted(alone):
+    if not trial.takes(alone):
         return
     single = _judged(trial, alone, trial.call(alone))
     together = [

@@ -14,7 +14,7 @@ from kernelfuzz._execute.addresses import Interpreter, Watch
 from kernelfuzz._execute.devices import synchronize
 from kernelfuzz._execute.exceptions import explain
 from kernelfuzz._execute.memory import DirtyAllocations, Placed, check_untouched, place
-from kernelfuzz._operation import Operation
+from kernelfuzz._operation import Operation, outside
 from kernelfuzz._targets import Target
 
 # A call that shows no sign of life for this long, compiling aside, is taken for a hang. A CPU
@@ -22,10 +22,10 @@ from kernelfuzz._targets import Target
 HANG_SECONDS = 5.0
 CPU_ELEMENTS_PER_SECOND = 2**19
 
-# What a study may use at effort 1: a few tenths of a second by any of the three.
+# What a study may use at effort 1: a few tenths of a second, or two in the interpreter.
 _ELEMENTS = {"cpu": 2**22, "cuda": 2**30}
 _CALLS = 400
-_INTERPRETED_PROGRAMS = 48
+_INTERPRETED_STEPS = 20_000
 
 _PIECEMEAL_ROWS = 64  # far rows take a page each, so a study's large batches lie closer
 
@@ -49,7 +49,7 @@ class Trial:
     effort: float
     patience: float  # scales the time limit
     spent: float = 0.0
-    programs: int = 0
+    steps: int = 0
     contract: Any = field(init=False)
 
     def __post_init__(self) -> None:
@@ -65,12 +65,15 @@ class Trial:
             # The output may be a view of memory that is about to be unmapped.
             return tree_map_only(torch.Tensor, _detached_copy, output)
 
-    def accepted(self, args: Args) -> bool:
-        accepts = self.bench.target.accepts
-        if accepts is None:
-            return True
+    def why_outside(self, args: Args) -> str | None:
+        reason = outside(self.bench.op, self.contract, args, self.layouts)
+        if reason or (accepts := self.bench.target.accepts) is None:
+            return reason
         with self.laid_out(args, self.layouts) as placed:
-            return bool(self.bind(accepts, args, placed)())
+            return None if self.bind(accepts, args, placed)() else "`accepts` declines the input"
+
+    def takes(self, args: Args) -> bool:
+        return self.why_outside(args) is None
 
     def bind(
         self, function: Callable[..., Any], args: Args, placed: list[Placed]
@@ -112,14 +115,12 @@ class Trial:
             raise explain(error, bench.device) from None
         finally:
             bench.pulse["limit"] = 0
-            programs = 0
+            steps = 0
             if bench.interpreter:
-                programs, bench.interpreter.watch = bench.interpreter.watch.programs, Watch()
-            self.programs += programs
-            cost = (
-                size / _ELEMENTS[bench.device.type] + 1 / _CALLS + programs / _INTERPRETED_PROGRAMS
-            )
-            self.spent += cost / self.effort
+                steps, bench.interpreter.watch = bench.interpreter.watch.steps, Watch()
+            self.steps += steps
+            self.spent += size / _ELEMENTS[bench.device.type]
+            self.spent += 1 / _CALLS + steps / _INTERPRETED_STEPS
 
     def _watch(self, args: Args, placed: list[Placed]) -> Watch:
         shapes = [argument.view.shape for argument in placed]

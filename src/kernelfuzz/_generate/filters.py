@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from kernelfuzz._generate.rows import LOGIT_EDITS, Row, Values, assignment, batch, pick, rows
+from kernelfuzz._generate.rows import LOGIT_EDITS, SEEDS, Row, Values, assignment, batch, pick, rows
 
 _K_RULES = ("1", "2", "usual", "usual", "any", "any", "V-1", "V", "V", "about the finite count")
 _FIXED_P = {"0": 0.0, "tiny": 1e-7, "1": 1.0, "just under 1": 1 - 2**-24}
@@ -25,6 +25,8 @@ class FilteredRow:
     def expand(self, width: int, has_k: bool) -> tuple[Values, int, float]:
         rng = np.random.default_rng([self.row.seed, 1])
         k = _any_rank(rng, width)
+        if self.k == "few":
+            k = int(rng.integers(2, 9))
         if self.k == "usual":
             k = pick(rng, (3, 5, 10, 20, 40, 50, 64, 100, 128, 256, 1000, 1024, 2048))
         k = {"1": 1, "2": 2, "V-1": width - 1, "V": width}.get(self.k, k) if has_k else width
@@ -68,6 +70,24 @@ def filtered_rows(nan_rows: bool) -> st.SearchStrategy[FilteredRow]:
     edits = (*LOGIT_EDITS, "NaN") if nan_rows else LOGIT_EDITS
     return st.builds(FilteredRow, rows(edits), st.sampled_from(_K_RULES), st.sampled_from(_P_RULES))
 
+
+# Rows on which a sampler's bias shows soon: no token is sure, the last survivor is heavy, and there
+# is often mass on the first and last column.
+DECISIVE = st.builds(
+    Row,
+    base=st.sampled_from(("normal", "uniform", "language model", "long thin tail", "all equal")),
+    temperature=st.sampled_from((1, 1, 2)),
+    offset=st.just(0),
+    edits=st.just(()),
+    order=st.sampled_from(("descending", "shuffled", "winners at the ends", "winners at the ends")),
+    seed=SEEDS,
+)
+DECISIVE_ROWS = st.builds(
+    FilteredRow,
+    DECISIVE,
+    st.sampled_from(("few", "few", "usual", "V", "V")),
+    st.sampled_from(("inside a token", "usual", "1")),
+)
 
 # Which of k and p are given.
 FILTERS = st.sampled_from(("k", "p", "kp", "kp", "k", "p", "kp", "kp", "kp", ""))

@@ -46,6 +46,13 @@ def _language(rng: Generator, width: int) -> NDArray[np.floating]:
     return np.asarray(rng.normal(12 - slope * np.log(np.arange(1, width + 1)), 0.3))
 
 
+def _thin_tail(rng: Generator, width: int) -> NDArray[np.floating]:
+    """One or two heavy tokens; all the others together weigh about as much."""
+    values = rng.normal(np.log(pick(rng, (0.1, 0.5, 2)) / width), pick(rng, (0, 0.5)), width)
+    values[: rng.integers(1, 3)] = 0
+    return np.asarray(values)
+
+
 def _any_magnitude(rng: Generator, width: int) -> NDArray[np.floating]:
     return _consecutive(0, rng.integers(0x7F800000, size=width)) * rng.choice([-1, 1], width)
 
@@ -58,6 +65,7 @@ _SMOOTH: dict[str, Base] = {
     "peaked": _peaked,
     "uniform": lambda rng, width: rng.random(width),
     "few levels": lambda rng, width: rng.integers(pick(rng, (2, 3, 8)), size=width).astype(float),
+    "long thin tail": _thin_tail,
     "all equal": lambda rng, width: np.zeros(width),
     "relu": lambda rng, width: np.maximum(rng.standard_normal(width) - pick(rng, (0, 1, 2.5)), 0),
 }

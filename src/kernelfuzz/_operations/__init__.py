@@ -5,7 +5,7 @@ import importlib
 from kernelfuzz._errors import unknown
 from kernelfuzz._operation import Operation
 
-NAMES = ("top_k_top_p",)
+NAMES = ("top_k_top_p", "sample", "speculative_sample")
 
 
 def find_operation(name: object) -> Operation:

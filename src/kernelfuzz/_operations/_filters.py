@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
-from kernelfuzz._generate.filters import prefix_mass
-from kernelfuzz._operation import Argument, take
+from kernelfuzz._generate.filters import FilteredRow, prefix_mass
+from kernelfuzz._operation import Argument, Shape, take
 from kernelfuzz._operations._scores import by_interest, simpler_scores
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -16,6 +17,17 @@ ARGUMENTS = (
     Argument(name="k", axes=("B",), types=(torch.int32,), optional=True),
     Argument(name="p", axes=("B",), types=(torch.float32,), optional=True),
 )
+
+
+def some_rows(
+    row: st.SearchStrategy[FilteredRow], shape: Shape
+) -> st.SearchStrategy[list[FilteredRow]]:
+    return st.lists(row, min_size=1, max_size=min(max(shape["B"], 1), 8))
+
+
+def families(shape: Shape, rows: Sequence[FilteredRow]) -> Iterator[str]:
+    for row in rows[: shape["B"]]:
+        yield from row.families("k" in shape["filters"], "p" in shape["filters"])
 
 
 def cut_columns(arguments: Sequence[Argument], args: Args, index: torch.Tensor) -> Iterator[Args]:

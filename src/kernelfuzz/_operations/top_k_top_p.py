@@ -10,7 +10,8 @@ from kernelfuzz._case import Args
 from kernelfuzz._generate.filters import FILTERS, FilteredRow, filter_args, filtered_rows
 from kernelfuzz._generate.sizes import ROWS, WIDTHS, size
 from kernelfuzz._operation import Operation, Shape, dtypes, take
-from kernelfuzz._operations._filters import ARGUMENTS, cut_columns, simpler, standouts
+from kernelfuzz._operations import _filters
+from kernelfuzz._operations._filters import ARGUMENTS
 from kernelfuzz._report.values import literal
 from kernelfuzz.oracles import top_k_top_p as oracle
 
@@ -26,9 +27,7 @@ class Recipe:
         return filter_args(expanded, self.shape, device)
 
     def families(self) -> Iterator[str]:
-        given = self.shape["filters"]
-        for row in self.rows[: self.shape["B"]]:
-            yield from row.families("k" in given, "p" in given)
+        return _filters.families(self.shape, self.rows)
 
 
 def shapes(contract: oracle.FilterContract) -> st.SearchStrategy[Shape]:
@@ -43,7 +42,7 @@ def shapes(contract: oracle.FilterContract) -> st.SearchStrategy[Shape]:
 
 
 def recipes(shape: Shape, contract: oracle.FilterContract) -> st.SearchStrategy[Recipe]:
-    rows = st.lists(filtered_rows(contract.nan_rows), min_size=1, max_size=min(shape["B"] or 1, 8))
+    rows = _filters.some_rows(filtered_rows(contract.nan_rows), shape)
     return st.builds(Recipe, st.just(shape), rows)
 
 
@@ -84,9 +83,9 @@ OPERATION: Operation = Operation(
     canonical=canonical,
     cuts={
         "B": lambda args, index: [take(ARGUMENTS, args, "B", index)],
-        "V": lambda args, index: cut_columns(ARGUMENTS, args, index),
+        "V": lambda args, index: _filters.cut_columns(ARGUMENTS, args, index),
     },
-    standouts=standouts,
-    simpler=simpler,
+    standouts=_filters.standouts,
+    simpler=_filters.simpler,
     assertions=assertions,
 )

@@ -19,8 +19,10 @@ from kernelfuzz._targets import find_adapter
 _INLINE_ELEMENTS = 2**16
 
 _LAY_OUT = '''
-def lay_out(values, strides, offset, size, fill):
+def lay_out(values, shape, strides, offset, size, fill):
     """`values` as a view into a larger buffer, and a check that the rest stays as it was."""
+    if values.shape != shape:  # not the case's own tensor
+        return values.clone()
     buffer = torch.full((size,), fill, dtype=values.dtype, device=device)
     view = buffer.as_strided(values.shape, strides, offset).copy_(values)
 
@@ -122,4 +124,4 @@ def _laid_out(name: str, tensor: torch.Tensor, layout: Layout) -> str:
     size = offset + extent(shape, strides) + 256
     fill = torch.tensor([poison(layout.fill, tensor.dtype)], dtype=bits(tensor).dtype)
     fill_text = literal(fill.view(tensor.dtype))[1:-1]
-    return f"lay_out({name}, {strides}, {offset}, {size}, {fill_text})"
+    return f"lay_out({name}, {shape}, {strides}, {offset}, {size}, {fill_text})"

@@ -93,11 +93,15 @@ def _while_fruitful(groups: Iterator[list[stream.Draft]], report: Report) -> Ite
 
 def _coverage(draft: stream.Draft) -> set[str]:
     sizes = {
-        f"{axis}: {_size_class(value)}" if type(value) is int else f"{axis}: {value or None}"
+        f"{axis}: {_size_class(value)}" if type(value) is int else f"{axis}: {_word(value)}"
         for axis, value in draft.shape.items()
     }
     kinds = {kind for layout in draft.layouts.values() for kind in layout.kinds()} or {"packed"}
     return {*draft.recipe.families(), *sizes, *(f"layout: {kind}" for kind in kinds)}
+
+
+def _word(value: object) -> str:
+    return "neither" if value == "" else str(value).removeprefix("torch.")
 
 
 def _size_class(size: int) -> str:

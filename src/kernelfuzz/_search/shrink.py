@@ -38,9 +38,11 @@ def as_case(source: Source) -> Case:
     return Case(source.expand(torch.device("cpu")), source.layouts)
 
 
-def same_symptom(outcome: Outcome, fault: Fault) -> bool:
+def same_fault(outcome: Outcome, fault: Fault) -> bool:
     found = outcome.fault
-    return found is not None and (found.kind, found.cause) == (fault.kind, fault.cause)
+    if found is None or (found.kind, found.cause) != (fault.kind, fault.cause):
+        return False
+    return found.traits <= fault.traits  # an input that needs something new shows another fault
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Shrinker:
         history = tuple(self.worker.history)
         patience = HASTY if self.best.fault.kind == "hang" else 1
         outcome = self.worker.run(source, effort=self.effort, patience=patience)
-        return (outcome, history) if same_symptom(outcome, self.best.fault) else None
+        return (outcome, history) if same_fault(outcome, self.best.fault) else None
 
     def shrink_recipe(self, draft: Draft, out_of_time: Callable[[], bool]) -> None:
         """Drops rows and families. The shape stays, so nothing compiles."""

@@ -69,9 +69,11 @@ class Triage:
         self._shrinks[symptom] += 1
 
         timed_out = timer(self.shrink_seconds, lambda: self.worker.compile_seconds)
+        # A bias that was only just caught needs more draws to be caught again and again.
+        effort = 1 if fault.kind == "distribution" else draft.effort
         original = Witness(as_case(draft), outcome, tuple(history))
         shrinker = Shrinker(
-            self.worker, original, draft.effort, lambda: timed_out() or self.out_of_time()
+            self.worker, original, effort, lambda: timed_out() or self.out_of_time()
         )
         try:
             shrinker.shrink_recipe(draft, timer(_RECIPE_SECONDS))
@@ -91,7 +93,9 @@ class Triage:
             return True
         if group.layouts:
             return group.layouts <= _layout_traits(draft.layouts)
-        large_enough = all(size <= draft.shape.get(axis, size) for axis, size in group.sizes.items())
+        large_enough = all(
+            size <= draft.shape.get(axis, size) for axis, size in group.sizes.items()
+        )
         return group.traits <= fault.traits and large_enough
 
     def _file(self, confirmed: Confirmed, symptom: Symptom) -> Finding | None:
@@ -104,7 +108,11 @@ class Triage:
             # A misread layout has many symptoms; otherwise the symptom is part of the fault.
             same = layouts == group.layouts and (
                 (layouts and fault.kind == group.finding.kind)
-                or (symptoms & group.symptoms and group.traits <= fault.traits and group.sizes.keys() <= large.keys())
+                or (
+                    symptoms & group.symptoms
+                    and group.traits <= fault.traits
+                    and group.sizes.keys() <= large.keys()
+                )
             )
             if same:
                 group.symptoms |= symptoms

@@ -1,0 +1,121 @@
+"""Temperature, top-k, top-p, min-p and one draw per row, in one launch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelfuzz.kernels import _cut, _draw, _rows, _runtime
+
+__all__ = ["sample"]
+
+
+@triton.jit
+def _surviving_weights(source: tl.tuple, offs_col: tl.tensor) -> tl.tensor:
+    rows, scale, cut, min_p = source
+    logits = _rows.load_columns(rows, offs_col, -float("inf"))
+    weights = _cut.weigh(logits, scale, True)
+    return tl.where((logits >= cut) & (weights >= min_p), weights, 0.0)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("k_ptr", "p_ptr", "temperature_ptr", "min_p_ptr", "seeds_ptr", "uniforms_ptr"),
+        *("seed", "batch", "vectors", "stride_row"),
+    ]
+)
+def _sample_kernel(
+    ids_ptr: tl.tensor,
+    logits_ptr: tl.tensor,
+    k_ptr: tl.tensor,
+    p_ptr: tl.tensor,
+    temperature_ptr: tl.tensor,
+    min_p_ptr: tl.tensor,
+    seeds_ptr: tl.tensor,
+    uniforms_ptr: tl.tensor,
+    seed: tl.int64,
+    batch: tl.int32,
+    vectors: tl.int32,
+    stride_row: tl.int64,
+    stride_col: tl.tensor,
+    VECTOR: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    offs_row = _rows.tile_rows(ROWS)
+    mask_row = offs_row < batch
+    width = vectors * VECTOR
+    rows = (logits_ptr + offs_row * (stride_row * VECTOR), mask_row, stride_col, width)
+
+    sharpness, min_p = 1.0, 0.0
+    if temperature_ptr is not None:  # the floor makes 0 greedy
+        sharpness = 1.0 / tl.maximum(tl.load(temperature_ptr + offs_row, mask_row, 1.0), 1e-30)
+    if min_p_ptr is not None:
+        min_p = tl.load(min_p_ptr + offs_row, mask_row, 0.0)
+    if uniforms_ptr is not None:
+        u = tl.load(uniforms_ptr + offs_row, mask_row, 0.0)
+    elif seeds_ptr is not None:
+        u = _draw.uniform(tl.load(seeds_ptr + offs_row, mask_row, 0), offs_row * 0, 0)
+    else:
+        u = _draw.uniform(seed, offs_row, 0)
+
+    cut, peak = _cut.find_cut(rows, offs_row, k_ptr, p_ptr, sharpness, BLOCK)
+    source = (rows, (peak, sharpness), cut, min_p)
+    token = _draw.draw_column(_surviving_weights, source, width, u, BLOCK)
+    tl.store(ids_ptr + offs_row, tl.maximum(token, 0), mask_row)
+
+
+def sample(
+    logits: torch.Tensor,
+    k: torch.Tensor | None,
+    p: torch.Tensor | None,
+    seed: int,
+    *,
+    temperature: torch.Tensor | None = None,
+    min_p: torch.Tensor | None = None,
+    row_seeds: torch.Tensor | None = None,
+    uniforms: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Draw one token per row from softmax(logits / temperature), after top-k, top-p and min-p.
+
+    The filters keep every tie, as in `top_k_top_p`. The logits are left as they are. Returns [B]
+    int32; a row with NaN gives some token in range.
+
+    Args:
+        logits: [B, V] float32, with any strides.
+        k: [B] int32 or int64, or None.
+        p: [B] float32, or None.
+        seed: With the row's number, it decides the draw.
+        temperature: [B] float32.
+        min_p: [B] float32. Tokens less likely than min_p times the best are dropped.
+        row_seeds: [B] int64, in place of `seed`. A row then draws alike anywhere in a batch.
+        uniforms: [B] float64 in [0, 1], in place of any seed.
+    """
+    batch, width = _cut.require_filters(logits, k, p)
+    options = {
+        "temperature": (temperature, torch.float32),
+        "min_p": (min_p, torch.float32),
+        "row_seeds": (row_seeds, torch.int64),
+        "uniforms": (uniforms, torch.float64),
+    }
+    for name, (option, dtype) in options.items():
+        _runtime.require(name, option, (batch,), [dtype], logits.device)
+    ids = torch.empty(batch, dtype=torch.int32, device=logits.device)
+    if batch == 0:
+        return ids
+    if width == 0:
+        raise ValueError("logits has no columns to draw from")
+    tiling, vector = _rows.tiling(batch, width), _rows.vector_width(logits)
+    with _runtime.launching_on(logits.device):
+        _sample_kernel[(triton.cdiv(batch, tiling["ROWS"]),)](
+            ids,
+            logits,
+            *map(_runtime.packed, (k, p, temperature, min_p, row_seeds, uniforms)),
+            seed % 2**63,
+            batch,
+            width // vector,
+            logits.stride(0) // vector,
+            logits.stride(1),
+            VECTOR=vector,
+            **tiling,
+        )
+    return ids

@@ -1,0 +1,123 @@
+"""Draws from a sampler in ever larger batches, and looks at the evidence now and then.
+
+Look j may raise a false alarm with probability alpha / (j·(j + 1)), so all of them together stay
+within alpha, wherever the study stops. The order of calls depends on nothing but the case, so a
+study with more effort repeats one with less.
+"""
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from kernelfuzz._case import Args, elements
+from kernelfuzz._errors import Failure
+from kernelfuzz._operation import Power, Trial
+from kernelfuzz.oracles._frequencies import Evidence, Tally
+from kernelfuzz.oracles._independence import Coincidences, copies_apart
+from kernelfuzz.oracles._law import Law
+
+# A round calls with a seed, its neighbour, and one that differs only in a high bit.
+_SEED_GAPS = (0, 1, 2**24)
+_FIRST_LOOK = 1 / 16  # then at each doubling of what was spent
+_FAMILIES = 6  # of tests at one look, at most
+# A sampler that looks wrong at this level, but not yet at alpha, gets this many times the effort.
+_SUSPICION, _ESCALATION = math.log(0.05), 16
+_LARGEST_BATCH = {"cpu": (2**13, 2**20), "cuda": (2**15, 2**27)}  # rows, elements
+# The case's own batch size may take another kernel than large ones, so it gets draws of its own.
+_OWN_SIZE_AT, _OWN_SIZE_ROUNDS = 1 / 2, 16
+
+
+@dataclass(frozen=True)
+class Sampler:
+    law: Law
+    rows: int  # of the case. The law may have more, which need not be independent of these.
+    # Calls the target on so many copies of the case with a seed: [copies, R] tokens, -1 for none.
+    draw: Callable[[int, int], torch.Tensor]
+
+
+def repeated(args: Args, copies: int) -> dict[str, object]:
+    return {
+        name: value.repeat(copies, *[1] * (value.ndim - 1))
+        if isinstance(value, torch.Tensor)
+        else value
+        for name, value in args.items()
+    }
+
+
+def study(sampler: Sampler, args: Args, trial: Trial) -> Power:
+    tally, coincidences = Tally(sampler.law), Coincidences(sampler.law, sampler.rows)
+    seeds = itertools.count(args["seed"] + 2, 2)
+    levels = (math.log(trial.alpha / _FAMILIES / (j * (j + 1))) for j in itertools.count(1))
+    device = sampler.law.sure.device.type
+    most_rows, most_elements = _LARGEST_BATCH[device]
+    most_copies = min(most_rows // sampler.rows, most_elements // elements(args))
+
+    def draw_round(copies: int) -> torch.Tensor:
+        seed = next(seeds)
+        return torch.stack([sampler.draw(copies, seed + gap) for gap in _SEED_GAPS])
+
+    def look(tally: Tally, rounds: list[torch.Tensor]) -> tuple[float, float]:
+        level, tokens = next(levels), torch.cat(rounds, 1)
+        worst = min(
+            _evidence(sampler, tally, coincidences, tokens, rounds[-1]), key=lambda e: e.log_p
+        )
+        if worst.log_p < level:
+            odds = f"p < 1e{max(worst.log_p / math.log(10), -300):.0f}"
+            row = None if worst.row is None else worst.row % sampler.rows
+            raise Failure("distribution", worst.cause, f"{worst.message} ({odds})", row=row)
+        return worst.log_p, level
+
+    # Where one token is all but certain, more draws would show nothing.
+    runner_up = tally.law.sure[:, 1:].sum(1) + tally.law.optional.sum(1)
+    effort = trial.effort if runner_up.max() > 1e-6 else _FIRST_LOOK
+    copies, draws, due, own_size_due = 1, 0, _FIRST_LOOK, True
+    while True:
+        rounds: list[torch.Tensor] = []
+        while not rounds or trial.spent < due:
+            before = trial.spent
+            rounds.append(draw_round(copies))
+            draws += len(_SEED_GAPS) * copies * sampler.rows
+            room = max(trial.spent, _FIRST_LOOK) / 2 / (trial.spent - before)
+            for growth in (8, 4, 2):
+                fits = growth <= max(room, 2 * (room > 0.6)) and copies * growth <= most_copies
+                if fits and trial.takes(repeated(args, copies * growth)):
+                    copies *= growth
+                    break
+        log_p, level = look(tally, rounds)
+        if trial.spent >= effort * (_ESCALATION if log_p < _SUSPICION else 1):
+            return Power(draws, tally.detectable_bias(level))
+        if own_size_due and trial.spent >= _OWN_SIZE_AT and copies > _OWN_SIZE_ROUNDS:
+            own_size_due = False
+            look(Tally(sampler.law), [draw_round(1) for _ in range(_OWN_SIZE_ROUNDS)])
+        due = 2 ** (math.floor(math.log2(trial.spent)) + 1)
+
+
+def _evidence(
+    sampler: Sampler,
+    tally: Tally,
+    coincidences: Coincidences,
+    tokens: torch.Tensor,
+    last: torch.Tensor,
+) -> list[Evidence]:
+    """`tokens` are [seed, draws, R]; `last` is the largest round."""
+    frequencies = tally.look(tokens.flatten(0, 1))
+    tokens, last = tokens[..., : sampler.rows], last[..., : sampler.rows].contiguous()
+    by_seed = {
+        f"seeds {gap:,} apart": (tokens[0], tokens[number])
+        for number, gap in enumerate(_SEED_GAPS)
+        if gap
+    }
+    dependence = [coincidences.test("seeds are not independent", by_seed)]
+    if last.shape[1] > 1:
+        dependence.append(coincidences.test("rows are not independent", copies_apart(last)))
+        shifted = {
+            "a row and the next one under the seed before": (last[0, 1:], last[1, :-1]),
+            "a row and the next one under the next seed": (last[0, :-1], last[1, 1:]),
+        }
+        dependence.append(coincidences.test("seeds are not independent", shifted))
+    # Dependent draws also upset the counts, but are the better explanation.
+    certain = [evidence for evidence in dependence if evidence.log_p < -60]
+    return certain or dependence + frequencies

@@ -1,0 +1,149 @@
+"""The record of `sample`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from kernelfuzz._case import Args
+from kernelfuzz._generate.filters import (
+    DECISIVE_ROWS,
+    FILTERS,
+    FilteredRow,
+    filter_args,
+    filtered_rows,
+)
+from kernelfuzz._generate.rows import SEEDS
+from kernelfuzz._generate.sizes import ROWS, TINY_WIDTHS, WIDTHS, option, size
+from kernelfuzz._operation import Argument, Operation, Shape, dtypes, take
+from kernelfuzz._operations import _filters
+from kernelfuzz._report.values import literal
+from kernelfuzz.oracles import sample as oracle
+from kernelfuzz.oracles import top_k_top_p as masking
+
+ARGUMENTS = (
+    *_filters.ARGUMENTS,
+    Argument(name="seed", types=(int,)),
+    Argument(name="temperature", axes=("B",), types=(torch.float32,), keyword=True),
+    Argument(name="min_p", axes=("B",), types=(torch.float32,), keyword=True),
+    Argument(name="row_seeds", axes=("B",), types=(torch.int64,), keyword=True),
+)
+OPTIONS = ("temperature", "min_p", "row_seeds")
+# Draws are shared among a case's rows, so few rows make a sharp test.
+SHARP_ROWS = ((1,), (1,), (1, 2, 3), *ROWS)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    shape: Shape
+    rows: list[FilteredRow]
+    seed: int
+
+    def expand(self, device: torch.device) -> Args:
+        shape, rng = self.shape, np.random.default_rng(self.seed)
+        expanded = [row.expand(shape["V"], "k" in shape["filters"]) for row in self.rows]
+        args = filter_args(expanded, shape, device)
+        args["seed"] = self.seed
+
+        def per_row(choices: Any, dtype: torch.dtype) -> torch.Tensor:
+            return torch.from_numpy(rng.choice(choices, shape["B"])).to(device, dtype)
+
+        if shape["temperature"]:
+            args["temperature"] = per_row((1, 0.7, 0.5, 0.1, 0.01, 1.5, 2, 100), torch.float32)
+            logits = args["logits"]  # a peak that overflows on division has no softmax
+            args["logits"] = torch.where(
+                logits.isfinite(), logits.float().clamp(-1e35, 1e35).to(logits.dtype), logits
+            )
+        if shape["min_p"]:
+            args["min_p"] = per_row((0, 1e-6, 0.02, 0.05, 0.1, 0.3, 0.5, 1), torch.float32)
+        if shape["row_seeds"]:
+            args["row_seeds"] = per_row(2**30, torch.int64)
+        return args
+
+    def families(self) -> Iterator[str]:
+        return _filters.families(self.shape, self.rows)
+
+
+def shapes(contract: oracle.SampleContract) -> st.SearchStrategy[Shape]:
+    return st.fixed_dictionaries(
+        {
+            "B": size(contract, "B", *SHARP_ROWS),
+            "V": size(contract, "V", TINY_WIDTHS[1:], (50, 64, 100), *WIDTHS),
+            "filters": FILTERS,
+            "dtype": st.sampled_from(dtypes(OPERATION, contract)),
+            **{name: option(contract, name) for name in OPTIONS},
+        }
+    )
+
+
+def recipes(shape: Shape, contract: oracle.SampleContract) -> st.SearchStrategy[Recipe]:
+    row = DECISIVE_ROWS | filtered_rows(contract.nan_rows)
+    return st.builds(Recipe, st.just(shape), _filters.some_rows(row, shape), SEEDS)
+
+
+def assertions(args: Args, contract: oracle.SampleContract) -> str:
+    right, logits = oracle.support(args, contract), args["logits"].float()
+    lowest, surely = (
+        logits.masked_fill(~mask, torch.inf).amin(1) for mask in (right.allowed, right.law.sure > 0)
+    )
+    vectors = [name for name in ("k", "p", *OPTIONS[:2]) if args.get(name) is not None]
+    changes = "".join(f", {name}={name}.repeat(copies)" for name in vectors)
+    if "row_seeds" in args:
+        changes += ", row_seeds=(seed + i) * copies * B + torch.arange(copies * B, device=device)"
+    scaled = "x.double() / temperature[row]" if "temperature" in args else "x.double()"
+    return f"""\
+# By float64 arithmetic: the lowest logit that may be drawn, and the lowest that has to be.
+lowest = {literal(lowest)}
+surely = {literal(surely)}
+B, V = logits.shape
+for copies in (1, max(2, min(2**15 // B, 2 ** (26 if device == "cuda" else 20) // (B * V)))):
+    draws = torch.stack(
+        [call(logits=logits.repeat(copies, 1){changes}, seed=seed + i) for i in range(64)]
+    ).view(64, copies, B).long()
+    assert 0 <= draws.min() and draws.max() < V, f"draws tokens {{draws.min()}} to {{draws.max()}}"
+    for row in {masking.healthy(logits)[0].flatten().nonzero().flatten()[:64].tolist()}:
+        x, drawn = logits[row], draws[..., row]
+        assert x[drawn].min() >= lowest[row], f"row {{row}} draws a logit of {{x[drawn].min()}}"
+        sure = x >= surely[row]
+        probs, order = ({scaled})[sure].softmax(0).sort()
+        counts = drawn.flatten().bincount(minlength=V)[sure][order]
+        for rate, seen in ((probs, counts), (probs.cumsum(0), counts.cumsum(0))):
+            due = rate * counts.sum()
+            assert ((seen - due).abs() <= 7 * due.sqrt() + 20).all(), f"{{seen}} for {{due}}"
+        for one, other in ((drawn[1:], drawn[:-1]), (drawn[:, 1:], drawn[:, :-1])):
+            both = sure[one] & sure[other]
+            same, due = (both & (one == other)).sum(), both.sum() * (probs**2).sum()
+            assert same <= due + 14 * due.sqrt() + 20, f"{{same}} equal neighbours for {{due}}"
+"""
+
+
+def canonical(args: Args, output: torch.Tensor, contract: oracle.SampleContract) -> torch.Tensor:
+    return torch.where(masking.healthy(args["logits"])[0].flatten(), output, 0)
+
+
+OPERATION: Operation = Operation(
+    name="sample",
+    summary="one draw per row from the filtered softmax",
+    arguments=ARGUMENTS,
+    contract=oracle.SampleContract,
+    shapes=shapes,
+    recipes=recipes,
+    work=lambda shape: shape["B"] * shape["V"],
+    check=oracle.check,
+    excludes=masking.excludes,
+    judge=oracle.judge,
+    study=oracle.study,
+    reseed=lambda args, number: {**args, "seed": number},
+    canonical=canonical,
+    separable=lambda args: "row_seeds" in args,
+    cuts={
+        "B": lambda args, index: [take(ARGUMENTS, args, "B", index)],
+        "V": lambda args, index: _filters.cut_columns(ARGUMENTS, args, index),
+    },
+    standouts=_filters.standouts,
+    simpler=_filters.simpler,
+    assertions=assertions,
+)

@@ -1,0 +1,83 @@
+"""Chain rejection samplers in plain torch."""
+
+import torch
+from targets.samplers import invert, uniforms
+
+
+def _chain(draft, ids, target, u, residual=lambda t, d: (t - d).clamp(min=0), lenience=1):
+    batch, steps, _ = draft.shape
+    rows = torch.arange(batch, device=ids.device)
+    d, t = (probs.gather(2, ids[..., None].long())[..., 0] for probs in (draft, target[:, :-1]))
+    passed = (u[:, :-1] * d < t * lenience).cumprod(1).sum(1)
+    t, d = target[rows, passed], torch.nn.functional.pad(draft, (0, 0, 0, 1))[rows, passed]
+    weights = residual(t.double(), d.double())
+    weights = torch.where(weights.sum(1, keepdim=True) > 0, weights, t)
+    out = torch.nn.functional.pad(ids, (0, 1)).long()
+    out[torch.arange(steps + 1, device=ids.device) > passed[:, None]] = -1
+    out[rows, passed] = invert(weights, u[:, -1])
+    return out
+
+
+def _noise(ids, seed, dtype=torch.float64):
+    return uniforms(seed, ids, len(ids), ids.shape[1] + 1, dtype=dtype)
+
+
+def vectorised(draft, ids, target, seed):
+    return _chain(draft, ids, target, _noise(ids, seed))
+
+
+def step_by_step(draft, ids, target, seed):
+    """fp32 ratios, and a race of exponentials for the redraw."""
+    generator = torch.Generator(ids.device).manual_seed(seed)
+    out = torch.full((len(ids), ids.shape[1] + 1), -1, dtype=torch.int32, device=ids.device)
+    alive = torch.ones(len(ids), dtype=torch.bool, device=ids.device)
+    for step in range(ids.shape[1] + 1):
+        weights, passes, token = target[:, step], torch.zeros_like(alive), 0
+        if step < ids.shape[1]:
+            token = ids[:, step]
+            ratio = (weights / draft[:, step]).gather(1, token[:, None].long())[:, 0]
+            passes = torch.rand(len(ids), generator=generator, device=ids.device) < ratio
+            rest = (weights - draft[:, step]).relu()
+            weights = torch.where(rest.any(1, keepdim=True), rest, weights)
+        clocks = torch.empty_like(weights, dtype=torch.float64).exponential_(generator=generator)
+        redrawn = (weights / clocks).nan_to_num(0).argmax(1)
+        out[:, step] = torch.where(alive, torch.where(passes, token, redrawn), -1)
+        alive &= passes
+    return out
+
+
+CORRECT = ("vectorised", "step_by_step")
+
+
+def redraws_from_the_target(draft, ids, target, seed):
+    return _chain(draft, ids, target, _noise(ids, seed), residual=lambda t, d: t)
+
+
+def accepts_too_readily(draft, ids, target, seed):
+    return _chain(draft, ids, target, _noise(ids, seed), lenience=1.1)
+
+
+def reuses_one_uniform(draft, ids, target, seed):
+    return _chain(draft, ids, target, _noise(ids, seed)[:, :1].expand(-1, ids.shape[1] + 1))
+
+
+def takes_the_absolute_difference(draft, ids, target, seed):
+    return _chain(draft, ids, target, _noise(ids, seed), residual=lambda t, d: (t - d).abs())
+
+
+def never_accepts(draft, ids, target, seed):
+    return _chain(draft, ids, target, _noise(ids, seed), residual=lambda t, d: t, lenience=0)
+
+
+def pads_with_zero(draft, ids, target, seed):
+    return vectorised(draft, ids, target, seed).clamp(min=0)
+
+
+FAULTY = {
+    "redraws_from_the_target": "distribution",
+    "accepts_too_readily": "distribution",
+    "reuses_one_uniform": "distribution",
+    "takes_the_absolute_difference": ("distribution", "wrong"),
+    "never_accepts": "distribution",
+    "pads_with_zero": "wrong",
+}

@@ -1,0 +1,140 @@
+"""Samplers in plain torch: correct ones built in different ways, and faulty ones."""
+
+import torch
+from targets import masks
+
+import kernelfuzz
+
+
+def uniforms(seed, like, *shape, dtype=torch.float64):
+    generator = torch.Generator(like.device).manual_seed(seed)
+    return torch.rand(*shape, generator=generator, dtype=dtype, device=like.device)
+
+
+def probabilities(logits, k, p):
+    return masks.reference(logits, k, p).double().softmax(1)
+
+
+def invert(probs, u):
+    cumulative = probs.cumsum(1)
+    return ((cumulative > u[:, None] * cumulative[:, -1:]) & (probs > 0)).int().argmax(1)
+
+
+def inverse_cdf(logits, k, p, seed):
+    return invert(probabilities(logits, k, p), uniforms(seed, logits, len(logits)))
+
+
+def gumbel(logits, k, p, seed):
+    """fp32 noise on raw logits, every tie kept, in place."""
+    u = uniforms(seed, logits, *logits.shape, dtype=torch.float32).clamp(min=2**-25)
+    return (masks.thresholds(logits, k, p) - (-u.log()).log()).argmax(1).int()
+
+
+def sorted_probabilities(logits, k, p, seed):
+    """Ranks fp32 probabilities, and breaks their ties anew at each call."""
+    shuffle = torch.randperm(logits.shape[1], device=logits.device)
+    probs, order = logits[:, shuffle].softmax(1).sort(descending=True, stable=True)
+    if k is not None:
+        probs = probs * (torch.arange(logits.shape[1], device=k.device) < k[:, None])
+    if p is not None:
+        mass = probs.double().cumsum(1)
+        probs[:, 1:] *= (mass[:, :-1] < p[:, None] * mass[:, -1:]) | (p[:, None] == 1)
+    rank = invert(probs.double(), uniforms(seed, logits, len(logits), dtype=torch.float32))
+    return shuffle[order.gather(1, rank[:, None])[:, 0]]
+
+
+CORRECT = ("inverse_cdf", "gumbel", "sorted_probabilities")
+
+
+def biased_by_a_hundredth(logits, k, p, seed):
+    """Moves up to 0.01 from the better half of the mass to the worse."""
+    probs, order = probabilities(logits, k, p).sort(descending=True, stable=True)
+    better = probs.cumsum(1) - probs < 0.5
+    head = (probs * better).sum(1, keepdim=True)
+    shift = 0.01 * (head < 0.99)
+    probs = probs * torch.where(better, 1 - shift / head, 1 + shift / (1 - head).clamp(min=0.01))
+    rank = invert(probs, uniforms(seed, logits, len(logits)))
+    return order.gather(1, rank[:, None])[:, 0]
+
+
+def never_draws_the_boundary(logits, k, p, seed):
+    probs = probabilities(logits, k, p)
+    lightest = probs.masked_fill(probs == 0, 2).amin(1, keepdim=True)
+    cut = (probs == 0).any(1, keepdim=True) & (lightest < probs.amax(1, keepdim=True))
+    return invert(probs * ~(cut & (probs == lightest)), uniforms(seed, logits, len(logits)))
+
+
+def sixteen_bit_noise(logits, k, p, seed):
+    u = ((uniforms(seed, logits, *logits.shape, dtype=torch.float32) * 2**16).floor() + 0.5) / 2**16
+    return (masks.reference(logits, k, p).log_softmax(1) - (-u.log()).log()).argmax(1)
+
+
+def rows_share_noise(logits, k, p, seed):
+    return invert(probabilities(logits, k, p), uniforms(seed, logits, 1).expand(len(logits)))
+
+
+def noise_repeats_every_256_rows(logits, k, p, seed):
+    u = uniforms(seed, logits, 256)[torch.arange(len(logits), device=logits.device) % 256]
+    return invert(probabilities(logits, k, p), u)
+
+
+def adds_the_row_to_the_seed(logits, k, p, seed):
+    rows = seed + torch.arange(len(logits), device=logits.device)
+    return invert(probabilities(logits, k, p), uniforms(0, logits, 100_003)[rows % 100_003])
+
+
+def truncates_the_seed(logits, k, p, seed):
+    return inverse_cdf(logits, k, p, seed % 2**16)
+
+
+def skips_the_last_column(logits, k, p, seed):
+    probs = probabilities(logits, k, p)
+    probs[:, -1] *= probs[:, -1] > 0.5
+    return invert(probs, uniforms(seed, logits, len(logits)))
+
+
+def one_token_too_many(logits, k, p, seed):
+    return inverse_cdf(logits, None if k is None else k + 1, p, seed)
+
+
+def falls_off_the_end(logits, k, p, seed):
+    u = uniforms(seed, logits, len(logits))
+    return torch.where(u > 0.9999, logits.shape[1], invert(probabilities(logits, k, p), u))
+
+
+def greedy_in_small_batches(logits, k, p, seed):
+    return logits.argmax(1) if len(logits) < 4 else inverse_cdf(logits, k, p, seed)
+
+
+@kernelfuzz.target("sample", options=("row_seeds",))
+def reads_only_the_first_seed(logits, k, p, seed, row_seeds=None):
+    return inverse_cdf(logits, k, p, seed if row_seeds is None else int(row_seeds[:1].sum()))
+
+
+@kernelfuzz.target("sample", options=("temperature",))
+def filters_before_the_temperature(logits, k, p, seed, temperature=None):
+    masked = masks.reference(logits, k, p)
+    scaled = masked if temperature is None else masked / temperature[:, None]
+    return inverse_cdf(scaled, None, None, seed)
+
+
+@kernelfuzz.target("sample", deterministic=True)
+def does_not_repeat(logits, k, p, seed):
+    return inverse_cdf(logits, k, p, int(torch.randint(2**31, ())))
+
+
+FAULTY = {
+    "biased_by_a_hundredth": "distribution",
+    "never_draws_the_boundary": "distribution",
+    "rows_share_noise": "distribution",
+    "noise_repeats_every_256_rows": "distribution",
+    "adds_the_row_to_the_seed": "distribution",
+    "truncates_the_seed": "distribution",
+    "skips_the_last_column": "distribution",
+    "one_token_too_many": "wrong",
+    "falls_off_the_end": "invalid",
+    "greedy_in_small_batches": "distribution",
+    "reads_only_the_first_seed": "distribution",
+    "filters_before_the_temperature": ("wrong", "distribution"),
+    "does_not_repeat": "unstable",
+}
