@@ -51,7 +51,10 @@ _idle: defaultdict[str, list[Nursery]] = defaultdict(list)
 
 class Process:
     def __init__(self, device: str) -> None:
-        self._nursery = _idle[device].pop() if _idle[device] else Nursery(device)
+        try:
+            self._nursery = _idle[device].pop()
+        except IndexError:
+            self._nursery = Nursery(device)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `end`)
         ours, theirs = socket.socketpair()
         self.connection = Connection(ours.detach())

@@ -23,7 +23,7 @@ HANG_SECONDS = 5.0
 CPU_ELEMENTS_PER_SECOND = 2**19
 
 # What a study may use at effort 1: a few tenths of a second, or two in the interpreter.
-_ELEMENTS = {"cpu": 2**22, "cuda": 2**30}
+_ELEMENTS = {"cpu": 2**22, "cuda": 2**28}
 _CALLS = 400
 _INTERPRETED_STEPS = 20_000
 

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from collections import deque
 from pathlib import Path
 from typing import Any, Self
@@ -35,7 +36,16 @@ class _Lost(Exception):
 class Worker:
     """One target on one device. Every job takes its own part of `alpha`, the false-alarm budget."""
 
-    def __init__(self, op: Operation, target: str, device: str, alpha: float) -> None:
+    def __init__(
+        self,
+        op: Operation,
+        target: str,
+        device: str,
+        alpha: float,
+        over: threading.Event | None = None,
+    ) -> None:
+        """Another thread can set `over` to end a job in progress."""
+        self._over = over or threading.Event()
         self.op, self.target, self.device = op, target, device
         self.history: deque[Source] = deque(maxlen=_HISTORY_CALLS)  # of the present process
         self.compile_seconds = 0.0
@@ -107,6 +117,8 @@ class Worker:
         grace = _FIRST_GPU_CALL_SECONDS if self._fresh and self.device != "cpu" else 0
         # Counting ticks, not the clock, forgives a machine that was suspended.
         while not process.connection.poll(TICK):
+            if self._over.is_set():
+                raise SetupError("the run is over")
             if pulse["beats"] != beats:
                 beats, silent, waited = int(pulse["beats"]), 0.0, 0.0
             waited += TICK

@@ -43,7 +43,7 @@ def _peaked(rng: Generator, width: int) -> NDArray[np.floating]:
 def _language(rng: Generator, width: int) -> NDArray[np.floating]:
     """Zipf's law, from nearly flat to one sure token."""
     slope = pick(rng, (0.6, 1.0, 1.2, 1.6, 2.5, 4.0))
-    return np.asarray(rng.normal(12 - slope * np.log(np.arange(1, width + 1)), 0.3))
+    return rng.normal(0, 0.3, width) + 12 - slope * np.log(np.arange(1, width + 1), dtype=float)
 
 
 def _thin_tail(rng: Generator, width: int) -> NDArray[np.floating]:
@@ -54,7 +54,9 @@ def _thin_tail(rng: Generator, width: int) -> NDArray[np.floating]:
 
 
 def _any_magnitude(rng: Generator, width: int) -> NDArray[np.floating]:
-    return _consecutive(0, rng.integers(0x7F800000, size=width)) * rng.choice([-1, 1], width)
+    return np.copysign(
+        _consecutive(0, rng.integers(0x7F800000, size=width)), rng.normal(size=width)
+    )
 
 
 Base = Callable[[Generator, int], NDArray[np.floating]]

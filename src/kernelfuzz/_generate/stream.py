@@ -6,7 +6,7 @@ A draft's key means the same input on every device; a slower device only takes f
 
 import itertools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +18,7 @@ from kernelfuzz._generate.layouts import layouts
 from kernelfuzz._operation import Operation, Recipe, Shape
 
 _GROUPS_AT_ONCE = 8
+_STUDIED_DRAFTS = 6  # each takes as long as dozens of others
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Draft:
 
 def drafts(
     op: Operation, contract: Contract, seed: int, pace: Callable[[], Pace]
-) -> Iterator[list[Draft]]:
+) -> Generator[list[Draft], None, None]:
     """Yields groups, of which some are empty."""
     shapes, placements = op.shapes(contract), layouts(op.arguments, contract)
 
@@ -75,4 +76,5 @@ def _count(op: Operation, shape: Shape, pace: Pace, chance: float) -> int:
     work = max(op.work(shape) + pace.row_cost * int(shape[op.rows]), 1)
     if work > pace.largest:
         return 0
-    return min(int(pace.allowance / work + chance), pace.drafts)
+    most = min(pace.drafts, _STUDIED_DRAFTS) if op.study else pace.drafts
+    return min(int(pace.allowance / work + chance), most)

@@ -11,6 +11,7 @@ from kernelfuzz._execute.worker import Worker
 from kernelfuzz._generate import stream
 from kernelfuzz._report.model import Finding, Report
 from kernelfuzz._search.budget import Budget, timer
+from kernelfuzz._search.lookahead import looking_ahead, spare_cores
 from kernelfuzz._search.shrink import HASTY
 from kernelfuzz._search.triage import Triage
 
@@ -39,7 +40,7 @@ def fuzz(
     searched_enough = timer(budget.seconds, lambda: worker.compile_seconds + triage_seconds)
     too_late = timer(budget.wall_seconds)
     past_grace = timer(budget.wall_seconds + _GRACE_SECONDS)
-    triage = Triage(worker, report, corpus, budget.shrink_seconds, past_grace)
+    triage = Triage(worker, report, corpus, budget.shrink_seconds, past_grace, on_finding)
     interpreted = False
 
     def pace() -> stream.Pace:
@@ -47,8 +48,11 @@ def fuzz(
             return stream.GPU
         return stream.INTERPRETER if interpreted or report.cases < _PROBATION else stream.CPU
 
-    with _keeping_findings(report):
-        for draft in _while_fruitful(stream.drafts(worker.op, worker.contract, seed, pace), report):
+    groups = stream.drafts(worker.op, worker.contract, seed, pace)
+    if worker.device != "cpu" and spare_cores() > 0:
+        groups = looking_ahead(worker, groups, spare_cores())
+    with _keeping_findings(report), contextlib.closing(groups):
+        for draft in _while_fruitful(groups, report):
             history = tuple(worker.history)
             outcome = worker.run(
                 draft, effort=draft.effort, patience=HASTY if triage.knows_a_hang else 1
@@ -58,8 +62,7 @@ def fuzz(
             if outcome.fault:
                 on_progress(report, f"shrinking: {outcome.fault.cause}")
                 before = time.monotonic() - worker.compile_seconds
-                if finding := triage.add(draft, outcome, history):
-                    on_finding(finding)
+                triage.add(draft, outcome, history)
                 triage_seconds += time.monotonic() - worker.compile_seconds - before
             on_progress(report, "searching")
             spent = report.cases >= budget.cases or searched_enough() or too_late()

@@ -1,5 +1,6 @@
 """Proposes smaller and plainer versions of a case, whatever its operation."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -56,6 +57,13 @@ def _with(case: Case, variants: Iterable[Args]) -> Iterator[Case]:
     return (replace(case, args=args) for args in variants)
 
 
+def all_at_once(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    """Packed, one distinct row and 8 columns in one step, without compiling for those between."""
+    for row in itertools.islice(one_row(op, contract, replace(case, layouts={}), fault), 2):
+        for axis in list(op.cuts)[1:]:
+            yield from _leaps_along(op, contract, row, replace(fault, row=0), axis, _LADDER[:1])
+
+
 def plainer_layouts(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
     yield replace(case, layouts={})
     for name, layout in case.layouts.items():
@@ -87,13 +95,19 @@ def one_row(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iter
 
 def leaps(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
     """Straight to a small size, keeping what stands out."""
-    for axis, cut in op.cuts.items():
-        count = sizes(op, case.args)[axis]
-        everything = torch.arange(count)
-        orders = [*op.standouts(case.args, axis, fault), everything, everything.flip(0)]
-        for length in sorted({contract.nearest(axis, length) for length in _LADDER}):
-            for order in orders if length < count else ():
-                yield from _with(case, cut(case.args, order[:length].sort().values))
+    for axis in op.cuts:
+        yield from _leaps_along(op, contract, case, fault, axis, _LADDER)
+
+
+def _leaps_along(
+    op: Operation, contract: Contract, case: Case, fault: Fault, axis: str, lengths: Iterable[int]
+) -> Iterator[Case]:
+    count = sizes(op, case.args)[axis]
+    for length in sorted({contract.nearest(axis, length) for length in lengths}):
+        if length < count:
+            everything = torch.arange(count)
+            for order in (*op.standouts(case.args, axis, fault), everything, everything.flip(0)):
+                yield from _with(case, op.cuts[axis](case.args, order[:length].sort().values))
 
 
 def halves(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
@@ -160,6 +174,6 @@ def blanks(op: Operation, contract: Contract, case: Case, fault: Fault) -> Itera
 
 # The large steps come first, and those that change no shape before the small ones that do.
 REDUCTIONS: tuple[Reduction, ...] = (
-    *(one_row, plainer_layouts, leaps, fewer_arguments, halves),
+    *(all_at_once, one_row, plainer_layouts, leaps, fewer_arguments, halves),
     *(simpler_values, slivers, blanks),
 )

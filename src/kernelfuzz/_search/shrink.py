@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from kernelfuzz._case import Case, elements
+from kernelfuzz._case import PACKED, Case, elements, tensors
 from kernelfuzz._corpus.files import content_hash
 from kernelfuzz._errors import Fault, SetupError
 from kernelfuzz._execute.messages import Outcome, Source
@@ -16,6 +16,7 @@ from kernelfuzz._operation import Recipe, outside, sizes
 from kernelfuzz._search.reductions import REDUCTIONS, complexity
 
 _RECIPE_ATTEMPTS = 25
+_FREE_COMPILE_SECONDS = 15
 # While shrinking, half a second of silence counts as the hang. The confirmation waits far longer.
 HASTY = 0.1
 
@@ -46,19 +47,50 @@ def same_fault(outcome: Outcome, fault: Fault) -> bool:
 
 
 @dataclass
+class Thrift:
+    """Once a run's shrinking has compiled for a while, only a large step is worth another."""
+
+    seconds: float = 0
+    variants: set[str] = field(default_factory=set)  # that have run, and so cost nothing more
+
+    def allows(self, candidate: Case, best: Case) -> bool:
+        return (
+            self.seconds < _FREE_COMPILE_SECONDS
+            or _variant(candidate) in self.variants
+            or _variant(candidate) == _variant(best)
+            or 3 * elements(candidate.args) <= elements(best.args)
+        )
+
+
+def _variant(case: Case) -> str:
+    """What a compiler is likely to specialise on. The number of rows seldom matters."""
+    return repr(
+        [
+            (name, value.shape[1:], case.layouts.get(name, PACKED).kinds())
+            for name, value in tensors(case.args).items()
+        ]
+    )
+
+
+@dataclass
 class Shrinker:
     """`best` is a failing witness at every moment, so an interruption loses nothing."""
 
     worker: Worker
     best: Witness
     effort: float
+    thrift: Thrift
     out_of_time: Callable[[], bool]
     _tried: set[str] = field(default_factory=set)
 
     def _attempt(self, source: Source) -> tuple[Outcome, tuple[Source, ...]] | None:
         history = tuple(self.worker.history)
         patience = HASTY if self.best.fault.kind == "hang" else 1
+        compiled = self.worker.compile_seconds
         outcome = self.worker.run(source, effort=self.effort, patience=patience)
+        self.thrift.seconds += self.worker.compile_seconds - compiled
+        if isinstance(source, Case):
+            self.thrift.variants.add(_variant(source))
         return (outcome, history) if same_fault(outcome, self.best.fault) else None
 
     def shrink_recipe(self, draft: Draft, out_of_time: Callable[[], bool]) -> None:
@@ -101,6 +133,8 @@ class Shrinker:
 
     def _worth_trying(self, case: Case, bar: tuple[float, ...]) -> bool:
         op = self.worker.op
+        if not self.thrift.allows(case, self.best.case):
+            return False
         try:
             sizes(op, case.args)
             op.check(case.args)

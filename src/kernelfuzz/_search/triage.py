@@ -19,7 +19,7 @@ from kernelfuzz._operation import sizes
 from kernelfuzz._report.model import Finding, Report, finding_of
 from kernelfuzz._search.budget import timer
 from kernelfuzz._search.confirm import Confirmed, confirm
-from kernelfuzz._search.shrink import Shrinker, Witness, as_case
+from kernelfuzz._search.shrink import Shrinker, Thrift, Witness, as_case
 
 # Failures of one symptom that are shrunk, however they differ. This bounds a bad kernel's time.
 _SHRINKS_PER_SYMPTOM = 8
@@ -49,15 +49,17 @@ class Triage:
     corpus: Path
     shrink_seconds: float
     out_of_time: Callable[[], bool]
+    on_finding: Callable[[Finding], None]
     _groups: list[_Group] = field(default_factory=list)
+    _thrift: Thrift = field(default_factory=Thrift)
     _shrinks: Counter[Symptom] = field(default_factory=Counter)
 
     @property
     def knows_a_hang(self) -> bool:
         return any(group.finding.kind == "hang" for group in self._groups)
 
-    def add(self, draft: Draft, outcome: Outcome, history: Iterable[Source]) -> Finding | None:
-        """Returns the finding if it is a new one, by then saved."""
+    def add(self, draft: Draft, outcome: Outcome, history: Iterable[Source]) -> None:
+        """A new finding is saved, added to the report and announced."""
         fault = outcome.fault
         assert fault is not None
         symptom = (fault.kind, fault.cause)
@@ -65,7 +67,7 @@ class Triage:
         explaining = [group for group in alike if self._explains(group, draft, fault)]
         if explaining or (alike and self._shrinks[symptom] >= _SHRINKS_PER_SYMPTOM):
             (explaining or alike)[0].finding.count += 1
-            return None
+            return
         self._shrinks[symptom] += 1
 
         timed_out = timer(self.shrink_seconds, lambda: self.worker.compile_seconds)
@@ -73,7 +75,7 @@ class Triage:
         effort = 1 if fault.kind == "distribution" else draft.effort
         original = Witness(as_case(draft), outcome, tuple(history))
         shrinker = Shrinker(
-            self.worker, original, effort, lambda: timed_out() or self.out_of_time()
+            self.worker, original, effort, self._thrift, lambda: timed_out() or self.out_of_time()
         )
         try:
             shrinker.shrink_recipe(draft, timer(_RECIPE_SECONDS))
@@ -85,8 +87,8 @@ class Triage:
             raise
         if confirmed is None:
             self.report.notes[f"dismissed on a closer look: {fault.cause}"] += 1
-            return None
-        return self._file(confirmed, symptom)
+            return
+        self._file(confirmed, symptom)
 
     def _explains(self, group: _Group, draft: Draft, fault: Fault) -> bool:
         if fault.kind == "hang":  # telling two apart would cost minutes
@@ -98,7 +100,7 @@ class Triage:
         )
         return group.traits <= fault.traits and large_enough
 
-    def _file(self, confirmed: Confirmed, symptom: Symptom) -> Finding | None:
+    def _file(self, confirmed: Confirmed, symptom: Symptom) -> None:
         op, case, fault = self.worker.op, confirmed.case, confirmed.outcome.fault
         assert fault is not None
         layouts = _layout_traits(case.layouts)
@@ -118,7 +120,7 @@ class Triage:
                 group.symptoms |= symptoms
                 group.sizes = {a: min(n, large[a]) for a, n in group.sizes.items() if a in large}
                 group.finding.count += 1
-                return None
+                return
         finding = finding_of(op, self.worker, case, confirmed.outcome)
         finding.failures, finding.runs = confirmed.failures, confirmed.runs
         found = {"kind": fault.kind, "cause": fault.cause, "message": fault.message}
@@ -126,4 +128,4 @@ class Triage:
         finding.case = str(save_case(self.corpus, op, case, found))
         self._groups.append(_Group(finding, symptoms, layouts, fault.traits, large))
         self.report.findings.append(finding)
-        return finding
+        self.on_finding(finding)
