@@ -8,7 +8,7 @@ study with more effort repeats one with less.
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -56,8 +56,14 @@ def study(sampler: Sampler, args: Args, trial: Trial) -> Power:
     most_copies = min(most_rows // sampler.rows, most_elements // elements(args))
 
     def draw_round(copies: int) -> torch.Tensor:
-        seed = next(seeds)
-        return torch.stack([sampler.draw(copies, seed + gap) for gap in _SEED_GAPS])
+        first, drawn = next(seeds), []
+        for seed in (first + gap for gap in _SEED_GAPS):
+            try:
+                drawn.append(sampler.draw(copies, seed))
+            except Failure as failure:
+                failure.fault = replace(failure.fault, call={"copies": copies, "seed": seed})
+                raise
+        return torch.stack(drawn)
 
     def look(tally: Tally, rounds: list[torch.Tensor]) -> tuple[float, float]:
         level, tokens = next(levels), torch.cat(rounds, 1)

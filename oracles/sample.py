@@ -123,6 +123,10 @@ def _check_support(args: Args, allowed: torch.Tensor, tokens: torch.Tensor, firs
     raise Failure("wrong", cause, message, row=number, traits=special)
 
 
+def restage(args: Args, copies: int, seed: int) -> Args:
+    return _study.repeated(args, copies) | {"seed": seed}
+
+
 def study(args: Args, trial: Trial) -> Power | None:
     logits = args["logits"]
     if len(logits) == 0 or trial.spent >= trial.effort:
@@ -133,7 +137,7 @@ def study(args: Args, trial: Trial) -> Power | None:
 
     def draw(copies: int, seed: int) -> torch.Tensor:
         nonlocal next_row_seed
-        call = _study.repeated(args, copies) | {"seed": seed}
+        call = dict(restage(args, copies, seed))
         count = copies * len(logits)
         if "row_seeds" in args:
             # All but the first row get new seeds, so a kernel that reads one seed repeats itself.

@@ -115,15 +115,19 @@ def law(args: Args, contract: ChainContract) -> Law:
     return Law(weights, weights * 0, none, none, none + 4 * SUM_ERROR, absolute, describe)
 
 
+def restage(args: Args, copies: int, seed: int) -> Args:
+    ids = draw_drafts(args["draft_probs"], copies, seed)
+    return _study.repeated(args, copies) | {"draft_ids": ids, "seed": seed}
+
+
 def study(args: Args, trial: Trial) -> Power | None:
     batch = len(args["draft_probs"])
     if batch == 0 or trial.spent >= trial.effort:
         return None
 
     def draw(copies: int, seed: int) -> torch.Tensor:
-        ids = draw_drafts(args["draft_probs"], copies, seed)
-        output = trial.call(_study.repeated(args, copies) | {"draft_ids": ids, "seed": seed})
-        out = _check_chains({**args, "seed": seed}, ids, output)
+        call = restage(args, copies, seed)
+        out = _check_chains({**args, "seed": seed}, call["draft_ids"], trial.call(call))
         passed = torch.where(out[:, :-1] >= 0, (out[:, 1:] >= 0).long(), -1)
         return torch.cat([out, passed], 1).view(copies, batch, -1).transpose(1, 2).flatten(1)
 

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from kernelfuzz._adapters import adapters
+from kernelfuzz._case import Case, elements
 from kernelfuzz._corpus import folders
 from kernelfuzz._corpus.files import load_case
 from kernelfuzz._errors import SetupError
@@ -21,6 +22,8 @@ from kernelfuzz._search.budget import Budget
 from kernelfuzz._search.campaign import fuzz
 from kernelfuzz._search.replay import Replayer
 from kernelfuzz._targets import find_adapter
+
+_RESTAGED_ELEMENTS = 2**22
 
 
 def list_everything() -> None:
@@ -137,4 +140,9 @@ def show(path: Path, as_script: bool, target: str | None) -> None:
             contract = worker.contract
     else:  # a name in a file is no reason to run its code
         contract = op.contract()
+    copies, seed = found.get("copies", 0), found.get("seed", 0)
+    staged = type(copies) is int and type(seed) is int and seed >= 0 and not case.layouts
+    if staged and 0 < copies * elements(case.args) <= _RESTAGED_ELEMENTS:
+        # A rare draw shows only in the very call that made it.
+        case = Case(op.restage(case.args, copies, seed))
     print(script(op, case, path, name, contract), end="")

@@ -1,7 +1,7 @@
 """The two ways to fail: the target is at fault, or the request is."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Literal, get_args
 
@@ -22,6 +22,8 @@ class Fault:
     message: str  # what came out, what should have, and how bad that is
     row: int | None = None
     traits: frozenset[str] = frozenset()  # what is special about the input there
+    # If it was a later call that failed: `copies` of the case were its batch, with `seed`.
+    call: Mapping[str, int] = field(default_factory=dict)
 
 
 class Failure(Exception):

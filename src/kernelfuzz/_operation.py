@@ -82,6 +82,8 @@ class Operation:
     judge: Callable[[Args, Any, Any], None]
     study: Callable[[Args, Trial], Power | None] | None = None
     reseed: Callable[[Args, int], Args] = lambda args, number: args
+    # The arguments of a study's call, from its copies and seed.
+    restage: Callable[[Args, int, int], Args] = lambda args, copies, seed: args
     # Masks of the elements that may be read, for the arguments that have a window.
     readable: Callable[[Args], Mapping[str, torch.Tensor]] = lambda args: {}
     # The output without what is unspecified in it, to compare two runs bit for bit.

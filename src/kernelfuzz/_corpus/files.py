@@ -54,7 +54,7 @@ def content_hash(op: Operation, case: Case) -> str:
     return hashlib.sha256(json.dumps(_document(op, case, digest)).encode()).hexdigest()[:16]
 
 
-def save_case(corpus: Path, op: Operation, case: Case, found: Mapping[str, str]) -> Path:
+def save_case(corpus: Path, op: Operation, case: Case, found: Mapping[str, object]) -> Path:
     """A case that is there already stays as it is, with whatever a person has noted in it."""
     path = corpus / op.name / f"{content_hash(op, case)}.json"
     if _opens(path):

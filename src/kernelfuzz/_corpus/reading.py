@@ -143,7 +143,9 @@ def _call(op: Operation, entries: dict[str, Any], fetch: Fetch) -> Case:
         if isinstance(entry, dict):
             if "mismatch" in entry:
                 raise SetupError(entry["mismatch"])
-            shape, layouts[name] = entry["shape"], entry["layout"]
+            shape = entry["shape"]
+            if entry["layout"].changes():
+                layouts[name] = entry["layout"]
             inline = "data" in entry
             args[name] = (
                 entry["data"].reshape(shape)

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,10 +13,21 @@ import torch
 _MAP_NORESERVE = 0x4000
 _PROT_NONE = 0
 _GPU_PAGE = 2 * 2**20
+_SPARE_PAGES = 256
 
 
 class NoRoom(Exception):
     """This machine cannot lay the case out. That says nothing about the target."""
+
+
+@dataclass(frozen=True, eq=False)
+class _Mapping:
+    key: tuple[int, tuple[range, ...]]
+    memory: torch.Tensor
+    unmap: ExitStack
+
+
+_spares: list[_Mapping] = []
 
 
 def page_size(device: torch.device) -> int:
@@ -45,6 +57,27 @@ def _on_cpu(size: int) -> torch.Tensor:
 def _on_gpu(
     size: int, used: Iterable[range], device: torch.device, cleanup: ExitStack
 ) -> torch.Tensor:
+    """Mapping takes milliseconds and the next call mostly wants the same, so a few are kept."""
+    key = (size, tuple(_page_runs(used)))
+    mapping = next((spare for spare in _spares if spare.key == key), None)
+    if mapping:
+        _spares.remove(mapping)
+    else:
+        with ExitStack() as unmap:
+            mapping = _Mapping(key, _map(*key, device, unmap), unmap.pop_all())
+    cleanup.callback(_keep, mapping)
+    return mapping.memory
+
+
+def _keep(mapping: _Mapping) -> None:
+    _spares.append(mapping)
+    while _spares and sum(len(run) for spare in _spares for run in spare.key[1]) > _SPARE_PAGES:
+        _spares.pop(0).unmap.close()
+
+
+def _map(
+    size: int, runs: Iterable[range], device: torch.device, cleanup: ExitStack
+) -> torch.Tensor:
     try:
         from cuda.bindings import driver
     except ImportError as error:
@@ -66,7 +99,7 @@ def _on_gpu(
     reserved = int(checked(driver.cuMemAddressReserve(size + 2 * _GPU_PAGE, _GPU_PAGE, 0, 0)))
     cleanup.callback(driver.cuMemAddressFree, reserved, size + 2 * _GPU_PAGE)
     base = reserved + _GPU_PAGE
-    for pages in _page_runs(used):
+    for pages in runs:
         start, length = base + pages.start * _GPU_PAGE, len(pages) * _GPU_PAGE
         memory = checked(driver.cuMemCreate(length, kind, 0))
         cleanup.callback(driver.cuMemRelease, memory)

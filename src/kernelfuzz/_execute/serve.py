@@ -93,6 +93,7 @@ def _judge(trial: Trial, args: Args) -> Outcome:
         first_call = trial.spent
         op.judge(args, output, trial.contract)
         check_state(trial, args, output)
+        output = None  # it is not what a study's fault is about
         trial.spent = first_call  # a study goes the same way, whichever checks came before it
         return Outcome(power=op.study(args, trial) if op.study else None)
     except Failure as failure:

@@ -1,5 +1,6 @@
 """Checks that an answer depends on nothing but its input, as far as the contract promises."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -115,12 +116,21 @@ def _check_graph(trial: Trial, args: Args, output: Any) -> None:
         raise Failure("unstable", "graph replay differs from eager", f"replayed, {difference}")
 
 
+@functools.cache
+def _capturing() -> tuple[torch.cuda.Stream, list[torch.cuda.CUDAGraph]]:
+    """One stream, and the last graph. The next shares its memory pool, or each would leave one."""
+    return torch.cuda.Stream(), []  # type: ignore[no-untyped-call]
+
+
 def _capture(graph: torch.cuda.CUDAGraph, call: Callable[[], Any]) -> Any:
     # `torch.cuda.graph` would also collect garbage and empty the cache, which takes far longer.
+    stream, last = _capturing()
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):  # type: ignore[no-untyped-call]
-        graph.capture_begin()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(pool=last[0].pool() if last else None)
         try:
-            return call()
+            output = call()
         finally:
             graph.capture_end()
+    last[:] = [graph]
+    return output

@@ -22,7 +22,8 @@ ARGUMENTS = (
 def some_rows(
     row: st.SearchStrategy[FilteredRow], shape: Shape
 ) -> st.SearchStrategy[list[FilteredRow]]:
-    return st.lists(row, min_size=1, max_size=min(max(shape["B"], 1), 8))
+    most = 8 if shape["V"] <= 2**14 else 3  # a wide row takes milliseconds to make
+    return st.lists(row, min_size=1, max_size=min(max(shape["B"], 1), most))
 
 
 def families(shape: Shape, rows: Sequence[FilteredRow]) -> Iterator[str]:

@@ -99,6 +99,9 @@ def assertions(args: Args, contract: oracle.SampleContract) -> str:
 lowest = {literal(lowest)}
 surely = {literal(surely)}
 B, V = logits.shape
+assert 0 <= out.min() and out.max() < V, f"draws tokens {{out.min()}} to {{out.max()}}"
+filtered = logits.gather(1, out[:, None].long())[:, 0] < torch.tensor(lowest, device=device)
+assert not filtered.any(), f"draws a filtered token in rows {{filtered.nonzero().flatten()}}"
 for copies in (1, max(2, min(2**15 // B, 2 ** (26 if device == "cuda" else 20) // (B * V)))):
     draws = torch.stack(
         [call(logits=logits.repeat(copies, 1){changes}, seed=seed + i) for i in range(64)]
@@ -136,6 +139,7 @@ OPERATION: Operation = Operation(
     excludes=masking.excludes,
     judge=oracle.judge,
     study=oracle.study,
+    restage=oracle.restage,
     reseed=lambda args, number: {**args, "seed": number},
     canonical=canonical,
     separable=lambda args: "row_seeds" in args,

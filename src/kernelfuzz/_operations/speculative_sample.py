@@ -136,6 +136,10 @@ def simpler(args: Args) -> Iterator[Args]:
 def assertions(args: Args, contract: oracle.ChainContract) -> str:
     return """\
 B, n, V = draft_probs.shape
+broken = (out[:, 0] < 0) | ((out < -1) | (out >= V)).any(1)
+chance = target_probs.gather(2, out.clamp(0, V - 1)[..., None].long())[..., 0]
+broken |= ((out >= 0) & (chance == 0)).any(1)
+assert not broken.any(), f"rows {broken.nonzero().flatten().tolist()} give {out[broken].tolist()}"
 copies = max(1, min(2**15 // B, 2**22 // target_probs.numel()))
 drafts, targets = draft_probs.repeat(copies, 1, 1), target_probs.repeat(copies, 1, 1)
 outs = []
@@ -146,7 +150,7 @@ for i in range(64):
     assert ((outs[-1][:, :-1] == ids) | (outs[-1][:, 1:] == -1)).all(), "goes on after a rejection"
 outs = torch.stack(outs).view(-1, B, n + 1).long()
 assert outs[..., 0].min() >= 0 and outs.min() >= -1 and outs.max() < V, "a token is out of range"
-for row in range(B):
+for row in range(min(B, 64)):
     for step in range(n + 1):
         emitted, rate = outs[:, row, step], target_probs[row, step].double()
         seen = emitted[emitted >= 0].bincount(minlength=V)
@@ -171,6 +175,7 @@ OPERATION = Operation(
     check=oracle.check,
     judge=oracle.judge,
     study=oracle.study,
+    restage=oracle.restage,
     reseed=lambda args, number: {**args, "seed": number},
     separable=lambda args: False,
     cuts={

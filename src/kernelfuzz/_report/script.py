@@ -13,7 +13,7 @@ from kernelfuzz._case import PACKED, Case, Layout, bits, tensors
 from kernelfuzz._contract import Contract
 from kernelfuzz._execute.memory import extent, poison
 from kernelfuzz._operation import Operation
-from kernelfuzz._report.values import literal
+from kernelfuzz._report.values import literal, rows_repeat
 from kernelfuzz._targets import find_adapter
 
 _INLINE_ELEMENTS = 2**16
@@ -93,8 +93,7 @@ def _target(op: Operation, name: str) -> str:
 def _value(value: object, path: Path, key: str) -> str:
     if not isinstance(value, torch.Tensor):
         return repr(value)
-    repeated = len(value) > 3 and bool((bits(value) == bits(value)[0]).all())
-    if (value[:1] if repeated else value).numel() > _INLINE_ELEMENTS:
+    if (value[:1] if rows_repeat(value) else value).numel() > _INLINE_ELEMENTS:
         stored = str(path.with_suffix(".safetensors").resolve())
         if Path(stored).exists():
             load = f"__import__('safetensors.torch').torch.load_file({stored!r})[{key!r}]"

@@ -12,9 +12,13 @@ from kernelfuzz._corpus.numbers import encode, shortest
 _COLUMNS, _ROWS = 16, 6
 
 
+def rows_repeat(tensor: torch.Tensor) -> bool:
+    return len(tensor) > 3 and bool((bits(tensor) == bits(tensor)[0]).all())
+
+
 def literal(tensor: torch.Tensor) -> str:
     """A Python expression for the values, given the names inf and nan. Repeats are written once."""
-    if len(tensor) > 3 and (bits(tensor) == bits(tensor)[0]).all():
+    if rows_repeat(tensor):
         return f"{literal(tensor[:1])} * {len(tensor)}"
     values = tensor.float() if tensor.is_floating_point() else tensor
     values = (
@@ -27,7 +31,7 @@ def preview(tensor: torch.Tensor, focus: int | None = None) -> str:
     """One line. Of many rows it shows the first ones and the one in `focus`."""
     if tensor.ndim == 0:
         return str(tensor.item())
-    if len(tensor) > 3 and tensor.numel() and (bits(tensor) == bits(tensor)[0]).all():
+    if rows_repeat(tensor):
         return f"[{_item(tensor[0])}] × {len(tensor)}"
     limit = _COLUMNS if tensor.ndim == 1 else _ROWS if tensor[:1].numel() <= _COLUMNS else 2
     if len(tensor) <= limit:

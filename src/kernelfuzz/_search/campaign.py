@@ -36,8 +36,11 @@ def fuzz(
     """Returns what was found, also after Ctrl-C or a set-up error."""
     prepare_folder(corpus)
     report = Report(worker.op.name, worker.target, worker.device, worker.environment, seed)
-    started, triage_seconds = time.monotonic(), 0.0
-    searched_enough = timer(budget.seconds, lambda: worker.compile_seconds + triage_seconds)
+    started = time.monotonic()
+    triage_seconds = triage_compiling = 0.0
+    searched_enough = timer(
+        budget.seconds, lambda: worker.compile_seconds + triage_seconds - triage_compiling
+    )
     too_late = timer(budget.wall_seconds)
     past_grace = timer(budget.wall_seconds + _GRACE_SECONDS)
     triage = Triage(worker, report, corpus, budget.shrink_seconds, past_grace, on_finding)
@@ -47,6 +50,17 @@ def fuzz(
         if worker.device != "cpu":
             return stream.GPU
         return stream.INTERPRETER if interpreted or report.cases < _PROBATION else stream.CPU
+
+    def done() -> bool:
+        return too_late() or (stop_at_first and bool(report.findings))
+
+    def shrink_next() -> None:
+        nonlocal triage_seconds, triage_compiling
+        on_progress(report, "shrinking")
+        since, compiled = time.monotonic(), worker.compile_seconds
+        triage.shrink_next()
+        triage_seconds += time.monotonic() - since
+        triage_compiling += worker.compile_seconds - compiled
 
     groups = stream.drafts(worker.op, worker.contract, seed, pace)
     if worker.device != "cpu" and spare_cores() > 0:
@@ -60,14 +74,20 @@ def fuzz(
             interpreted |= outcome.interpreted
             report.count(outcome, _coverage(draft))
             if outcome.fault:
-                on_progress(report, f"shrinking: {outcome.fault.cause}")
-                before = time.monotonic() - worker.compile_seconds
                 triage.add(draft, outcome, history)
-                triage_seconds += time.monotonic() - worker.compile_seconds - before
+            # Shrinking gets half of the time at most, or the first faults would hide the rest.
+            while (
+                triage.waiting and 2 * triage_seconds <= time.monotonic() - started and not done()
+            ):
+                shrink_next()
             on_progress(report, "searching")
-            spent = report.cases >= budget.cases or searched_enough() or too_late()
-            if spent or (stop_at_first and report.findings):
+            if report.cases >= budget.cases or searched_enough() or done():
                 break
+        groups.close()
+        while triage.waiting and not (report.findings and done()):
+            shrink_next()
+    if triage.waiting and not stop_at_first:
+        report.notes["a failure was left unshrunk, and may be another fault"] += len(triage.waiting)
     report.seconds = time.monotonic() - started
     report.compile_seconds = worker.compile_seconds
     return report
