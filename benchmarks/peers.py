@@ -19,6 +19,8 @@ PEERS = HERE.parent / ".peers"
 PIECES = {
     "vllm": (
         "vllm/v1/sample/ops/topk_topp_*.py",
+        "vllm/_C_stable_libtorch.abi3.so",
+        "vllm/third_party/deep_gemm/*",
         "vllm/v1/worker/gpu/sample/gumbel.py",
         "vllm/model_executor/warmup/jit_warmup.py",
         "vllm/model_executor/warmup/jit_warmup_triton_helper.py",
@@ -39,7 +41,10 @@ def unpack(requirement: str) -> Path:
         with zipfile.ZipFile(next(Path(downloads).glob("*.whl"))) as wheel:
             wanted = [f for f in wheel.namelist() if any(fnmatch(f, p) for p in PIECES[name])]
             wheel.extractall(folder, wanted)
-    shutil.copy(HERE / "standins" / f"{name}.py", folder / name / "__init__.py")
+    shutil.copytree(HERE / "standins" / name, folder / name, dirs_exist_ok=True)
+    if (deep_gemm := folder / "vllm/third_party/deep_gemm").exists():
+        shutil.copytree(deep_gemm, folder / "deep_gemm", dirs_exist_ok=True)
+        shutil.rmtree(deep_gemm)
     (folder / name / "VERSION").write_text(version)
     return folder
 

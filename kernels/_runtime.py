@@ -54,3 +54,11 @@ def launching_on(device: torch.device) -> AbstractContextManager[object]:
     if device.type != "cuda":
         raise ValueError(f"the tensors are on {device}: move them or set TRITON_INTERPRET=1")
     return torch.cuda.device(device)
+
+
+def require_windows(
+    ks: torch.Tensor, ke: torch.Tensor, rows: int, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    require("ks", ks, (rows,), [torch.int32], device)
+    require("ke", ke, (rows,), [torch.int32], device)
+    return ks.contiguous(), ke.contiguous()

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from hypothesis.strategies import SearchStrategy
 
-from kernelfuzz._case import Args, Layouts, dtype_name, tensors
+from kernelfuzz._case import Args, Layouts, bits, dtype_name, tensors
 from kernelfuzz._contract import Contract
 from kernelfuzz._errors import Fault, SetupError
 
@@ -71,6 +71,8 @@ class Operation:
 
     # Inputs. `check` raises SetupError for what no target need take, and `excludes` says why this
     # contract's target need not. `work` is about the number of elements read.
+    # Sizes to keep to in generating and shrinking, on the axes that the contract leaves open.
+    usual_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     shapes: Callable[[Any], SearchStrategy[Shape]]
     recipes: Callable[[Shape, Any], SearchStrategy[Recipe]]
     work: Callable[[Shape], int]
@@ -137,7 +139,8 @@ def take(arguments: Iterable[Argument], args: Args, axis: str, index: torch.Tens
     for argument in arguments:
         if axis in argument.axes and (tensor := args.get(argument.name)) is not None:
             dim = argument.axes.index(axis)
-            taken[argument.name] = tensor.index_select(dim, index.to(tensor.device))
+            selected = bits(tensor).index_select(dim, index.to(tensor.device))
+            taken[argument.name] = selected.view(tensor.dtype)
     return taken
 
 

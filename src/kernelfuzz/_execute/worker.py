@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -53,7 +54,8 @@ class Worker:
         self._process: Process | None = None
         self._fresh = True
         ready = self._start()
-        self.contract, self.environment = ready.contract, ready.environment
+        self.environment = ready.environment
+        self.contract = replace(ready.contract, sizes={**op.usual_sizes, **ready.contract.sizes})
 
     def __enter__(self) -> Self:
         return self

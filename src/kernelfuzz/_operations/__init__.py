@@ -5,7 +5,15 @@ import importlib
 from kernelfuzz._errors import unknown
 from kernelfuzz._operation import Operation
 
-NAMES = ("top_k_top_p", "sample", "speculative_sample")
+NAMES = (
+    "top_k_top_p",
+    "sample",
+    "speculative_sample",
+    "window_top_k",
+    "mqa_logits",
+    "paged_mqa_logits",
+    "indexer",
+)
 
 
 def find_operation(name: object) -> Operation:

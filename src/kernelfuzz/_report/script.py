@@ -78,8 +78,9 @@ def _target(op: Operation, name: str) -> str:
         function = ast.parse(inspect.getsource(find_adapter(op, name).function)).body[0]
         assert isinstance(function, ast.FunctionDef)
         function.name, function.decorator_list, function.returns = "target", [], None
-        for parameter in [*function.args.args, *function.args.kwonlyargs]:
-            parameter.annotation = None
+        for node in ast.walk(function):
+            if isinstance(node, ast.arg):
+                node.annotation = None
         return "\n" + ast.unparse(function) + "\n"
     module, folder = source, "."
     if source.endswith(".py"):

@@ -1,0 +1,161 @@
+"""out[m, n] = Σ_h w[m, h] · relu(q[m, h] · kv[n]) · scale[n], with a bound for each element."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelfuzz._case import Args, first_index
+from kernelfuzz._errors import Failure, SetupError
+from kernelfuzz.oracles import formats
+from kernelfuzz.oracles._outputs import expect_input, expect_tensor
+from kernelfuzz.oracles._ranking import row_chunks
+from kernelfuzz.oracles.top_k_top_p import ROUNDOFF
+from kernelfuzz.oracles.window_top_k import WindowContract, check_windows, window_mask
+
+# Hopper's FP8 tensor cores align each group of 32 products, and the sum so far, to the largest of
+# them and keep 13 bits after its leading one.
+TENSOR_CORE_BITS = 13
+_GROUP = 32
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogitsContract(WindowContract):
+    accumulator_bits: int = TENSOR_CORE_BITS  # 23 for fp32
+    cleans: bool = False  # -inf outside the window, whatever `clean_logits` says
+
+
+@dataclass(frozen=True)
+class Answer:
+    """For some rows of the output."""
+
+    rows: slice
+    logits: torch.Tensor
+    bound: torch.Tensor
+    window: torch.Tensor
+
+
+def logits_and_bound(
+    q: torch.Tensor,
+    keys: torch.Tensor,
+    scale: torch.Tensor,
+    weights: torch.Tensor,
+    dtype: torch.dtype,
+    accumulator_bits: int,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """q [R, H, D], keys [N, D], scale [N] and weights [R, H], all float64, give two [R, N]."""
+    heads, head_size = q.shape[1:]
+    dots = q @ keys.T
+    logits = (weights[:, None] @ dots.relu())[:, 0] * scale
+
+    # The hardware aligns a subnormal as if it were the smallest normal.
+    smallest = torch.finfo(dtype).smallest_normal if dtype.is_floating_point else 0
+    q_size, key_size = (torch.where(x == 0, 0, x.abs().clamp(min=smallest)) for x in (q, keys))
+    magnitude = q_size @ key_size.T
+    # A dot is exact, in any order, if its terms are multiples of a unit and fit the accumulator.
+    q_unit, key_unit = (formats.lowest_bit(x).amin(-1) for x in (q, keys))
+    exact = magnitude <= 2.0 ** (accumulator_bits - 1) * q_unit[..., None] * key_unit
+    # Otherwise each term, and each carried sum, loses less than the last bit of the largest.
+    losses = (q != 0).sum(2, keepdim=True) + math.ceil(head_size / _GROUP)
+    dot_error = torch.where(exact, 0, magnitude * (losses * 2.0**-accumulator_bits))
+    dot_error *= dots + dot_error > 0  # relu hides the rest
+
+    # fp32 rounds once for each term of either sum and each product, wherever the scale is applied.
+    total = (weights.abs()[:, None] @ magnitude)[:, 0]
+    rounding = (head_size + heads + 4) * ROUNDOFF * total
+    row_unit = (formats.lowest_bit(weights) * q_unit).amin(1, keepdim=True)
+    whole = exact.all(1) & (total <= row_unit * key_unit / ROUNDOFF)
+    whole &= formats.lowest_bit(scale) >= scale
+    bound = ((weights.abs()[:, None] @ dot_error)[:, 0] + torch.where(whole, 0, rounding)) * scale
+    return logits, bound
+
+
+def operands(args: Args) -> tuple[torch.Tensor, torch.Tensor]:
+    if args["q"].dtype == torch.uint8:
+        q, kv = (formats.from_mxfp4(args[name], args[f"{name}_exponents"]) for name in ("q", "kv"))
+        return q, kv
+    return formats.from_fp8(args["q"]), formats.from_fp8(args["kv"])
+
+
+def answers(args: Args, accumulator_bits: int) -> Iterator[Answer]:
+    (q, keys), scale = operands(args), args["kv_scale"].double()
+    for rows in row_chunks(len(q), 2 * q.shape[1] * len(keys)):
+        weights = args["weights"][rows].double()
+        pair = logits_and_bound(q[rows], keys, scale, weights, args["q"].dtype, accumulator_bits)
+        yield Answer(rows, *pair, window_mask(args["ks"][rows], args["ke"][rows], len(keys)))
+
+
+def check_ranges(name: str, values: torch.Tensor, unused: torch.Tensor | bool = False) -> None:
+    """Within these, no product of four factors overflows fp32 or comes near its subnormals."""
+    size = values.abs()
+    ordinary = (size == 0) | ((size >= 2.0**-30) & (size <= 2.0**24))
+    expect_input(name, values, ordinary | unused, "should be 0, or from 2^-30 to 2^24 in size")
+
+
+def used_keys(ks: torch.Tensor, ke: torch.Tensor, width: int) -> torch.Tensor:
+    """Which keys lie in some row's window."""
+    opening, closing = (edge.bincount(minlength=width + 1) for edge in (ks, torch.maximum(ks, ke)))
+    return (opening - closing).cumsum(0)[:-1] > 0
+
+
+def check(args: Args) -> None:
+    q, kv = args["q"], args["kv"]
+    if q.dtype != kv.dtype:
+        raise SetupError("q and kv should have the same dtype")
+    if 0 in q.shape[1:]:
+        raise SetupError("q needs at least one head with one element")
+    given = [name for name in ("q_exponents", "kv_exponents") if name in args]
+    if len(given) != (2 if q.dtype == torch.uint8 else 0):
+        raise SetupError("q_exponents and kv_exponents go with uint8 (MXFP4), and only with that")
+    if given and args["q_exponents"].shape[2] * formats.MX_GROUP != 2 * q.shape[2]:
+        raise SetupError("MXFP4 needs one exponent for every 16 bytes")
+    check_windows(args, len(kv))
+    unused = ~used_keys(args["ks"], args["ke"], len(kv))
+    q, keys = operands(args)
+    check_ranges("q", q)
+    check_ranges("kv", keys, unused[:, None])
+    check_factors(args["weights"], args["kv_scale"], unused)
+
+
+def check_factors(weights: torch.Tensor, scales: torch.Tensor, unused: torch.Tensor) -> None:
+    check_ranges("weights", weights)
+    check_ranges("the key scale", scales, unused)
+    # Libraries apply it on either side of the relu.
+    expect_input("the key scale", scales, (scales >= 0) | unused, "cannot be negative")
+
+
+def judge(args: Args, output: Any, contract: LogitsContract) -> None:
+    out = expect_tensor(output, args["q"], (len(args["q"]), len(args["kv"])), [torch.float32])
+    for answer in answers(args, contract.accumulator_bits):
+        compare(answer, out, contract.cleans or args.get("clean_logits", False))
+
+
+def compare(answer: Answer, output: torch.Tensor, clean: bool, rows_per_case_row: int = 1) -> None:
+    out = output[answer.rows].double()
+    off = answer.window & ~((out - answer.logits).abs() <= answer.bound)
+    unclean = ~answer.window & ~out.isneginf() & clean
+    if not (off | unclean).any():
+        return
+    wrong = off if off.any() else unclean
+    row, column = first_index(wrong)
+    number, got = answer.rows.start + row, float(out[row, column])
+    subject, case_row = f"out[{number}, {column}] is {got:.9g}", number // rows_per_case_row
+    extent = f"{int(wrong[row].sum())} of the row's {out.shape[1]} are off"
+    if wrong is unclean:
+        message = f"{subject}, but lies outside the window and should be -inf ({extent})"
+        raise Failure("wrong", "does not clean outside the window", message, row=case_row)
+    expected, bound = float(answer.logits[row, column]), float(answer.bound[row, column])
+    within = f"± {bound:.3g}" if bound else "exactly"
+    message = f"{subject}, but should be {expected:.9g} {within} ({extent})"
+    if not math.isfinite(got):
+        raise Failure("invalid", "gives NaN or infinity inside the window", message, row=case_row)
+    raise Failure("wrong", "gives a wrong logit", message, row=case_row)
+
+
+def joined(parts: list[Answer]) -> Answer:
+    logits, bound, window = (
+        torch.cat([getattr(part, name) for part in parts]) for name in ("logits", "bound", "window")
+    )
+    return Answer(slice(0, len(logits)), logits, bound, window)

@@ -1,0 +1,135 @@
+"""`mqa_logits` over a paged cache, in which a block holds P·D values and then P fp32 scales."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelfuzz._case import Args
+from kernelfuzz._contract import Contract
+from kernelfuzz._errors import SetupError
+from kernelfuzz.oracles import formats, mqa_logits
+from kernelfuzz.oracles._outputs import expect_input, expect_tensor
+from kernelfuzz.oracles.mqa_logits import Answer
+
+CHUNKS = (16, 32, 64, 128, 256)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PagedContract(Contract):
+    accumulator_bits: int = mqa_logits.TENSOR_CORE_BITS
+    cleans: bool = False
+    # Table entries past a context may be anything, not only the id of some poisoned block.
+    wild_unused_ids: bool = False
+
+
+def pack(codes: torch.Tensor, scales: torch.Tensor, preshuffled: bool) -> torch.Tensor:
+    """[blocks, P, D] bytes and [blocks, P] fp32 give the cache."""
+    values = formats.shuffle(codes) if preshuffled else codes
+    blocks = torch.cat([values.flatten(1), scales.contiguous().view(torch.uint8)], 1)
+    return blocks.view(*codes.shape[:2], 1, codes.shape[2] + 4)
+
+
+def unpack(args: Args) -> tuple[torch.Tensor, torch.Tensor]:
+    blocks, block_size, _, entry = args["kv_cache"].shape
+    values, scales = (
+        args["kv_cache"].flatten(1).split([block_size * (entry - 4), block_size * 4], 1)
+    )
+    codes = values.reshape(blocks, block_size, entry - 4)
+    scales = scales.flatten().clone().view(torch.float32).view(blocks, block_size)
+    return (formats.unshuffle(codes) if args.get("preshuffled") else codes), scales
+
+
+def token_slots(table: torch.Tensor, block_size: int, length: int) -> torch.Tensor:
+    """Where the first `length` positions of a table's rows lie among all blocks' tokens."""
+    positions = torch.arange(length, device=table.device)
+    return table[..., positions // block_size].long() * block_size + positions % block_size
+
+
+def used_slots(
+    table: torch.Tensor, lengths: torch.Tensor, blocks: int, block_size: int
+) -> torch.Tensor:
+    longest = int(lengths.max()) if len(lengths) else 0
+    used = torch.zeros(blocks * block_size, dtype=torch.bool, device=table.device)
+    live = torch.arange(longest, device=table.device) < lengths[:, None]
+    used[token_slots(table, block_size, longest)[live]] = True
+    return used.view(blocks, block_size)
+
+
+def live_entries(args: Args) -> torch.Tensor:
+    table = args["block_table"]
+    starts = torch.arange(table.shape[1], device=table.device) * args["kv_cache"].shape[1]
+    return torch.lt(starts, args["context_lens"][:, None])
+
+
+def visible(args: Args) -> torch.Tensor:
+    """[B·n, max_len]"""
+    next_n, device = args["q"].shape[1], args["q"].device
+    ends = args["context_lens"][:, None] + torch.arange(1 - next_n, 1, device=device)
+    return torch.lt(torch.arange(args["max_len"], device=device), ends.reshape(-1, 1))
+
+
+def check(args: Args) -> None:
+    q, table, lengths, max_len = (args[n] for n in ("q", "block_table", "context_lens", "max_len"))
+    blocks, block_size, _, entry = args["kv_cache"].shape
+    if 0 in (*q.shape[1:], block_size) or entry != q.shape[3] + 4:
+        raise SetupError(
+            "q should be [B, n, H, D] and kv_cache [blocks, P, 1, D+4], none of n, H, D, P 0"
+        )
+    if len(args["weights"]) != q.shape[0] * q.shape[1]:
+        raise SetupError(f"weights should have B·n = {q.shape[0] * q.shape[1]} rows")
+    if not 1 <= max_len <= table.shape[1] * block_size:
+        raise SetupError(f"max_len should be from 1 to the table's {table.shape[1] * block_size}")
+    if len(args["weights"]) * max_len > 2**30:
+        raise SetupError("its output would be over the limit of 4 GiB")
+    if args.get("preshuffled") and (block_size % 16 or q.shape[3] % 16):
+        raise SetupError("a preshuffled cache needs P and D to be multiples of 16")
+    chunk = args.get("chunk")
+    if chunk is not None and (chunk not in CHUNKS or (chunk % block_size and block_size % chunk)):
+        raise SetupError(f"chunk should be one of {CHUNKS}, and divide P or be a multiple of it")
+    expect_input(
+        "context_lens",
+        lengths,
+        (lengths >= 0) & (lengths <= max_len),
+        "should be from 0 to max_len",
+    )
+    in_range = ((table >= 0) & (table < blocks)) | ~live_entries(args)
+    expect_input("block_table", table, in_range, f"there are {blocks} blocks")
+    codes, scales = unpack(args)
+    used = used_slots(table, lengths, blocks, block_size)
+    mqa_logits.check_ranges("q", q.float())
+    keys = codes.contiguous().view(q.dtype).float()
+    expect_input("the cache's key", keys, ~keys.isnan() | ~used[..., None], "it is in use")
+    mqa_logits.check_factors(args["weights"], scales, ~used)
+
+
+def excludes(args: Args, contract: PagedContract) -> str | None:
+    table = args["block_table"]
+    if not contract.wild_unused_ids and ((table < 0) | (table >= len(args["kv_cache"]))).any():
+        return "the contract takes only valid block ids, also past a context"
+    return None
+
+
+def answers(args: Args, accumulator_bits: int) -> Iterator[Answer]:
+    q, weights = formats.from_fp8(args["q"]), args["weights"].double()
+    codes, scales = (part.flatten(0, 1) for part in unpack(args))
+    next_n, block_size, dtype = q.shape[1], args["kv_cache"].shape[1], args["q"].dtype
+    seen = visible(args)
+    for sequence, length in enumerate(args["context_lens"].tolist()):
+        rows = slice(sequence * next_n, (sequence + 1) * next_n)
+        slots = token_slots(args["block_table"][sequence], block_size, length)
+        keys = formats.from_fp8(codes[slots].view(dtype))
+        pair = mqa_logits.logits_and_bound(
+            q[sequence], keys, scales[slots].double(), weights[rows], dtype, accumulator_bits
+        )
+        logits, bound = (torch.nn.functional.pad(t, (0, args["max_len"] - length)) for t in pair)
+        yield Answer(rows, logits, bound, seen[rows])
+
+
+def judge(args: Args, output: Any, contract: PagedContract) -> None:
+    shape = (len(args["weights"]), args["max_len"])
+    out = expect_tensor(output, args["q"], shape, [torch.float32])
+    if parts := list(answers(args, contract.accumulator_bits)):
+        clean = contract.cleans or args.get("clean_logits", False)
+        mqa_logits.compare(mqa_logits.joined(parts), out, clean, args["q"].shape[1])

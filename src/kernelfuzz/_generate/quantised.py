@@ -1,0 +1,139 @@
+"""FP8 and MXFP4 queries and keys, with their weights and scales.
+
+Most are small integers under power-of-two scales. Their result is exact on any hardware, so the
+smallest slip shows; the error bound of other inputs has to allow for FP8 tensor cores.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+from numpy.random import Generator
+
+from kernelfuzz._generate.rows import SEEDS, pick
+from kernelfuzz.oracles.formats import MX_GROUP, NAN_CODE
+
+Shape = tuple[int, int]
+_POOL = 1021  # distinct keys: a prime, so that no tile size sees the same key twice
+
+
+def _cast(values: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    if dtype == torch.uint8:
+        nearest = np.searchsorted([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], np.abs(values))
+        codes = (nearest + 8 * (values < 0)).astype(np.uint8)
+        return torch.from_numpy(codes[:, 0::2] | codes[:, 1::2] << 4)
+    limit = torch.finfo(dtype).max
+    return torch.from_numpy(values).float().clamp(-limit, limit).to(dtype).view(torch.uint8)
+
+
+def _every_code(rng: Generator, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """Consecutive vectors step each lane through all the codes."""
+    codes = torch.arange(256, dtype=torch.uint8)
+    codes = (
+        codes[~codes.view(dtype).float().isnan()][rng.permutation(254)]
+        if dtype != torch.uint8
+        else codes
+    )
+    lanes = shape[1] // 2 if dtype == torch.uint8 else shape[1]
+    return codes[(np.arange(shape[0])[:, None] + rng.integers(256, size=lanes)) % len(codes)]
+
+
+def _one_lane(rng: Generator, shape: Shape) -> np.ndarray:
+    lane = (np.arange(shape[0]) + rng.integers(shape[1]))[:, None] % shape[1]
+    return np.asarray((np.arange(shape[1]) == lane) * rng.choice([-1.0, 1.0], (shape[0], 1)))
+
+
+_VECTORS: dict[str, Callable[[Generator, Shape], np.ndarray]] = {
+    "small integers": lambda rng, shape: rng.integers(-4, 5, shape),
+    "positive integers": lambda rng, shape: rng.integers(0, 5, shape),
+    "ones": lambda rng, shape: np.ones(shape),
+    "one lane": _one_lane,
+    "normal": lambda rng, shape: rng.normal(0, pick(rng, (0.05, 1, 100)), shape),
+    "extreme": lambda rng, shape: rng.choice([448, -448, 2**-9, -(2**-9), 0, -0.0, 1], shape),
+}
+_PAIRS = (
+    *[("small integers", "small integers")] * 4,
+    ("positive integers", "positive integers"),
+    ("ones", "small integers"),
+    *[("one lane", "every code"), ("every code", "one lane")] * 2,
+    ("normal", "normal"),
+    ("extreme", "extreme"),
+    ("every code", "every code"),
+)
+_WEIGHTS: dict[str, Callable[[Generator, Shape], np.ndarray]] = {
+    "signed integers": lambda rng, shape: rng.choice([-3, -2, -1, 1, 2, 3], shape),
+    "one head": _one_lane,
+    "ones": lambda rng, shape: np.ones(shape),
+    "normal": lambda rng, shape: np.round(rng.standard_normal(shape), 6),
+}
+_SCALES: dict[str, Callable[[Generator, int], np.ndarray]] = {
+    "powers of two": lambda rng, count: 2.0 ** rng.integers(-2, 3, count),
+    "ones": lambda rng, count: np.ones(count),
+    "any": lambda rng, count: np.exp(rng.uniform(-1, 1, count) + pick(rng, (-9, 0, 5))),
+    "some zeros": lambda rng, count: rng.integers(3, size=count),
+}
+
+
+@dataclass(frozen=True)
+class Operands:
+    pair: tuple[str, str]  # of queries and keys
+    weights: str
+    scales: str
+    seed: int
+
+    def _vectors(self, side: int, count: int, size: int, dtype: torch.dtype) -> torch.Tensor:
+        rng, family = np.random.default_rng([self.seed, side]), self.pair[side]
+        shape = (min(count, _POOL), size)
+        if family == "every code":
+            pool = _every_code(rng, shape, dtype)
+        else:
+            pool = _cast(_VECTORS[family](rng, shape).astype(float), dtype)
+        return pool[torch.arange(count) % _POOL]
+
+    def queries(self, rows: int, heads: int, size: int, dtype: torch.dtype) -> torch.Tensor:
+        """Bytes, like `keys`. `size` counts elements."""
+        vectors = self._vectors(0, rows * heads, size, dtype)
+        return vectors.view(rows, heads, vectors.shape[1])
+
+    def keys(
+        self, used: torch.Tensor, size: int, dtype: torch.dtype
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """With their scales. Those that are not `used` are poison."""
+        keys = self._vectors(1, len(used), size, dtype)
+        scales = torch.from_numpy(
+            _SCALES[self.scales](np.random.default_rng([self.seed, 2]), len(used))
+        ).float()
+        if self.seed % 4:  # max and relu can swallow a NaN, so the rest get a finite poison
+            keys[~used], scales[~used] = NAN_CODE[dtype], torch.nan
+        else:
+            keys[~used], scales[~used] = 0x77, 2.0**40
+        return keys, scales
+
+    def head_weights(self, rows: int, heads: int) -> torch.Tensor:
+        rng = np.random.default_rng([self.seed, 3])
+        return torch.from_numpy(_WEIGHTS[self.weights](rng, (rows, heads))).float()
+
+    def exponents(self, side: int, vectors: torch.Tensor) -> torch.Tensor:
+        """MXFP4's scales, which differ from group to group."""
+        rng = np.random.default_rng([self.seed, 4, side])
+        spread = 10 if self.pair[0] == "extreme" else 1
+        shape = (*vectors.shape[:-1], 2 * vectors.shape[-1] // MX_GROUP)
+        return torch.from_numpy(rng.integers(127 - spread, 128 + spread, shape, dtype=np.uint8))
+
+    def families(self) -> Iterator[str]:
+        yield f"q × kv: {' × '.join(self.pair)}"
+        yield f"weights: {self.weights}"
+        yield f"scales: {self.scales}"
+
+
+OPERANDS = st.builds(
+    Operands,
+    st.sampled_from(_PAIRS),
+    st.sampled_from(("signed integers", "signed integers", *_WEIGHTS)),
+    st.sampled_from(("powers of two", "powers of two", *_SCALES)),
+    SEEDS,
+)
+# What every implementation takes. A contract's `sizes` may name others.
+HEAD_SIZES = {"H": (8, 16, 32, 64), "D": (32, 64, 128)}

@@ -1,0 +1,73 @@
+"""The record of `indexer`."""
+
+from hypothesis import strategies as st
+
+from kernelfuzz._case import Args
+from kernelfuzz._errors import SetupError
+from kernelfuzz._generate.quantised import HEAD_SIZES
+from kernelfuzz._generate.sizes import option
+from kernelfuzz._generate.windows import top_k
+from kernelfuzz._operation import Argument, Operation, Shape, dtypes
+from kernelfuzz._operations import _windows, mqa_logits
+from kernelfuzz._report.values import literal
+from kernelfuzz.oracles import indexer as oracle
+from kernelfuzz.oracles import mqa_logits as logits_oracle
+from kernelfuzz.oracles.formats import FP8
+from kernelfuzz.oracles.window_top_k import excludes_windows
+
+ARGUMENTS = (
+    *mqa_logits.positional(FP8),
+    Argument(name="k", types=(int,)),
+    Argument(name="chunk_rows", types=(int,), keyword=True),
+)
+
+
+@st.composite
+def shapes(draw: st.DrawFn, contract: oracle.IndexerContract) -> Shape:
+    shape = draw(mqa_logits.dense_shapes(dtypes(OPERATION, contract), contract))
+    shape["k"] = draw(top_k(contract, shape["N"]))
+    if draw(option(contract, "chunk_rows")):
+        rows = shape["M"]
+        shape["chunk_rows"] = max(draw(st.sampled_from((rows // 5, rows // 2, rows - 1, rows))), 1)
+    return shape
+
+
+def check(args: Args) -> None:
+    logits_oracle.check(args)
+    if args.get("chunk_rows") == 0:
+        raise SetupError("chunk_rows should be at least 1")
+
+
+def assertions(args: Args, contract: oracle.IndexerContract) -> str:
+    parts = list(logits_oracle.answers(args, contract.accumulator_bits))
+    if not parts:
+        return "assert len(out) == 0\n"
+    answer = logits_oracle.joined(parts)
+    # Rounding to fp32 keeps their order, so it can only excuse.
+    low, high = (literal(answer.logits + sign * answer.bound) for sign in (-1, 1))
+    return (
+        "# The range of each logit, by float64 arithmetic and what rounding can explain.\n"
+        f"low = torch.tensor({low}, device=device).float()\n"
+        f"high = torch.tensor({high}, device=device).float()\n"
+    ) + _windows.selection_assertions(contract)
+
+
+OPERATION: Operation = Operation(
+    name="indexer",
+    summary="mqa_logits, then window_top_k",
+    arguments=ARGUMENTS,
+    contract=oracle.IndexerContract,
+    dtypes=FP8[:1],
+    usual_sizes=HEAD_SIZES,
+    shapes=shapes,
+    recipes=mqa_logits.recipes,
+    work=lambda shape: mqa_logits.work(shape) + shape["M"] * shape["k"],
+    check=check,
+    excludes=excludes_windows,
+    judge=oracle.judge,
+    canonical=_windows.canonical_ids,
+    cuts=mqa_logits.cuts(ARGUMENTS),
+    standouts=mqa_logits.standouts,
+    simpler=mqa_logits.simpler_queries,
+    assertions=assertions,
+)

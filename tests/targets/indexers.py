@@ -1,0 +1,39 @@
+"""Logits with and without cleaning, under a windowed top-k and under one over the whole row."""
+
+import torch
+from targets import logits, selections
+
+
+def _cleaned(q, kv, scale, weights, ks, ke):
+    return logits.scales_first(q, kv, scale, weights, ks, ke)
+
+
+def _whole_row(scores, ks, ke, k):
+    return selections.finish(scores.topk(min(k, scores.shape[1])).indices, ks, ke, k)
+
+
+def windowed_without_cleaning(q, kv, scale, weights, ks, ke, k):
+    return selections.reference(logits.reference(q, kv, scale, weights, ks, ke), ks, ke, k)
+
+
+def windowed_with_cleaning(q, kv, scale, weights, ks, ke, k):
+    return selections.row_by_row(_cleaned(q, kv, scale, weights, ks, ke), ks, ke, k)
+
+
+def whole_row_with_cleaning(q, kv, scale, weights, ks, ke, k):
+    return _whole_row(_cleaned(q, kv, scale, weights, ks, ke), ks, ke, k)
+
+
+CORRECT = ("windowed_without_cleaning", "windowed_with_cleaning", "whole_row_with_cleaning")
+
+
+def whole_row_without_cleaning(q, kv, scale, weights, ks, ke, k):
+    return _whole_row(logits.reference(q, kv, scale, weights, ks, ke), ks, ke, k)
+
+
+def selects_on_bfloat16_logits(q, kv, scale, weights, ks, ke, k):
+    scores = logits.reference(q, kv, scale, weights, ks, ke).to(torch.bfloat16)
+    return selections.reference(scores, ks, ke, k)
+
+
+FAULTY = {"whole_row_without_cleaning": "invalid", "selects_on_bfloat16_logits": "wrong"}

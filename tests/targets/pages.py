@@ -1,0 +1,111 @@
+"""Paged MQA logits: correct kernels, and one faulty one for each kind that has been reported."""
+
+import torch
+import triton
+import triton.language as tl
+
+import kernelfuzz
+
+
+def _gathered(q, cache, weights, table, max_len, interleaved=False):
+    batch, next_n, heads, size = q.shape
+    block = cache.shape[1]
+    pages = cache[table.long()].flatten(2)
+    values, scales = pages[..., : block * size], pages[..., block * size :]
+    if interleaved:
+        values, scales = cache[table.long()].split([size, 4], -1)
+    tokens = table.shape[1] * block
+    keys = values.reshape(batch, tokens, size).view(q.dtype).float()[:, :max_len]
+    scales = scales.reshape(-1).clone().view(torch.float32).view(batch, 1, tokens)[..., :max_len]
+    dots = torch.einsum("bnhd,btd->bnht", q.float(), keys).relu()
+    return ((dots * weights.reshape(batch, next_n, heads, 1)).sum(2) * scales).flatten(0, 1)
+
+
+def reference(q, cache, weights, lengths, table, max_len):
+    """Computes whole rows, poison and all."""
+    return _gathered(q, cache, weights, table, max_len)
+
+
+def _written_up_to(ends, q, cache, weights, table, max_len):
+    out = torch.empty(len(weights), max_len, device=q.device)
+    seen = torch.arange(max_len, device=q.device) < ends.reshape(-1, 1)
+    out[seen] = _gathered(q, cache, weights, table, max_len)[seen]
+    return out
+
+
+def only_the_context(q, cache, weights, lengths, table, max_len):
+    ends = lengths[:, None] + torch.arange(1 - q.shape[1], 1, device=q.device)
+    return _written_up_to(ends, q, cache, weights, table, max_len)
+
+
+CORRECT = ("reference", "only_the_context")
+
+
+@triton.jit
+def _schedule(lengths_ptr, batch):
+    tl.load(lengths_ptr + tl.minimum(tl.program_id(0), batch))
+
+
+def idle_units_read_a_length_too_many(q, cache, weights, lengths, table, max_len):
+    _schedule[(4,)](lengths, len(lengths))
+    return reference(q, cache, weights, lengths, table, max_len)
+
+
+def searches_past_an_empty_schedule(q, cache, weights, lengths, table, max_len):
+    if len(lengths) >= 8:
+        lengths[torch.searchsorted(lengths.cumsum(0), 1)]
+    return reference(q, cache, weights, lengths, table, max_len)
+
+
+@triton.jit
+def _touch_blocks(cache_ptr, blocks, stride_block):
+    block = tl.arange(0, 64)
+    tl.load(cache_ptr + block * stride_block, block < blocks)
+
+
+def multiplies_block_ids_in_32_bits(q, cache, weights, lengths, table, max_len):
+    _touch_blocks[(1,)](cache, len(cache), cache.stride(0))
+    return reference(q, cache, weights, lengths, table, max_len)
+
+
+def keeps_block_ids_in_16_bits(q, cache, weights, lengths, table, max_len):
+    return reference(q, cache, weights, lengths, table.short(), max_len)
+
+
+@triton.jit
+def _store_last_chunk(out_ptr, start):
+    ptrs = out_ptr + start + tl.arange(0, 64)
+    tl.store(ptrs, tl.load(ptrs))
+
+
+def stores_a_whole_last_chunk(q, cache, weights, lengths, table, max_len):
+    out = reference(q, cache, weights, lengths, table, max_len).contiguous()
+    if len(lengths) and lengths[-1] == max_len:
+        _store_last_chunk[(1,)](out[-1], (max_len - 1) // 64 * 64)
+    return out
+
+
+def takes_one_token_per_page(q, cache, weights, lengths, table, max_len):
+    return _gathered(q, cache, weights, table, max_len, interleaved=True)
+
+
+def gives_every_row_the_first_ones_context(q, cache, weights, lengths, table, max_len):
+    ends = (lengths[:, None] + 1 - q.shape[1]).expand(-1, q.shape[1])
+    return _written_up_to(ends, q, cache, weights, table, max_len)
+
+
+@kernelfuzz.target("paged_mqa_logits", options=("preshuffled",))
+def reads_a_shuffled_cache_flat(q, cache, weights, lengths, table, max_len, preshuffled=False):
+    return reference(q, cache, weights, lengths, table, max_len)
+
+
+FAULTY = {
+    "idle_units_read_a_length_too_many": "memory",
+    "searches_past_an_empty_schedule": "error",
+    "multiplies_block_ids_in_32_bits": "memory",
+    "keeps_block_ids_in_16_bits": ("wrong", "invalid"),
+    "stores_a_whole_last_chunk": "memory",
+    "takes_one_token_per_page": ("wrong", "invalid"),
+    "gives_every_row_the_first_ones_context": "invalid",
+    "reads_a_shuffled_cache_flat": ("wrong", "invalid"),
+}
