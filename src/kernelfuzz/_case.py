@@ -13,6 +13,8 @@ Args = Mapping[str, Any]
 Fill = Literal["nan", "high", "low", "zero"]
 Fence = Literal["none", "start", "end"]
 
+MOST_FAR_ROWS = 64  # each takes a page of its own, so `reach` is ignored for more
+
 
 @dataclass(frozen=True)
 class Layout:

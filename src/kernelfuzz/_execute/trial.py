@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kernelfuzz._case import PACKED, Args, Layouts, elements, tensors
+from kernelfuzz._case import MOST_FAR_ROWS, PACKED, Args, Layouts, elements, tensors
 from kernelfuzz._execute.addresses import Interpreter, Watch
 from kernelfuzz._execute.devices import synchronize
 from kernelfuzz._execute.exceptions import explain
@@ -26,8 +26,6 @@ CPU_ELEMENTS_PER_SECOND = 2**19
 _ELEMENTS = {"cpu": 2**22, "cuda": 2**28}
 _CALLS = 400
 _INTERPRETED_STEPS = 20_000
-
-_PIECEMEAL_ROWS = 64  # far rows take a page each, so a study's large batches lie closer
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,7 @@ class Trial:
             placed = []
             for name, tensor in tensors(args).items():
                 layout = layouts.get(name, PACKED)
-                if layout.reach and len(tensor) > _PIECEMEAL_ROWS:
+                if layout.reach and len(tensor) > MOST_FAR_ROWS:
                     layout = replace(layout, reach=0)
                 placed.append(place(name, tensor, layout, name in writable, cleanup))
             yield placed

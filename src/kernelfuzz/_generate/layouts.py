@@ -5,9 +5,9 @@ from typing import Any, get_args
 
 from hypothesis import strategies as st
 
-from kernelfuzz._case import Fill, Layout, Layouts
+from kernelfuzz._case import MOST_FAR_ROWS, Fill, Layout, Layouts
 from kernelfuzz._contract import Contract
-from kernelfuzz._operation import Argument, layout_kinds
+from kernelfuzz._operation import Argument, Shape, layout_kinds
 
 _FIELDS: dict[str, Sequence[dict[str, Any]]] = {
     "offset": [{"offset": n} for n in (1, 1, 2, 3, 4, 8, 16)],
@@ -22,26 +22,28 @@ _FIELDS: dict[str, Sequence[dict[str, Any]]] = {
 _MIXES = (
     *(("padded",),) * 3,
     *(("offset",), ("offset", "padded"), ("strided",), ("strided", "padded"), ("transposed",)),
-    *(("far",), ("far",), ("fenced",), ("fenced",), ("fenced", "offset", "padded")),
+    *(("far",), ("far",), ("far",), ("fenced",), ("fenced",), ("fenced", "offset", "padded")),
 )
 
 
 @st.composite
-def layouts(draw: st.DrawFn, arguments: Sequence[Argument], contract: Contract) -> Layouts:
-    """Half of the draws are all packed. In the others, few tensors are odd at once, so that a
-    target which refuses one layout still meets the rest."""
+def layouts(
+    draw: st.DrawFn, arguments: Sequence[Argument], shape: Shape, contract: Contract
+) -> Layouts:
+    """Some draws are all packed, and some give every tensor the same oddity. In the rest only one
+    or two are odd, so that a target which refuses one tensor's layout still meets the others'."""
     tensors = [argument for argument in arguments if argument.axes]
-    odd = []
-    if draw(st.booleans()):
-        matrices = [argument for argument in tensors if argument.is_matrix]
-        odd = draw(st.lists(st.sampled_from(3 * matrices + tensors), min_size=1, max_size=2))
+    matrices = [argument for argument in tensors if argument.is_matrix]
+    few = st.lists(st.sampled_from(3 * matrices + tensors), min_size=1, max_size=2)
+    odd = draw(draw(st.sampled_from((st.just([]), st.just([]), few, few, st.just(tensors)))))
+    mix = draw(st.sampled_from(_MIXES))
     drawn = {}
     for argument in tensors:
         fields = {"fill": draw(st.sampled_from(("nan", "high", "high", *get_args(Fill))))}
         allowed = layout_kinds(argument, contract)
-        mixes = [mix for mix in _MIXES if allowed.issuperset(mix)]
-        if argument in odd and mixes:
-            for kind in draw(st.sampled_from(mixes)):
-                fields |= draw(st.sampled_from(_FIELDS[kind]))
+        if not 1 < shape.get(argument.axes[0], MOST_FAR_ROWS) <= MOST_FAR_ROWS:
+            allowed -= {"far"}
+        for kind in mix if argument in odd else ():
+            fields |= draw(st.sampled_from(_FIELDS[kind])) if kind in allowed else {}
         drawn[argument.name] = Layout(**fields)
     return drawn

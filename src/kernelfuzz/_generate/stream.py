@@ -52,7 +52,7 @@ def drafts(
     op: Operation, contract: Contract, seed: int, pace: Callable[[], Pace]
 ) -> Generator[list[Draft], None, None]:
     """Yields groups, of which some are empty."""
-    shapes, placements = op.shapes(contract), layouts(op.arguments, contract)
+    shapes = op.shapes(contract)
 
     def group(draw: Draw, number: int) -> list[Draft]:
         name = f"{seed}/{number}"
@@ -60,7 +60,8 @@ def drafts(
         count = _count(op, shape, pace(), random.Random(name).random())
         if count == 0:
             return []
-        placement, recipes = draw(placements, f"{name}/layouts"), op.recipes(shape, contract)
+        placement = draw(layouts(op.arguments, shape, contract), f"{name}/layouts")
+        recipes = op.recipes(shape, contract)
         keys = [f"{name}/{index}" for index in range(count)]
         efforts = [1 if random.Random(f"{key}/effort").random() < 0.25 else 1 / 16 for key in keys]
         return [
