@@ -5,20 +5,19 @@ python benchmarks/sampling.py power speed calibration
 
 import sys
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
-from kernelfuzz._case import Case, elements
-from kernelfuzz._errors import Failure
+from kernelfuzz._case import Case
 from kernelfuzz._execute.devices import resolve_device
 from kernelfuzz._execute.worker import Worker
 from kernelfuzz._operations import find_operation
 from kernelfuzz._search.budget import DEFAULT_ALPHA
-from kernelfuzz.oracles import sample as oracle
+from kernelfuzz._search.confirm import THOROUGH
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from simulation import alarms
 from targets import samplers
 
 SAMPLE = find_operation("sample")
@@ -56,7 +55,7 @@ def power():
         ("sixteen_bit_noise", arguments(gaussian(32000))),
         ("rows_share_noise", nucleus),
     ):
-        runs = list(timed(f"targets.samplers:{fault}", args, effort=1))
+        runs = list(timed(f"targets.samplers:{fault}", args, effort=THOROUGH))
         caught = [o.fault for _, o in runs if o.fault and o.fault.kind == "distribution"]
         print(f"{fault}: caught {len(caught)} of {SEEDS}, slowest {max(s for s, _ in runs):.2f} s")
         print("   ", caught[0].message if caught else runs[0][1])
@@ -64,37 +63,9 @@ def power():
 
 def speed():
     for width in (50, 1000):
-        runs = list(timed("bundled", arguments(zipf(width), p=0.9), effort=4))
+        runs = list(timed("bundled", arguments(zipf(width), p=0.9), effort=64))
         rate = sum(outcome.power.draws for _, outcome in runs) / sum(seconds for seconds, _ in runs)
         print(f"V={width}: {rate:.2g} draws a second, bias {runs[0][1].power.bias:.2g}")
-
-
-@dataclass
-class Simulation:
-    """A trial of a right sampler, without the worker around it."""
-
-    sampler: object
-    alpha: float
-    contract = oracle.SampleContract()
-    effort: float = 1
-    spent: float = 0
-
-    def call(self, args):
-        self.spent += 1 / 64 + elements(args) / 2**17
-        return self.sampler(**args)
-
-    def takes(self, args):
-        return True
-
-
-def false_alarms(sampler, args, alpha, runs):
-    alarms = 0
-    for run in range(runs):
-        try:
-            oracle.study({**args, "seed": run * 2**10}, Simulation(sampler, alpha))
-        except Failure:
-            alarms += 1
-    return alarms
 
 
 def calibration(runs=1000):
@@ -106,8 +77,8 @@ def calibration(runs=1000):
         ("ties across k", samplers.sorted_probabilities, arguments(zipf(16).round(), k=7)),
     ):
         for alpha in (0.05, 0.01):
-            alarms = false_alarms(sampler, args, alpha, runs)
-            print(f"{name}: {alarms} false alarms in {runs} runs at level {alpha}", flush=True)
+            count = alarms(sampler, args, alpha, runs)
+            print(f"{name}: {count} false alarms in {runs} runs at level {alpha}", flush=True)
 
 
 if __name__ == "__main__":

@@ -27,14 +27,18 @@ def strongest(surprises: torch.Tensor) -> tuple[float, tuple[int, ...]]:
 
 
 @functools.lru_cache(maxsize=8)
-def _intervals(width: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """Single ranks, pairs, fours and so on; and the tails from each power of two."""
+def _intervals(width: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Single ranks, pairs, fours and so on, and the tails from each power of two.
+
+    Each length gets an equal part of the level, so the few long intervals are tested more sharply
+    than the many short ones. The third tensor is the log of each one's part over an even share.
+    """
     lengths = [2**power for power in range(width.bit_length())]
-    starts = [torch.arange(0, width, length) for length in lengths]
-    stops = [start + length for start, length in zip(starts, lengths, strict=True)]
-    tails = torch.tensor(lengths)
-    start, stop = torch.cat([*starts, tails]), torch.cat([*stops, tails * 0 + width])
-    return start.to(device), stop.clamp(max=width).to(device)
+    starts = [torch.arange(0, width, length) for length in lengths] + [torch.tensor(lengths)]
+    stops = [start + length for start, length in zip(starts, [*lengths, width], strict=True)]
+    start, stop = torch.cat(starts), torch.cat(stops).clamp(max=width)
+    parts = torch.cat([torch.full((len(s),), len(start) / len(starts) / len(s)) for s in starts])
+    return start.to(device), stop.to(device), parts.double().log().to(device)
 
 
 class Tally:
@@ -54,7 +58,7 @@ class Tally:
         )
         self.laws = [self.law, self.law.given_sure()] if law.optional.any() else [self.law]
         self.counts = torch.zeros_like(self.law.sure)
-        self.start, self.stop = _intervals(width, weights.device)
+        self.start, self.stop, self.favour = _intervals(width, weights.device)
         size = self.stop - self.start
         self.bounds = [
             one.bounds(self._sums(one.sure), self._sums(one.optional), size) for one in self.laws
@@ -81,7 +85,7 @@ class Tally:
     def _test_intervals(self, law: Law, bounds: tuple[torch.Tensor, torch.Tensor]) -> Evidence:
         counts = self.counts if law is self.law else self.counts * (law.sure > 0)
         sums, draws = self._sums(counts), counts.sum(1, keepdim=True)
-        log_p, (row, test) = strongest(surprise(sums, draws, *bounds))
+        log_p, (row, test) = strongest(surprise(sums, draws, *bounds) + self.favour)
         if log_p >= 0:
             return Evidence(0, "", "")
         start, stop = int(self.start[test]), int(self.stop[test])
@@ -147,7 +151,7 @@ class Tally:
         """
         sure = self.laws[-1].sure > 0
         draws = (self.counts * sure).sum(1)
-        threshold = math.log(2 * self.bounds[0][0].numel()) - log_alpha
+        threshold = math.log(2 * self.bounds[0][0].numel()) - float(self.favour.min()) - log_alpha
         chance = (math.sqrt(threshold / 2) + math.sqrt(math.log(10) / 2)) / draws.sqrt()
         low, high = self.bounds[-1]
         bias = (chance + (high - low).amax(1)).masked_fill(sure.sum(1) < 2, 1)

@@ -145,4 +145,7 @@ def show(path: Path, as_script: bool, target: str | None) -> None:
     if staged and 0 < copies * elements(case.args) <= _RESTAGED_ELEMENTS:
         # A rare draw shows only in the very call that made it.
         case = Case(op.restage(case.args, copies, seed))
-    print(script(op, case, path, name, contract), end="")
+    print(
+        script(op, case, path, name, contract, watch=found.get("kind") in ("memory", "invalid")),
+        end="",
+    )

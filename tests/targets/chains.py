@@ -1,6 +1,7 @@
 """Chain rejection samplers in plain torch."""
 
 import torch
+
 from targets.samplers import invert, uniforms
 
 

@@ -1,6 +1,7 @@
 """Logits with and without cleaning, under a windowed top-k and under one over the whole row."""
 
 import torch
+
 from targets import logits, selections
 
 

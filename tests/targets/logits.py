@@ -3,9 +3,10 @@
 import torch
 import triton
 import triton.language as tl
-from targets.selections import window
 
 import kernelfuzz
+
+from targets.selections import window
 
 
 def reference(q, kv, scale, weights, ks, ke):

@@ -1,9 +1,10 @@
 """Samplers in plain torch: correct ones built in different ways, and faulty ones."""
 
 import torch
-from targets import masks
 
 import kernelfuzz
+
+from targets import masks
 
 
 def uniforms(seed, like, *shape, dtype=torch.float64):

@@ -20,6 +20,10 @@ NUMBER = struct.Struct("i")  # the worker's id, and later its exit status
 
 def main(device: str, descriptor: int) -> None:
     serve = importlib.import_module("kernelfuzz._execute.serve").serve
+    if device != "cpu":
+        with contextlib.suppress(ImportError, AttributeError):
+            # Triton hashes its own library once per process, which takes most of a second.
+            importlib.import_module("triton.runtime.cache").triton_key()
     control = socket.socket(fileno=descriptor)
     while True:
         request, descriptors, _, _ = socket.recv_fds(control, 1, 3)

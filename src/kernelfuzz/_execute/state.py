@@ -44,9 +44,17 @@ def _difference(expected: list[torch.Tensor], actual: list[torch.Tensor]) -> str
     return None
 
 
-def _judged(trial: Trial, args: Args, output: Any) -> list[torch.Tensor]:
-    trial.bench.op.judge(args, output, trial.contract)
-    return _parts(trial, args, output)
+def _change(trial: Trial, expected: list[torch.Tensor], args: Args, output: Any) -> str | None:
+    """How `output` differs from an answer that was right. If it is wrong, that is the fault."""
+    leaves = tree_leaves(output)
+    alike = len(leaves) == len(expected) and all(
+        isinstance(leaf, torch.Tensor) and (leaf.shape, leaf.dtype) == (part.shape, part.dtype)
+        for leaf, part in zip(leaves, expected, strict=True)
+    )
+    difference = _difference(expected, _parts(trial, args, output)) if alike else "another dtype"
+    if difference:
+        trial.bench.op.judge(args, output, trial.contract)
+    return difference
 
 
 def _check_repeats(trial: Trial, args: Args, output: Any) -> None:
@@ -56,11 +64,11 @@ def _check_repeats(trial: Trial, args: Args, output: Any) -> None:
     for name in tensors(args):
         layout = trial.layouts.get(name, PACKED)
         refilled[name] = replace(layout, fill="high" if layout.fill == "nan" else "nan")
-    difference = _difference(first, _judged(trial, args, trial.call(args, refilled)))
+    difference = _change(trial, first, args, trial.call(args, refilled))
     if difference is None:
         return
     for _ in range(4):
-        if again := _difference(first, _judged(trial, args, trial.call(args))):
+        if again := _change(trial, first, args, trial.call(args)):
             raise Failure("unstable", "differs between identical calls", f"repeated, {again}")
     raise Failure("memory", "depends on the padding", f"with other padding, {difference}")
 
@@ -70,12 +78,9 @@ def _check_row_alone(trial: Trial, args: Args, output: Any, row: int) -> None:
     alone = next(iter(op.cuts[op.rows](args, torch.tensor([row]))))
     if not trial.takes(alone):
         return
-    single = _judged(trial, alone, trial.call(alone))
-    together = [
-        part[row * len(one) : (row + 1) * len(one)]
-        for part, one in zip(_parts(trial, args, output), single, strict=True)
-    ]
-    if difference := _difference(together, single):
+    rows = sizes(op, args)[op.rows]
+    together = [part.chunk(rows)[row] for part in _parts(trial, args, output)]
+    if difference := _change(trial, together, alone, trial.call(alone)):
         message = f"with row {row} alone, {difference} in the batch"
         raise Failure("unstable", "a row differs alone and in a batch", message, row=row)
 
@@ -106,12 +111,10 @@ def _check_graph(trial: Trial, args: Args, output: Any) -> None:
     if any(bool((canary != 7).any()) for canary in canaries):
         raise Failure("memory", "graph replay writes to freed memory", "a later tensor was changed")
     try:
-        parts = _judged(trial, args, replayed)
+        difference = _change(trial, _parts(trial, args, output), args, replayed)
+        difference = difference if trial.contract.deterministic else None
     except Failure as failure:
-        difference: str | None = failure.fault.message
-    else:
-        exact = trial.contract.deterministic
-        difference = _difference(_parts(trial, args, output), parts) if exact else None
+        difference = failure.fault.message
     if difference:
         raise Failure("unstable", "graph replay differs from eager", f"replayed, {difference}")
 

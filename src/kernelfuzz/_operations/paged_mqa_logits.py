@@ -140,7 +140,7 @@ def recipes(shape: Shape, contract: oracle.PagedContract) -> st.SearchStrategy[R
 
 def _cut_queries(args: Args, axis: str, index: torch.Tensor) -> Iterator[Args]:
     weights = args["weights"].unflatten(0, args["q"].shape[:2])
-    weights = weights.index_select(("B", "n").index(axis), index).flatten(0, 1)
+    weights = weights.index_select(("B", "n").index(axis), index.to(weights.device)).flatten(0, 1)
     yield {**take(ARGUMENTS, args, axis, index), "weights": weights}
 
 

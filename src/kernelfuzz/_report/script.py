@@ -36,9 +36,12 @@ def lay_out(values, shape, strides, offset, size, fill):
 '''
 
 
-def script(op: Operation, case: Case, path: Path, target: str, contract: Contract) -> str:
+def script(
+    op: Operation, case: Case, path: Path, target: str, contract: Contract, watch: bool = False
+) -> str:
+    """With `watch`, even packed tensors lie in a larger buffer, which is checked afterwards."""
     calls = [*case.after, case]
-    odd = any(layout != PACKED for call in calls for layout in call.layouts.values())
+    odd = watch or any(layout != PACKED for call in calls for layout in call.layouts.values())
     parts = [
         f'"""Reproduces a fault in a {op.name} kernel. It ends quietly if the kernel is right."""',
         "import os\nfrom math import inf, nan  # noqa: F401\n\nimport torch",
@@ -57,7 +60,7 @@ def script(op: Operation, case: Case, path: Path, target: str, contract: Contrac
         parts.append(
             "\n".join(f"{n} = {_value(v, path, prefix + n)}" for n, v in call.args.items())
         )
-        parts.append(_call(op, call))
+        parts.append(_call(op, call, watch))
         if call is not case:
             parts.append("call()  # the fault needs this earlier call")
     checks = "out = call()\n" + op.assertions(case.args, contract).rstrip()
@@ -104,12 +107,14 @@ def _value(value: object, path: Path, key: str) -> str:
     return f"torch.tensor({literal(value)}, dtype={value.dtype}, device=device)"
 
 
-def _call(op: Operation, case: Case) -> str:
+def _call(op: Operation, case: Case, watch: bool) -> str:
     def passed(name: str) -> str:
         if name not in tensors(case.args):
             return name
         layout = case.layouts.get(name, PACKED)
-        return f"{name}.clone()" if layout == PACKED else _laid_out(name, case.args[name], layout)
+        if layout == PACKED and not watch:
+            return f"{name}.clone()"
+        return _laid_out(name, case.args[name], layout)
 
     given = [argument for argument in op.arguments if argument.name in case.args]
     parameters = ", ".join(f"{argument.name}={argument.name}" for argument in given)

@@ -34,6 +34,8 @@ def preview(tensor: torch.Tensor, focus: int | None = None) -> str:
     if rows_repeat(tensor):
         return f"[{_item(tensor[0])}] × {len(tensor)}"
     limit = _COLUMNS if tensor.ndim == 1 else _ROWS if tensor[:1].numel() <= _COLUMNS else 2
+    if tensor.ndim > 2 and len(tensor) > 1 and tensor.numel() > 4 * _COLUMNS:
+        return f"[{preview(tensor[0])}, …]"
     if len(tensor) <= limit:
         return f"[{', '.join(map(_item, tensor))}]"
     head = limit // 2

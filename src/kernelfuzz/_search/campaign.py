@@ -21,6 +21,8 @@ _GRACE_SECONDS = 10
 _BARREN = 5000
 # A CPU target that has launched no Triton kernel in this many cases is plain torch, and fast.
 _PROBATION = 8
+# With this many unexplained failures in hand, more searching has less to add.
+_BACKLOG = 24
 
 
 def fuzz(
@@ -54,6 +56,11 @@ def fuzz(
     def done() -> bool:
         return too_late() or (stop_at_first and bool(report.findings))
 
+    def shrinking_is_due() -> bool:
+        """It has to leave time for searching, or the first faults would hide the rest."""
+        share = 0.5 if len(triage.waiting) < _BACKLOG else 0.75
+        return triage_seconds <= share * (time.monotonic() - started)
+
     def shrink_next() -> None:
         nonlocal triage_seconds, triage_compiling
         on_progress(report, "shrinking")
@@ -64,7 +71,7 @@ def fuzz(
 
     groups = stream.drafts(worker.op, worker.contract, seed, pace)
     if worker.device != "cpu" and spare_cores() > 0:
-        groups = looking_ahead(worker, groups, spare_cores())
+        groups = looking_ahead(worker, groups, spare_cores(), lambda: report.failed > 0)
     with _keeping_findings(report), contextlib.closing(groups):
         for draft in _while_fruitful(groups, report):
             history = tuple(worker.history)
@@ -75,10 +82,7 @@ def fuzz(
             report.count(outcome, _coverage(draft))
             if outcome.fault:
                 triage.add(draft, outcome, history)
-            # Shrinking gets half of the time at most, or the first faults would hide the rest.
-            while (
-                triage.waiting and 2 * triage_seconds <= time.monotonic() - started and not done()
-            ):
+            while triage.waiting and shrinking_is_due() and not done():
                 shrink_next()
             on_progress(report, "searching")
             if report.cases >= budget.cases or searched_enough() or done():

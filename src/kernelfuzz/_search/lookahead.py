@@ -1,8 +1,9 @@
 """Compiles for the coming shapes on spare cores.
 
 A kernel that compiles for each width would leave a run a dozen shapes a minute. So spare workers
-try one draft of each coming group, only to fill Triton's cache on disk. What they see is dropped:
-the run's own worker still judges every case, in order.
+try one draft of each coming group, only to fill Triton's cache on disk; once something fails, they
+also try the small shapes that shrinking will want. What they see is dropped: the
+run's own worker still judges every case, in order.
 """
 
 import contextlib
@@ -10,17 +11,19 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from kernelfuzz._errors import SetupError
 from kernelfuzz._execute.pulse import TICK
 from kernelfuzz._execute.worker import Worker
 from kernelfuzz._generate.stream import Draft
-from kernelfuzz._search.shrink import HASTY
+from kernelfuzz._search.reductions import landing_shapes
+from kernelfuzz._search.shrink import HASTY, as_case, is_legal
 
 _MOST_HELPERS = 8  # each holds a GPU context
 _WORTH_IT_SECONDS = 2  # of compiling
+_QUICK_TO_CUT = 2**21  # elements
 _QUIET_GROUPS = 32  # after so many without compiling, the helpers rest
 
 
@@ -30,7 +33,7 @@ def spare_cores() -> int:
 
 
 def looking_ahead(
-    worker: Worker, groups: Iterator[list[Draft]], helpers: int
+    worker: Worker, groups: Iterator[list[Draft]], helpers: int, shrinking: Callable[[], bool]
 ) -> Generator[list[Draft], None, None]:
     """The same groups, each held back until it has been tried. Close it to end the helpers."""
     over, local, started = threading.Event(), threading.local(), list[Worker]()
@@ -40,6 +43,10 @@ def looking_ahead(
             if not hasattr(local, "helper"):
                 local.helper = Worker(worker.op, worker.target, worker.device, 1e-300, over)
                 started.append(local.helper)
+            if shrinking() and worker.op.work(draft.shape) <= _QUICK_TO_CUT:
+                for case in landing_shapes(worker.op, worker.contract, as_case(draft)):
+                    if is_legal(worker.op, worker.contract, case):
+                        local.helper.run(case, effort=0, patience=HASTY)
             local.helper.run(draft, effort=0, patience=HASTY)
 
     coming: deque[tuple[list[Draft], Future[None] | None]] = deque()

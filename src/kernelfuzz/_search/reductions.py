@@ -64,6 +64,12 @@ def all_at_once(op: Operation, contract: Contract, case: Case, fault: Fault) -> 
             yield from _leaps_along(op, contract, row, replace(fault, row=0), axis, _LADDER[:1])
 
 
+def landing_shapes(op: Operation, contract: Contract, case: Case) -> Iterable[Case]:
+    """One case of each shape that `all_at_once` would try, whatever the fault."""
+    leaps = all_at_once(op, contract, case, Fault("wrong", "", "", row=0))
+    return {tuple(sizes(op, leap.args).values()): leap for leap in leaps}.values()
+
+
 def plainer_layouts(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
     yield replace(case, layouts={})
     for name, layout in case.layouts.items():

@@ -6,17 +6,18 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from kernelfuzz._case import PACKED, Case, elements, tensors
+from kernelfuzz._contract import Contract
 from kernelfuzz._corpus.files import content_hash
 from kernelfuzz._errors import Fault, SetupError
 from kernelfuzz._execute.messages import Outcome, Source
 from kernelfuzz._execute.worker import Worker
 from kernelfuzz._generate.draws import Enough, shrink_drawn
 from kernelfuzz._generate.stream import Draft
-from kernelfuzz._operation import Recipe, outside, sizes
+from kernelfuzz._operation import Operation, Recipe, outside, sizes
 from kernelfuzz._search.reductions import REDUCTIONS, complexity
 
 _RECIPE_ATTEMPTS = 25
-_FREE_COMPILE_SECONDS = 15
+_FREE_COMPILE_SECONDS = 8
 # While shrinking, half a second of silence counts as the hang. The confirmation waits far longer.
 HASTY = 0.1
 
@@ -37,6 +38,15 @@ class Witness:
 
 def as_case(source: Source) -> Case:
     return Case(source.expand(torch.device("cpu")), source.layouts)
+
+
+def is_legal(op: Operation, contract: Contract, case: Case) -> bool:
+    try:
+        sizes(op, case.args)
+        op.check(case.args)
+    except SetupError:
+        return False
+    return outside(op, contract, case.args, case.layouts) is None
 
 
 def same_fault(outcome: Outcome, fault: Fault) -> bool:
@@ -135,12 +145,7 @@ class Shrinker:
         op = self.worker.op
         if not self.thrift.allows(case, self.best.case):
             return False
-        try:
-            sizes(op, case.args)
-            op.check(case.args)
-        except SetupError:
-            return False
-        if outside(op, self.worker.contract, case.args, case.layouts):
+        if not is_legal(op, self.worker.contract, case):
             return False
         if elements(case.args) >= bar[0] and not complexity(case) < bar:
             return False

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from kernelfuzz._case import Layouts
+from kernelfuzz._case import Case, Layouts
 from kernelfuzz._corpus.files import save_case
 from kernelfuzz._errors import Fault
 from kernelfuzz._execute.messages import Outcome, Source
@@ -134,6 +134,8 @@ class Triage:
         try:
             shrinker.shrink_recipe(failed.draft, timer(_RECIPE_SECONDS))
             shrinker.shrink_tensors()
+            if self._merge(shrinker.best.case, shrinker.best.fault, failed.symptom):
+                return
             witnesses = [original] if shrinker.best is original else [shrinker.best, original]
             confirmed = confirm(self.worker, witnesses, timer(self.shrink_seconds))
         except KeyboardInterrupt:
@@ -144,23 +146,34 @@ class Triage:
         else:
             self._file(confirmed, failed.symptom)
 
+    def _needs(self, case: Case) -> tuple[frozenset[str], dict[str, int]]:
+        """The layouts and the large axes that a shrunk case has kept."""
+        op = self.worker.op
+        axes = {axis for argument in op.arguments for axis in argument.axes}
+        large = {a: n for a, n in sizes(op, case.args).items() if a in axes and n > _SMALL}
+        return _layout_traits(case.layouts), large
+
+    def _merge(self, case: Case, fault: Fault, symptom: Symptom) -> bool:
+        """Count a shrunk case under the finding that it repeats, if there is one."""
+        layouts, large = self._needs(case)
+        for group in self._groups:
+            alike = group.traits <= fault.traits and group.sizes.keys() == large.keys()
+            # A misread layout has many symptoms; otherwise the symptom is part of the fault.
+            same = (
+                fault.kind == group.finding.kind if layouts else symptom in group.symptoms and alike
+            )
+            if same and layouts == group.layouts:
+                group.symptoms.add(symptom)
+                group.sizes = {a: min(n, large[a]) for a, n in group.sizes.items() if a in large}
+                group.finding.count += 1
+                return True
+        return False
+
     def _file(self, confirmed: Confirmed, symptom: Symptom) -> None:
         op, case, fault = self.worker.op, confirmed.case, confirmed.outcome.fault
         assert fault is not None
-        layouts, symptoms = _layout_traits(case.layouts), {symptom, (fault.kind, fault.cause)}
-        axes = {axis for argument in op.arguments for axis in argument.axes}
-        large = {a: size for a, size in sizes(op, case.args).items() if a in axes and size > _SMALL}
-        for group in self._groups:
-            # A misread layout has many symptoms; otherwise the symptom is part of the fault.
-            alike = group.traits <= fault.traits and group.sizes.keys() == large.keys()
-            if layouts == group.layouts and (
-                (layouts and fault.kind == group.finding.kind)
-                or (symptoms & group.symptoms and alike)
-            ):
-                group.symptoms |= symptoms
-                group.sizes = {a: min(n, large[a]) for a, n in group.sizes.items() if a in large}
-                group.finding.count += 1
-                return
+        layouts, large = self._needs(case)
+        symptoms = {symptom, (fault.kind, fault.cause)}
         finding = finding_of(op, self.worker, case, confirmed.outcome)
         finding.failures, finding.runs = confirmed.failures, confirmed.runs
         found: dict[str, object] = {

@@ -1,0 +1,76 @@
+"""Ways to drive the engine that the tests share."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from kernelfuzz._execute.devices import resolve_device
+from kernelfuzz._execute.worker import Worker
+from kernelfuzz._generate import stream
+from kernelfuzz._operations import find_operation
+from kernelfuzz._search.budget import DEFAULT_ALPHA, Budget
+from kernelfuzz._search.campaign import fuzz
+
+ROOT = Path(__file__).parents[1]
+DEVICE = resolve_device(None)
+needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+
+
+def worker(op, target, device="cpu"):
+    """`target` is module:function among the tests' targets, or a registered name."""
+    name = f"targets.{target}" if ":" in target else target
+    return Worker(find_operation(op), name, device, DEFAULT_ALPHA)
+
+
+def drafts(op, contract=None, seed=0, pace=stream.CPU):
+    op = find_operation(op)
+    contract = contract or op.contract(sizes=op.usual_sizes)
+    return itertools.chain.from_iterable(stream.drafts(op, contract, seed, lambda: pace))
+
+
+def first_fault(op, target, cases, device="cpu"):
+    with worker(op, target, device) as running:
+        for draft in itertools.islice(drafts(op, running.contract), cases):
+            outcome = running.run(draft, effort=draft.effort)
+            assert not outcome.skipped
+            if outcome.fault:
+                return outcome.fault
+    return None
+
+
+def campaign(op, target, corpus, cases=400, device="cpu", **options):
+    with worker(op, target, device) as running:
+        return fuzz(running, 0, Budget(cases=cases), corpus, **options)
+
+
+def environment(**variables):
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    # Importing a kernel without a GPU has set the interpreter's switch in this process.
+    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    return {**inherited, "PYTHONPATH": path, **variables}
+
+
+def python(*args, cwd=ROOT, **variables):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(
+        command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=600
+    )
+
+
+def write_case(path, op="top_k_top_p", **args):
+    path.write_text(json.dumps({"op": op, "args": args}))
+    return path
+
+
+def mask_args(logits, k=None, p=None):
+    return {
+        "logits": torch.tensor(logits, dtype=torch.float32),
+        "k": None if k is None else torch.tensor(k, dtype=torch.int32),
+        "p": None if p is None else torch.tensor(p, dtype=torch.float32),
+    }

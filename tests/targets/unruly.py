@@ -1,0 +1,162 @@
+"""Masking kernels that crash, hang, remember, or are no kernels at all."""
+
+import ctypes
+import os
+import random
+import subprocess
+import sys
+import time
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+import kernelfuzz
+
+from targets.masks import reference, thresholds
+
+_widest = 0
+_scratch = []
+
+
+def segfaults(logits, k, p):
+    if k is not None and len(logits) > 2:
+        ctypes.string_at(0)
+    return reference(logits, k, p)
+
+
+def exits(logits, k, p):
+    os._exit(3)
+
+
+def hangs(logits, k, p):
+    while k is not None and logits.isneginf().any():
+        pass
+    return reference(logits, k, p)
+
+
+def waits_for_a_compiler(logits, k, p):
+    busy = "import time\nend = time.time() + 2\nwhile time.time() < end: pass"
+    subprocess.run([sys.executable, "-c", busy], check=True)
+    return reference(logits, k, p)
+
+
+def sleeps(logits, k, p):
+    time.sleep(2)
+    return reference(logits, k, p)
+
+
+def keeps_stale_scratch(logits, k, p):
+    """Wrong only after a call with wider rows."""
+    global _widest
+    stale = _widest > 4 * logits.shape[1] and k is not None
+    _widest = max(_widest, logits.shape[1])
+    return logits if stale else reference(logits, k, p)
+
+
+def races(logits, k, p):
+    return logits if random.SystemRandom().random() < 0.2 else reference(logits, k, p)
+
+
+@kernelfuzz.target("top_k_top_p", deterministic=True)
+def wavers_on_ties(logits, k, p):
+    return random.choice([reference, thresholds])(logits, k, p)
+
+
+@kernelfuzz.target("top_k_top_p", deterministic=True, layouts=("offset", "padded"))
+def breaks_ties_by_the_padding(logits, k, p):
+    before = logits.as_strided((), (), logits.storage_offset() - 1)
+    return (reference if before.isnan() else thresholds)(logits, k, p)
+
+
+@kernelfuzz.target("top_k_top_p", graph_capture=True)
+def bakes_its_input_into_a_graph(logits, k, p):
+    if not torch.cuda.is_current_stream_capturing():
+        return reference(logits, k, p)
+    _scratch.append(torch.zeros_like(logits))
+    return _scratch[-1]
+
+
+@kernelfuzz.target("top_k_top_p", graph_capture=True)
+def writes_to_freed_scratch_in_a_graph(logits, k, p):
+    """The scratch of its last eager call is let go, but the graph keeps its address."""
+    if torch.cuda.is_current_stream_capturing():
+        _scratch.pop().zero_()
+    else:
+        _scratch[:] = [torch.empty(2**16, dtype=torch.int64, device=logits.device)]
+    return reference(logits, k, p)
+
+
+def refuses_everything(logits, k, p):
+    raise ValueError("no")
+
+
+@kernelfuzz.target("top_k_top_p", accepts=lambda logits, k, p: False)
+def accepts_nothing(logits, k, p):
+    return logits
+
+
+@kernelfuzz.target("top_k_top_p", sizes={"V": range(16, 200, 16), "B": [2, 3]}, layouts=())
+def narrow(logits, k, p):
+    assert logits.shape[1] % 16 == 0
+    assert len(logits) in (2, 3)
+    assert logits.is_contiguous()
+    return logits if p is None else reference(logits, k, p)
+
+
+def takes_two(logits, k):
+    return logits
+
+
+def shouts(logits, k, p):
+    raise ValueError("\x1b[2J'''\"\"\" [bold]$(touch x)")
+
+
+@triton.jit
+def _touch(ptr, offset, HOW: tl.constexpr):
+    if HOW == "load":
+        tl.store(ptr, tl.where(tl.load(ptr + offset) == 12345.5, 0.0, tl.load(ptr)))
+    elif HOW == "store":
+        tl.store(ptr + offset, 0.0)
+    elif HOW == "atomic":
+        tl.atomic_add(ptr + offset, 0.0)
+    else:
+        tl.store(ptr, libdevice.tanh(tl.load(ptr)) + 1)
+
+
+def _touches(how, logits, k, p):
+    _touch[(1,)](logits, logits.shape[1], how)
+    return reference(logits, k, p)
+
+
+def loads_past_the_row(logits, k, p):
+    return _touches("load", logits, k, p)
+
+
+def stores_past_the_row(logits, k, p):
+    return _touches("store", logits, k, p)
+
+
+def adds_past_the_row(logits, k, p):
+    return _touches("atomic", logits, k, p)
+
+
+@kernelfuzz.target("top_k_top_p", reads_padding=True)
+def may_load_past_the_row(logits, k, p):
+    return _touches("load", logits, k, p)
+
+
+def needs_libdevice(logits, k, p):
+    return _touches("libdevice", logits, k, p)
+
+
+@triton.jit
+def _first_column(out_ptr, logits_ptr, stride_row):
+    row = tl.program_id(0)
+    tl.store(out_ptr + row, tl.load(logits_ptr + row * stride_row))
+
+
+def multiplies_rows_in_32_bits(logits, k, p):
+    _first_column[(len(logits),)](logits.new_empty(len(logits)), logits, logits.stride(0))
+    return reference(logits, k, p)

@@ -1,0 +1,51 @@
+"""A user's own suite, run by pytest."""
+
+from helpers import python
+
+SUITE = """
+from targets.masks import drops_ties, reference
+
+def test_right(fuzz):
+    fuzz("top_k_top_p", reference, budget="quick")
+
+def test_faulty(fuzz):
+    fuzz("top_k_top_p", drops_ties, budget="quick")
+
+def test_missing_library(fuzz):
+    fuzz("window_top_k", "trtllm")
+
+def test_lambda(fuzz):
+    fuzz("top_k_top_p", lambda logits, k, p: logits)
+"""
+REPLAY = """
+import kernelfuzz, pytest
+from targets.masks import drops_ties
+
+@pytest.mark.parametrize("case", [c for c in kernelfuzz.saved_cases("top_k_top_p") if not c.is_absolute()])
+def test_corpus(replay, case):
+    replay(case, drops_ties)
+"""
+
+
+def test_a_suite_finds_saves_and_replays(tmp_path):
+    (tmp_path / "test_mine.py").write_text(SUITE)
+    out = python(
+        "-m", "pytest", "-n", 2, "-rs", "--fuzz-seed", 1, "--fuzz-device", "cpu", cwd=tmp_path
+    ).stdout
+    assert "2 failed, 1 passed, 1 skipped" in out
+    for words in (
+        "kernelfuzz replay corpora/",
+        "tensorrt_llm is not installed",
+        "top of a module",
+        "seed 1",
+    ):
+        assert words in out
+
+    (tmp_path / "test_mine.py").write_text(REPLAY)
+    saved = len(list(tmp_path.glob("corpora/top_k_top_p/*.json")))
+    assert f" {saved} failed in" in python("-m", "pytest", cwd=tmp_path).stdout
+
+
+def test_the_plugin_and_the_help_load_no_torch():
+    code = "import sys, kernelfuzz._plugin, kernelfuzz._cli; print('torch' in sys.modules)"
+    assert python("-c", code).stdout == "False\n"
