@@ -12,9 +12,9 @@ import torch
 from kernelfuzz._case import Case
 from kernelfuzz._execute.devices import resolve_device
 from kernelfuzz._execute.worker import Worker
+from kernelfuzz._generate.stream import GPU
 from kernelfuzz._operations import find_operation
 from kernelfuzz._search.budget import DEFAULT_ALPHA
-from kernelfuzz._search.confirm import THOROUGH
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from simulation import alarms
@@ -53,9 +53,10 @@ def power():
         ("biased_by_a_hundredth", nucleus),
         ("never_draws_the_boundary", nucleus),
         ("sixteen_bit_noise", arguments(gaussian(32000))),
+        ("centred_sixteen_bit_noise", arguments(gaussian(32000))),
         ("rows_share_noise", nucleus),
     ):
-        runs = list(timed(f"targets.samplers:{fault}", args, effort=THOROUGH))
+        runs = list(timed(f"targets.samplers:{fault}", args, effort=GPU.deepest))
         caught = [o.fault for _, o in runs if o.fault and o.fault.kind == "distribution"]
         print(f"{fault}: caught {len(caught)} of {SEEDS}, slowest {max(s for s, _ in runs):.2f} s")
         print("   ", caught[0].message if caught else runs[0][1])

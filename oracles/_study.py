@@ -67,9 +67,9 @@ def study(sampler: Sampler, args: Args, trial: Trial) -> Power:
 
     def look(tally: Tally, rounds: list[torch.Tensor]) -> tuple[float, float]:
         level, tokens = next(levels), torch.cat(rounds, 1)
-        worst = min(
-            _evidence(sampler, tally, coincidences, tokens, rounds[-1]), key=lambda e: e.log_p
-        )
+        found = _evidence(sampler, tally, coincidences, tokens, rounds[-1])
+        # Dependent draws also upset the counts, but come first as the better explanation.
+        worst = min(found, key=lambda evidence: max(evidence.log_p, level - 1))
         if worst.log_p < level:
             odds = f"p < 1e{max(worst.log_p / math.log(10), -300):.0f}"
             row = None if worst.row is None else worst.row % sampler.rows
@@ -124,6 +124,4 @@ def _evidence(
             "a row and the next one under the next seed": (last[0, :-1], last[1, 1:]),
         }
         dependence.append(coincidences.test("seeds are not independent", shifted))
-    # Dependent draws also upset the counts, but are the better explanation.
-    certain = [evidence for evidence in dependence if evidence.log_p < -60]
-    return certain or dependence + frequencies
+    return dependence + sorted(frequencies, key=lambda evidence: evidence.log_p)

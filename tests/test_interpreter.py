@@ -8,7 +8,10 @@ import triton.language as tl
 from kernelfuzz._case import bits
 from kernelfuzz.kernels import _runtime
 
-pytestmark = pytest.mark.skipif(not _runtime.INTERPRETED, reason="Triton is compiling here")
+pytestmark = [
+    pytest.mark.skipif(not _runtime.INTERPRETED, reason="Triton is compiling here"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy's, about infinities and NaN
+]
 FORMATS = [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
 
 

@@ -23,7 +23,7 @@ def weight(gap):
 
 
 def right_counts(row, k, p, band):
-    """Follows the definition for each number of ties that top-k may keep, and each p in the band."""
+    """The definition, for each number of ties that top-k may keep and each p in the band."""
     ranked = sorted((x for x in row if x > -math.inf), reverse=True)
     weights = [weight(x - ranked[0]) for x in ranked]
     k = min(k, len(ranked))

@@ -21,7 +21,9 @@ REPLAY = """
 import kernelfuzz, pytest
 from targets.masks import drops_ties
 
-@pytest.mark.parametrize("case", [c for c in kernelfuzz.saved_cases("top_k_top_p") if not c.is_absolute()])
+OWN = [case for case in kernelfuzz.saved_cases("top_k_top_p") if not case.is_absolute()]
+
+@pytest.mark.parametrize("case", OWN)
 def test_corpus(replay, case):
     replay(case, drops_ties)
 """

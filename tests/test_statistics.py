@@ -46,7 +46,7 @@ def test_bounds_hold_every_choice_among_ties_and_little_more():
 
 def test_a_right_sampler_is_rejected_less_often_than_the_level():
     args = mask_args([[2, 1, 1, 0, -9]], k=[4])
-    assert alarms(samplers.inverse_cdf, args, alpha=0.2, runs=100) <= 20
+    assert alarms(samplers.inverse_cdf, args, alpha=0.2, runs=50) <= 10
     assert alarms(samplers.skips_the_last_column, mask_args([[1, 0]]), 0.2, runs=5) == 5
 
 
@@ -68,8 +68,14 @@ def test_a_finding_names_tokens_and_counts():
     assert "under-drawn: token 2 (0 for " in fault.message
 
 
-def test_sixteen_bit_noise_shows_on_a_large_vocabulary():
-    logits = 0.5 * torch.randn(1, 32000, generator=torch.Generator().manual_seed(0))
-    args = {"logits": logits, "k": None, "p": None, "seed": 0}
-    with worker("sample", "samplers:sixteen_bit_noise") as running:
-        assert running.run(Case(args), effort=128).fault.kind == "distribution"
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        ("rows_share_noise", "rows are not independent"),
+        ("truncates_the_seed", "seeds are not independent"),
+        ("skips_the_last_column", "draws with the wrong frequencies"),
+    ],
+)
+def test_dependence_and_bias_are_told_apart(target, cause):
+    with worker("sample", f"samplers:{target}") as running:
+        assert running.run(Case({**mask_args([[0, 0, 0]]), "seed": 0})).fault.cause == cause

@@ -65,9 +65,22 @@ def never_draws_the_boundary(logits, k, p, seed):
     return invert(probs * ~(cut & (probs == lightest)), uniforms(seed, logits, len(logits)))
 
 
-def sixteen_bit_noise(logits, k, p, seed):
-    u = ((uniforms(seed, logits, *logits.shape, dtype=torch.float32) * 2**16).floor() + 0.5) / 2**16
+def _coarse_noise(logits, k, p, seed, bits, centre):
+    u = uniforms(seed, logits, *logits.shape, dtype=torch.float32)
+    u = ((u * 2**bits).floor() + centre).clamp(min=0.01) / 2**bits
     return (masks.reference(logits, k, p).log_softmax(1) - (-u.log()).log()).argmax(1)
+
+
+def sixteen_bit_noise(logits, k, p, seed):
+    return _coarse_noise(logits, k, p, seed, 16, 0)
+
+
+def centred_sixteen_bit_noise(logits, k, p, seed):
+    return _coarse_noise(logits, k, p, seed, 16, 0.5)
+
+
+def eight_bit_noise(logits, k, p, seed):
+    return _coarse_noise(logits, k, p, seed, 8, 0.5)
 
 
 def rows_share_noise(logits, k, p, seed):
@@ -127,6 +140,7 @@ def does_not_repeat(logits, k, p, seed):
 FAULTY = {
     "biased_by_a_hundredth": "distribution",
     "never_draws_the_boundary": "distribution",
+    "eight_bit_noise": "distribution",
     "rows_share_noise": "distribution",
     "noise_repeats_every_256_rows": "distribution",
     "adds_the_row_to_the_seed": "distribution",

@@ -28,12 +28,13 @@ class Pace:
     drafts: int  # at most
     allowance: int  # on average; a larger shape is taken only now and then
     largest: int
+    deepest: float  # the effort that a few drafts are studied with
     row_cost: int = 0  # the interpreter's time goes by programs
 
 
-GPU = Pace(drafts=24, allowance=2**26, largest=2**28)
-CPU = Pace(drafts=2, allowance=2**19, largest=2**24)
-INTERPRETER = Pace(drafts=1, allowance=2**17, largest=5 * 2**20, row_cost=2**13)
+GPU = Pace(drafts=24, allowance=2**26, largest=2**28, deepest=16)
+CPU = Pace(drafts=2, allowance=2**19, largest=2**24, deepest=4)
+INTERPRETER = Pace(drafts=1, allowance=2**17, largest=5 * 2**20, deepest=1, row_cost=2**13)
 
 
 @dataclass(frozen=True)
@@ -63,14 +64,17 @@ def drafts(
         placement = draw(layouts(op.arguments, shape, contract), f"{name}/layouts")
         recipes = op.recipes(shape, contract)
         keys = [f"{name}/{index}" for index in range(count)]
-        efforts = [1 if random.Random(f"{key}/effort").random() < 0.25 else 1 / 16 for key in keys]
         return [
-            Draft(key, shape, placement, draw(recipes, key), effort)
-            for key, effort in zip(keys, efforts, strict=True)
+            Draft(key, shape, placement, draw(recipes, key), _effort(key, pace())) for key in keys
         ]
 
     for first in itertools.count(0, _GROUPS_AT_ONCE):
         yield from draw_each(range(first, first + _GROUPS_AT_ONCE), group)
+
+
+def _effort(key: str, pace: Pace) -> float:
+    chance = random.Random(f"{key}/effort").random()
+    return pace.deepest if chance < 1 / 32 else 1 if chance < 1 / 4 else 1 / 16
 
 
 def _count(op: Operation, shape: Shape, pace: Pace, chance: float) -> int:

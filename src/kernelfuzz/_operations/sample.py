@@ -89,6 +89,9 @@ def assertions(args: Args, contract: oracle.SampleContract) -> str:
     lowest, surely = (
         logits.masked_fill(~mask, torch.inf).amin(1) for mask in (right.allowed, right.law.sure > 0)
     )
+    law = right.law
+    ranges = torch.stack(law.bounds(law.sure, law.optional, right.allowed), 1)
+    ranges = ranges if ranges.numel() <= 2**12 else ranges[:0]
     vectors = [name for name in ("k", "p", *OPTIONS[:2]) if args.get(name) is not None]
     changes = "".join(f", {name}={name}.repeat(copies)" for name in vectors)
     if "row_seeds" in args:
@@ -98,6 +101,8 @@ def assertions(args: Args, contract: oracle.SampleContract) -> str:
 # By float64 arithmetic: the lowest logit that may be drawn, and the lowest that has to be.
 lowest = {literal(lowest)}
 surely = {literal(surely)}
+# The least and the greatest probability of each token, if the case is small.
+ranges = torch.tensor({literal(ranges)}, device=device)
 B, V = logits.shape
 assert 0 <= out.min() and out.max() < V, f"draws tokens {{out.min()}} to {{out.max()}}"
 filtered = logits.gather(1, out[:, None].long())[:, 0] < torch.tensor(lowest, device=device)
@@ -110,6 +115,10 @@ for copies in (1, max(2, min(2**15 // B, 2 ** (26 if device == "cuda" else 20) /
     for row in {masking.healthy(logits)[0].flatten().nonzero().flatten()[:64].tolist()}:
         x, drawn = logits[row], draws[..., row]
         assert x[drawn].min() >= lowest[row], f"row {{row}} draws a logit of {{x[drawn].min()}}"
+        if len(ranges):
+            seen, (low, high) = drawn.flatten().bincount(minlength=V), ranges[row] * drawn.numel()
+            off = (seen < low - 7 * low.sqrt() - 20) | (seen > high + 7 * high.sqrt() + 20)
+            assert not off.any(), f"row {{row}}: counts {{seen}}, not from {{low}} to {{high}}"
         sure = x >= surely[row]
         probs, order = ({scaled})[sure].softmax(0).sort()
         counts = drawn.flatten().bincount(minlength=V)[sure][order]

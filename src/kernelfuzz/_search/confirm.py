@@ -10,12 +10,11 @@ from kernelfuzz._errors import Fault
 from kernelfuzz._execute.messages import Outcome, Source
 from kernelfuzz._execute.trial import HANG_SECONDS
 from kernelfuzz._execute.worker import Worker
+from kernelfuzz._generate.stream import CPU, GPU
 from kernelfuzz._search.budget import timer
 from kernelfuzz._search.shrink import HASTY, Witness, as_case
 
-# A confirmation or a replay looks harder and waits longer than the search did.
-THOROUGH = 4
-PATIENT = 3
+PATIENT = 3  # a confirmation or a replay waits longer than the search did
 _STEADY_RUNS = 5
 _RATE_RUNS, _RATE_SECONDS = 200, 10
 # A replay tries until a failure at the measured rate would be missed once in e^12 times.
@@ -30,14 +29,18 @@ class Confirmed:
     runs: int = 1
 
 
-def run_case(worker: Worker, case: Case, patience: float = PATIENT) -> Outcome:
+def _deepest(worker: Worker) -> float:
+    return (CPU if worker.device == "cpu" else GPU).deepest
+
+
+def run_case(worker: Worker, case: Case) -> Outcome:
     """Run a stored case whole: its earlier calls, and as many tries as it asks for."""
     if case.after:
         worker.stop()
     for earlier in case.after:
         worker.run(earlier, effort=1 / 16)
     for _ in range(case.repeats):
-        outcome = worker.run(replace(case, after=()), effort=THOROUGH, patience=patience)
+        outcome = worker.run(replace(case, after=()), effort=_deepest(worker), patience=PATIENT)
         if outcome.fault or outcome.skipped:
             break
     return outcome
@@ -92,9 +95,11 @@ def _count_failures(worker: Worker, witness: Witness) -> Confirmed:
     worker.stop()
     enough = 1 if witness.fault.kind in ("hang", "crash") else _STEADY_RUNS  # those cost a process
     out_of_time = timer(_RATE_SECONDS, lambda: worker.compile_seconds)
+    # A rare draw may lie deep in a study.
+    effort = _deepest(worker) if witness.fault.call else 1
     failed, runs = [], 0
     while runs < _RATE_RUNS and not (runs and out_of_time()):
-        outcome = worker.run(witness.case, patience=PATIENT)
+        outcome = worker.run(witness.case, effort=effort, patience=PATIENT)
         runs += 1
         failed += [outcome] if outcome.fault else []
         if len(failed) == runs == enough:

@@ -126,7 +126,7 @@ class Triage:
     def _shrink(self, failed: _Failed) -> None:
         timed_out = timer(self.shrink_seconds, lambda: self.worker.compile_seconds)
         # A bias that was only just caught needs more draws to be caught again and again.
-        effort = 1 if failed.fault.kind == "distribution" else failed.draft.effort
+        effort = max(failed.draft.effort, 1 if failed.fault.kind == "distribution" else 0)
         original = Witness(as_case(failed.draft), failed.outcome, failed.history)
         shrinker = Shrinker(
             self.worker, original, effort, self._thrift, lambda: timed_out() or self.out_of_time()
