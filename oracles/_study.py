@@ -116,7 +116,7 @@ def _evidence(
         for number, gap in enumerate(_SEED_GAPS)
         if gap
     }
-    dependence = [coincidences.test("seeds are not independent", by_seed)]
+    dependence = []
     if last.shape[1] > 1:
         dependence.append(coincidences.test("rows are not independent", copies_apart(last)))
         shifted = {
@@ -124,4 +124,5 @@ def _evidence(
             "a row and the next one under the next seed": (last[0, :-1], last[1, 1:]),
         }
         dependence.append(coincidences.test("seeds are not independent", shifted))
+    dependence.append(coincidences.test("seeds are not independent", by_seed))
     return dependence + sorted(frequencies, key=lambda evidence: evidence.log_p)
