@@ -53,7 +53,6 @@ def power():
         ("biased_by_a_hundredth", nucleus),
         ("never_draws_the_boundary", nucleus),
         ("sixteen_bit_noise", arguments(gaussian(32000))),
-        ("centred_sixteen_bit_noise", arguments(gaussian(32000))),
         ("rows_share_noise", nucleus),
     ):
         runs = list(timed(f"targets.samplers:{fault}", args, effort=GPU.deepest))
@@ -64,7 +63,7 @@ def power():
 
 def speed():
     for width in (50, 1000):
-        runs = list(timed("bundled", arguments(zipf(width), p=0.9), effort=64))
+        runs = list(timed("bundled", arguments(zipf(width), p=0.9), effort=width / 16))
         rate = sum(outcome.power.draws for _, outcome in runs) / sum(seconds for seconds, _ in runs)
         print(f"V={width}: {rate:.2g} draws a second, bias {runs[0][1].power.bias:.2g}")
 

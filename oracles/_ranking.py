@@ -23,11 +23,16 @@ def traits(row: torch.Tensor, boundary: float) -> set[str]:
     row = row.double()
     finite = row[row.isfinite()]
     gaps = (finite - boundary).abs()
+    peak, spread = (
+        (float(finite.max()), float(finite.max() - finite.min())) if len(finite) else (0, 0)
+    )
     present = {
         "ties": (row == boundary).sum() > 1,
         "close values": ((gaps > 0) & (gaps <= 1e-3 * max(abs(boundary), 1e-3))).any(),
         "-inf": row.isneginf().any(),
         "+inf": row.isposinf().any(),
-        "extreme values": (finite.abs() >= 1e4).any(),
+        "large offset": abs(peak) >= 1e3,
+        "underflow": 87 < spread < 9e3,  # where fp32's exp gives up
+        "sentinel": spread >= 9e3,
     }
     return {name for name, found in present.items() if found}

@@ -26,6 +26,7 @@ _FAMILIES = 6  # of tests at one look, at most
 # A sampler that looks wrong at this level, but not yet at alpha, gets this many times the effort.
 _SUSPICION, _ESCALATION = math.log(0.05), 16
 _LARGEST_BATCH = {"cpu": (2**13, 2**20), "cuda": (2**15, 2**27)}  # rows, elements
+_MOST_DECLARED_ROWS = 2**17  # too many for a grid's second axis, which is why it is not the default
 # The case's own batch size may take another kernel than large ones, so it gets draws of its own.
 _OWN_SIZE_AT, _OWN_SIZE_ROUNDS = 1 / 2, 16
 
@@ -53,6 +54,8 @@ def study(sampler: Sampler, args: Args, trial: Trial) -> Power:
     levels = (math.log(trial.alpha / _FAMILIES / (j * (j + 1))) for j in itertools.count(1))
     device = sampler.law.sure.device.type
     most_rows, most_elements = _LARGEST_BATCH[device]
+    if "B" in trial.contract.sizes and device == "cuda":  # it has said how many rows it takes
+        most_rows = _MOST_DECLARED_ROWS
     most_copies = min(most_rows // sampler.rows, most_elements // elements(args))
 
     def draw_round(copies: int) -> torch.Tensor:

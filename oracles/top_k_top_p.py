@@ -157,7 +157,6 @@ def filter_traits(args: Args, row: int) -> set[str]:
         "top-p": share < 1,
         "p near 0": share < 1e-3,
         "p near 1": p is not None and share > 0.9995,
-        "underflow": ((logits.float().softmax(1) < NEGLIGIBLE) & logits.isfinite()).any(),
     }
     return {name for name, found in present.items() if found}
 

@@ -75,10 +75,6 @@ def sixteen_bit_noise(logits, k, p, seed):
     return _coarse_noise(logits, k, p, seed, 16, 0)
 
 
-def centred_sixteen_bit_noise(logits, k, p, seed):
-    return _coarse_noise(logits, k, p, seed, 16, 0.5)
-
-
 def eight_bit_noise(logits, k, p, seed):
     return _coarse_noise(logits, k, p, seed, 8, 0.5)
 

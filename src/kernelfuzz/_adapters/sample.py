@@ -12,6 +12,7 @@ from kernelfuzz._declare import target
 @target(
     "sample",
     options=("temperature", "min_p", "row_seeds"),
+    sizes={"B": range(2**31)},
     top_k_ties="all",
     top_p_ties="all",
     ranks="logits",

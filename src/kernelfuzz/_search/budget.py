@@ -20,7 +20,7 @@ class Budget:
 
 BUDGETS = {
     "quick": Budget(cases=500, seconds=5, wall_seconds=60, shrink_seconds=10),
-    "default": Budget(cases=10_000, seconds=30, wall_seconds=300),
+    "default": Budget(cases=10_000, seconds=30, wall_seconds=90),
     "long": Budget(seconds=600, wall_seconds=3600, shrink_seconds=120),
 }
 

@@ -22,7 +22,7 @@ from kernelfuzz._search.confirm import Confirmed, confirm
 from kernelfuzz._search.shrink import Shrinker, Thrift, Witness, as_case
 
 # These bound the time and memory that a thoroughly broken kernel can take.
-_SHRINKS_PER_CLASS, _WAITING_PER_CLASS = 5, 16
+_SHRINKS_PER_CLASS, _WAITING_PER_CLASS = 5, 64
 _RECIPE_SECONDS = 2
 _SMALL = 8  # an axis that shrinks to this is not what the fault needs
 _LARGE_BATCH = 64
@@ -113,8 +113,18 @@ class Triage:
             self.waiting = [other for other in self.waiting if other is not oddest]
 
     def shrink_next(self) -> None:
-        """Take the plainest of the least-served queue. A new finding is saved and announced."""
-        failed, *others = sorted(self.waiting, key=lambda f: (self._shrinks[f.queue], f.oddity))
+        """Take the failure that stands for the most others. A new finding is saved and told."""
+        cells = Counter((failed.queue, failed.fault.traits) for failed in self.waiting)
+
+        def urgency(failed: _Failed) -> tuple[float, int]:
+            covered = sum(
+                count
+                for (queue, traits), count in cells.items()
+                if queue == failed.queue and failed.fault.traits <= traits
+            )
+            return -covered / (1 + self._shrinks[failed.queue]), failed.oddity
+
+        failed, *others = sorted(self.waiting, key=urgency)
         self._shrinks[failed.queue] += 1
         self.waiting = []
         try:
