@@ -77,7 +77,7 @@ def calibration(runs=1000):
         ("ties across k", samplers.sorted_probabilities, arguments(zipf(16).round(), k=7)),
     ):
         for alpha in (0.05, 0.01):
-            count = alarms(sampler, args, alpha, runs)
+            count = alarms(sampler, args, alpha, runs, effort=1 / 4)
             print(f"{name}: {count} false alarms in {runs} runs at level {alpha}", flush=True)
 
 

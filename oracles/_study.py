@@ -60,7 +60,7 @@ def study(sampler: Sampler, args: Args, trial: Trial) -> Power:
 
     def draw_round(copies: int) -> torch.Tensor:
         first, drawn = next(seeds), []
-        for seed in (first + gap for gap in _SEED_GAPS):
+        for seed in ((first + gap) % 2**32 for gap in _SEED_GAPS):  # numpy's old seeds end there
             try:
                 drawn.append(sampler.draw(copies, seed))
             except Failure as failure:

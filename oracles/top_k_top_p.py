@@ -203,7 +203,7 @@ def _judge_rows(args: Args, rows: slice, output: torch.Tensor, contract: FilterC
             int(right.fewest[row]),
             int(right.most[row]),
         )
-        raise _failure(args, found, list(broken)[problem])
+        raise _failure(args, found, list(broken)[problem], mass_band(contract, logits))
 
 
 @dataclass(frozen=True)
@@ -216,7 +216,7 @@ class _Row:
     most: int
 
 
-def _failure(args: Args, row: _Row, problem: str) -> Failure:
+def _failure(args: Args, row: _Row, problem: str, contract_band: float) -> Failure:
     kept = ~row.output.isneginf()
     if problem == "changed":
         (column,) = first_index(kept & (bits(row.output) != bits(row.logits)))
@@ -240,6 +240,12 @@ def _failure(args: Args, row: _Row, problem: str) -> Failure:
             f"{between.stop - between.start} too {problem}, "
             f"with {mass:.3g} of the row's probability"
         )
+        if (
+            "top-p" in filter_traits(args, row.number)
+            and 0 < count < finite
+            and mass + contract_band < finite * ROUNDOFF
+        ):
+            message += "; summing one by one in fp32 can do that, and mass_band= would allow it"
     else:
         lowest = torch.where(kept, row.logits, math.inf)
         stays = int((lowest == lowest.min()).nonzero()[-1])

@@ -22,11 +22,11 @@ class Simulation:
         return True
 
 
-def alarms(sampler, args, alpha, runs):
+def alarms(sampler, args, alpha, runs, effort=1):
     count = 0
     for run in range(runs):
         try:
-            sample.study({**args, "seed": run * 2**10}, Simulation(sampler, alpha))
+            sample.study({**args, "seed": run * 2**10}, Simulation(sampler, alpha, effort))
         except Failure:
             count += 1
     return count

@@ -86,6 +86,7 @@ def test_a_finding_is_saved_and_its_command_replays_it(cli):
         ("run top_k_top_p --cases 1 --time 1", "not both"),
         (f"run top_k_top_p --corpus {MASKS}/below", "cannot write into"),
         (f"run top_k_top_p --target {UNRULY}:accepts_nothing --time 1", "nothing was checked"),
+        (f"run top_k_top_p --target {UNRULY}:runs_out_of_memory --cases 3 --seed 0", "of memory"),
         ("replay .", "nothing was checked"),
         ("replay missing.json", "missing.json: cannot read it"),
         ("show missing.json", "missing.json: cannot read it"),
@@ -111,6 +112,15 @@ def test_a_bad_case_does_not_stop_the_others(cli):
         1,
         1,
     )
+
+
+def test_a_bare_function_replays_only_its_own_operation(cli):
+    write_case(Path("a.json"), "sample", logits=[[0, "-inf"]], seed=0)
+    write_case(Path("b.json"), "window_top_k", scores=[[0]], ks=[0], ke=[1], k=1)
+    result = cli("replay", ".", "--target", "targets.samplers:gumbel")
+    assert (result.exit_code, "looks like sample, not window_top_k" in result.stdout) == (0, True)
+    Path("vague.py").write_text("def f(a, b, c, d): ...")
+    assert "could be sample or window_top_k" in cli("replay", ".", "--target", "vague.py:f").stderr
 
 
 def test_list_says_what_cannot_run_and_why(cli):

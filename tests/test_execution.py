@@ -58,6 +58,12 @@ def test_an_exception_is_a_refusal_only_for_an_odd_layout():
     assert outcome("unruly:refuses_everything", laid_out(step=2)).fault.kind == "error"
 
 
+def test_needing_a_gpu_is_a_set_up_error_but_mentioning_one_is_not():
+    with pytest.raises(SetupError, match="seems to need a GPU"):
+        outcome("unruly:asserts_a_gpu", PLAIN)
+    assert outcome("unruly:fails_beside_the_word_cuda", PLAIN).fault.kind == "error"
+
+
 def test_a_kernel_that_the_interpreter_cannot_run_is_a_set_up_error():
     with pytest.raises(SetupError, match="interpreter cannot run this kernel"):
         outcome("unruly:needs_libdevice", PLAIN)

@@ -57,6 +57,11 @@ def test_a_crash_shrinks_and_the_run_goes_on(tmp_path):
     assert load_case(Path(report.findings[0].case))[1].args["logits"].shape == (3, 1)
 
 
+def test_a_set_up_error_met_while_shrinking_loses_nothing(tmp_path):
+    _, case = first_finding("top_k_top_p", "unruly:lacks_a_library_for_one_column", tmp_path)
+    assert case.args["logits"].shape == (1, 2)
+
+
 def test_a_hang_shrinks(tmp_path):
     finding, case = first_finding("top_k_top_p", "unruly:hangs", tmp_path)
     assert (finding.kind, case.args["logits"].shape) == ("hang", (1, 2))

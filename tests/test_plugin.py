@@ -14,6 +14,9 @@ def test_faulty(fuzz):
 def test_missing_library(fuzz):
     fuzz("window_top_k", "trtllm")
 
+def test_misspelt(replay):
+    replay(__import__("kernelfuzz").saved_cases("sample")[0], "bundeld")
+
 def test_lambda(fuzz):
     fuzz("top_k_top_p", lambda logits, k, p: logits)
 """
@@ -34,7 +37,7 @@ def test_a_suite_finds_saves_and_replays(tmp_path):
     out = python(
         "-m", "pytest", "-n", 2, "-rs", "--fuzz-seed", 1, "--fuzz-device", "cpu", cwd=tmp_path
     ).stdout
-    assert "2 failed, 1 passed, 1 skipped" in out
+    assert "3 failed, 1 passed, 1 skipped" in out
     for words in (
         "kernelfuzz replay corpora/",
         "tensorrt_llm is not installed",

@@ -1,5 +1,6 @@
 """What each command does. Those that judge something return the exit status."""
 
+import contextlib
 import secrets
 import sys
 import time
@@ -94,6 +95,14 @@ def run(
     return _finish(report, json_path)
 
 
+def _operations_in(files: list[Path]) -> set[str]:
+    names = set()
+    for path in files:
+        with contextlib.suppress(SetupError):  # it is reported in its turn
+            names.add(load_case(path)[0].name)
+    return names
+
+
 def replay(
     *,
     paths: tuple[Path, ...],
@@ -111,7 +120,7 @@ def replay(
         names = {path.name for path in known if not path.is_relative_to(folders.DEFAULT)}
         files = known + [f for f in folders.case_files(folders.DEFAULT) if f.name not in names]
     started = time.monotonic()
-    with Replayer(report.device, alpha) as replayer:
+    with Replayer(report.device, alpha, _operations_in(files)) as replayer:
         for path in dict.fromkeys(files):
             try:
                 if finding := replayer.replay(path, target, report):

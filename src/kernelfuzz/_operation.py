@@ -107,8 +107,12 @@ class Operation:
         return self.arguments[0].axes[0]
 
     @property
+    def positional(self) -> list[str]:
+        return [argument.name for argument in self.arguments if not argument.keyword]
+
+    @property
     def signature(self) -> str:
-        return f"({', '.join(a.name for a in self.arguments if not a.keyword)})"
+        return f"({', '.join(self.positional)})"
 
 
 def sizes(op: Operation, args: Args) -> dict[str, int]:

@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -33,8 +33,11 @@ class Target:
     library: str  # the upstream library and its version, for an adapter
 
 
-def load_target(op: Operation, name: str, device: str) -> Target:
-    """Import a target. This runs the user's code, so it belongs in the worker."""
+def load_target(op: Operation, name: str, device: str, rivals: Sequence[Operation] = ()) -> Target:
+    """Import a target. This runs the user's code, so it belongs in the worker.
+
+    `rivals` are other operations that a bare function might be meant for.
+    """
     library = ""
     if ":" in name:
         function = _import_function(name)
@@ -49,6 +52,8 @@ def load_target(op: Operation, name: str, device: str) -> Target:
     if device.partition(":")[0] not in declared.contract.devices:
         raise Unavailable(f"{name} cannot run here: its contract leaves out {device}")
     _check_signature(op, name, function, declared.contract)
+    if not declaration(function):
+        _check_rivals(op, name, function, rivals)
     return Target(function, declared.contract, declared.accepts, library)
 
 
@@ -112,9 +117,29 @@ def _check_signature(
     except ValueError:  # a compiled function shows none
         return
     try:
-        positional = [None for argument in op.arguments if not argument.keyword]
-        signature.bind(*positional, **dict.fromkeys(contract.options))
+        signature.bind(*op.positional, **dict.fromkeys(contract.options))
     except TypeError as error:
         raise OtherOperation(
             f"{name} has the wrong signature for {op.name}{op.signature}: {error}"
         ) from error
+
+
+def _check_rivals(
+    op: Operation, name: str, function: Callable[..., Any], rivals: Sequence[Operation]
+) -> None:
+    """Operations that take equally many arguments are told apart by names."""
+    rivals = [rival for rival in rivals if len(rival.positional) == len(op.positional)]
+    if not rivals:
+        return
+    parameters = inspect.signature(function).parameters
+
+    def likeness(one: Operation) -> tuple[bool, int]:
+        same = sum(a == b for a, b in zip(one.positional, parameters, strict=False))
+        return name.endswith(f":{one.name}"), same
+
+    best = max(rivals, key=likeness)
+    if likeness(best) > likeness(op):
+        raise OtherOperation(f"{name} looks like {best.name}, not {op.name}")
+    if likeness(best) == likeness(op):
+        either = " or ".join(sorted([op.name, best.name]))
+        raise SetupError(f"{name} could be {either}: give it one operation's cases, or a contract")

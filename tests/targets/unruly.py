@@ -160,3 +160,23 @@ def _first_column(out_ptr, logits_ptr, stride_row):
 def multiplies_rows_in_32_bits(logits, k, p):
     _first_column[(len(logits),)](logits.new_empty(len(logits)), logits, logits.stride(0))
     return reference(logits, k, p)
+
+
+def lacks_a_library_for_one_column(logits, k, p):
+    if logits.shape[1] == 1:
+        raise ImportError("no such library")
+    return logits
+
+
+def runs_out_of_memory(logits, k, p):
+    if logits.shape[1] > 8:
+        raise MemoryError
+    return reference(logits, k, p)
+
+
+def asserts_a_gpu(logits, k, p):
+    assert logits.is_cuda
+
+
+def fails_beside_the_word_cuda(logits, k, p):
+    return [][logits.is_cuda]

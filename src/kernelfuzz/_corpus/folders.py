@@ -27,7 +27,7 @@ def case_files(folder: Path) -> list[Path]:
 
 def prepare_folder(folder: Path) -> None:
     """Fail before a run, not after it, if what it finds could not be kept."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise SetupError(f"cannot write into {folder}: {existing} is not a writable folder")
 

@@ -10,6 +10,8 @@ from kernelfuzz._execute.devices import synchronize
 from kernelfuzz._execute.fences import NoRoom
 from kernelfuzz._execute.frames import own_line
 
+OUT_OF_MEMORY = "out of memory"
+
 
 def explain(error: BaseException, device: torch.device) -> Exception:
     interpreted = isinstance(error, InterpreterError)
@@ -22,7 +24,7 @@ def explain(error: BaseException, device: torch.device) -> Exception:
     except RuntimeError as sticky:  # the context is lost, and the process with it
         return Failure("crash", "faults on the GPU", one_line(sticky))
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return NoRoom("the target ran out of memory")
+        return NoRoom(OUT_OF_MEMORY)
 
     frames = traceback.extract_tb(error.__traceback__)
     place, source = own_line(frames)
@@ -31,7 +33,8 @@ def explain(error: BaseException, device: torch.device) -> Exception:
         return SetupError(f"the target cannot import what it needs: {told}")
     if interpreted and not _compiler_would_refuse(error, frames[-1]):
         return SetupError(f"Triton's interpreter cannot run this kernel, so use a GPU: {told}")
-    if device.type == "cpu" and any(word in told.lower() for word in ("cuda", "active drivers")):
+    said = source if isinstance(error, AssertionError) and "is_cuda" in source else str(error)
+    if device.type == "cpu" and any(word in said.lower() for word in ("cuda", "active drivers")):
         return SetupError(f"the target seems to need a GPU: {told}")
     return Failure("error", f"raises {type(error).__name__} at {place or 'the GPU'}", told)
 

@@ -32,6 +32,7 @@ class Start:
     path: list[str]
     folder: str
     variables: Mapping[str, str]
+    rivals: tuple[str, ...] = ()  # other operations that the target might be meant for
 
 
 @dataclass(frozen=True)

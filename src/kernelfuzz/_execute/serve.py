@@ -16,6 +16,7 @@ from kernelfuzz._case import Args
 from kernelfuzz._errors import Failure, SetupError, one_line
 from kernelfuzz._execute.addresses import Interpreter
 from kernelfuzz._execute.devices import environment
+from kernelfuzz._execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._execute.fences import NoRoom
 from kernelfuzz._execute.messages import Job, Outcome, Ready, Start, send
 from kernelfuzz._execute.pulse import keep_looking, open_pulse
@@ -64,7 +65,8 @@ def _set_up(start: Start, device: torch.device, pulse: np.ndarray) -> Bench:
         except (RuntimeError, AttributeError, ImportError) as error:
             raise SetupError(f"the interpreter's checks cannot be installed: {error}") from error
     op = find_operation(start.op)
-    return Bench(op, load_target(op, start.target, str(device)), device, pulse, interpreter)
+    target = load_target(op, start.target, str(device), [*map(find_operation, start.rivals)])
+    return Bench(op, target, device, pulse, interpreter)
 
 
 def examine(bench: Bench, job: Job) -> Outcome:
@@ -82,7 +84,7 @@ def examine(bench: Bench, job: Job) -> Outcome:
     except NoRoom as error:
         return Outcome(skipped=str(error))
     except torch.OutOfMemoryError:
-        return Outcome(skipped="the device is out of memory")
+        return Outcome(skipped=OUT_OF_MEMORY)
     return replace(outcome, interpreted=trial.steps > 0)
 
 

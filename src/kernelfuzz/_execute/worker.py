@@ -44,8 +44,10 @@ class Worker:
         device: str,
         alpha: float,
         over: threading.Event | None = None,
+        rivals: tuple[str, ...] = (),
     ) -> None:
         """Another thread can set `over` to end a job in progress."""
+        self._rivals = rivals
         self._over = over or threading.Event()
         self.op, self.target, self.device = op, target, device
         self.history: deque[Source] = deque(maxlen=_HISTORY_CALLS)  # of the present process
@@ -90,7 +92,7 @@ class Worker:
         variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
         try:
             ready: Ready = self._ask(
-                Start(self.op.name, self.target, sys.path, str(Path.cwd()), variables)
+                Start(self.op.name, self.target, sys.path, str(Path.cwd()), variables, self._rivals)
             )
         except _Lost as lost:
             raise SetupError(f"cannot import {self.target}: {lost.fault.message}") from None

@@ -87,14 +87,16 @@ class Report:
 
     def _count_power(self, power: Power) -> None:
         self.draws += power.draws
-        self.biases[float(f"{power.bias:.2g}")] += 1
+        if power.bias < 1:
+            self.biases[float(f"{power.bias:.2g}")] += 1
 
     @property
     def power(self) -> dict[str, float] | None:
-        if not self.biases:
+        if not self.draws:
             return None
-        typical = median(self.biases.elements())
-        return {"draws": self.draws, "smallest_bias": min(self.biases), "median_bias": typical}
+        biases = list(self.biases.elements()) or [1.0]
+        sharpness = {"smallest_bias": min(biases), "median_bias": median(biases)}
+        return {"draws": self.draws, "cases": self.biases.total(), **sharpness}
 
     @property
     def coverage_by_group(self) -> dict[str, dict[str, int]]:

@@ -73,10 +73,13 @@ def summary(report: Report) -> str:
         for reason, count in reasons.most_common()
     ]
     if power := report.power:
-        lines.append(
-            f"{int(power['draws']):,} draws; the best case could have shown a bias of "
-            f"{power['smallest_bias']:.2g}, the median one {power['median_bias']:.2g}"
-        )
+        seen = "too few in any one case to show a bias"
+        if power["cases"]:
+            seen = (
+                f"{_counted(int(power['cases']), 'case')} could have shown a bias, the best one of "
+                f"{power['smallest_bias']:.2g} and the median one of {power['median_bias']:.2g}"
+            )
+        lines.append(f"{int(power['draws']):,} draws; {seen}")
     verdict = "no findings"
     if report.findings:
         verdict = f"{_counted(len(report.findings), 'finding')} ({report.failed:,} failed)"

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from kernelfuzz._corpus.folders import prepare_folder
 from kernelfuzz._errors import SetupError
+from kernelfuzz._execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._execute.worker import Worker
 from kernelfuzz._generate import stream
 from kernelfuzz._report.model import Finding, Report
@@ -92,6 +93,8 @@ def fuzz(
             shrink_next()
     if triage.waiting and not stop_at_first:
         report.notes["a failure was left unshrunk, and may be another fault"] += len(triage.waiting)
+    if report.skipped[OUT_OF_MEMORY] > report.cases:
+        report.errors.append("most cases ran out of memory, so too little was checked")
     report.seconds = time.monotonic() - started
     report.compile_seconds = worker.compile_seconds
     return report

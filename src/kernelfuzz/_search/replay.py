@@ -1,5 +1,6 @@
 """Runs stored cases again."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
@@ -16,7 +17,9 @@ from kernelfuzz._targets import OtherOperation
 class Replayer:
     """Keeps the last worker, as cases come sorted by operation."""
 
-    def __init__(self, device: str, alpha: float) -> None:
+    def __init__(self, device: str, alpha: float, ops: Collection[str] = ()) -> None:
+        """If the cases span several `ops`, a target skips those that are not its own."""
+        self._ops = ops
         self._device, self._alpha = device, alpha
         self._worker: Worker | None = None
         self._workers = 0
@@ -36,8 +39,9 @@ class Replayer:
             self.__exit__()
             self._workers += 1
             alpha = self._alpha / (self._workers * (self._workers + 1))
+            rivals = tuple(name for name in self._ops if name != op.name)
             try:
-                self._worker = Worker(op, target, self._device, alpha)
+                self._worker = Worker(op, target, self._device, alpha, rivals=rivals)
             except SetupError as error:
                 self._refused[op.name, target] = error
                 raise
@@ -49,6 +53,8 @@ class Replayer:
         try:
             worker = self._worker_for(op, target)
         except OtherOperation as error:
+            if len(self._ops) < 2:
+                raise
             report.count(Outcome(skipped=str(error)), ())
             return None
         report.environment = worker.environment

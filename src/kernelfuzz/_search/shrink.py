@@ -97,7 +97,10 @@ class Shrinker:
         history = tuple(self.worker.history)
         patience = HASTY if self.best.fault.kind == "hang" else 1
         compiled = self.worker.compile_seconds
-        outcome = self.worker.run(source, effort=self.effort, patience=patience)
+        try:
+            outcome = self.worker.run(source, effort=self.effort, patience=patience)
+        except SetupError:  # a path that cannot run here is no reason to lose the fault in hand
+            return None
         self.thrift.seconds += self.worker.compile_seconds - compiled
         if isinstance(source, Case):
             self.thrift.variants.add(_variant(source))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kernelfuzz._case import Case, Layouts
 from kernelfuzz._corpus.files import save_case
-from kernelfuzz._errors import Fault
+from kernelfuzz._errors import Fault, SetupError
 from kernelfuzz._execute.messages import Outcome, Source
 from kernelfuzz._execute.worker import Worker
 from kernelfuzz._generate.stream import Draft
@@ -148,7 +148,7 @@ class Triage:
                 return
             witnesses = [original] if shrinker.best is original else [shrinker.best, original]
             confirmed = confirm(self.worker, witnesses, timer(self.shrink_seconds))
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SetupError):
             self._file(Confirmed(shrinker.best.case, shrinker.best.outcome, 0, 0), failed.symptom)
             raise
         if confirmed is None:
