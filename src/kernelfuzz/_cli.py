@@ -80,7 +80,7 @@ def list_() -> None:
     type=click.FloatRange(min=0, min_open=True),
     callback=_a_number,
     metavar="SECONDS",
-    help="Stop after this long, but finish a finding in hand. Default: 30 s of searching, or 10,000 cases.",
+    help="Stop then, but finish a finding in hand. Default: 30 s of searching or 10,000 cases.",
 )
 @click.option(
     "--corpus",

@@ -84,7 +84,7 @@ def writes_to_freed_scratch_in_a_graph(logits, k, p):
     if torch.cuda.is_current_stream_capturing():
         _scratch.pop().zero_()
     else:
-        _scratch[:] = [torch.empty(2**16, dtype=torch.int64, device=logits.device)]
+        _scratch[:] = [torch.empty(2**20, dtype=torch.int64, device=logits.device)]
     return reference(logits, k, p)
 
 
