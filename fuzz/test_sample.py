@@ -3,8 +3,9 @@ import pytest
 import kernelfuzz
 
 
-def test_fuzz(fuzz):
-    fuzz("sample")
+@pytest.mark.parametrize("target", ["bundled", "bundled.invariant"])
+def test_fuzz(fuzz, target):
+    fuzz("sample", target)
 
 
 @pytest.mark.parametrize("case", kernelfuzz.saved_cases("sample"), ids=lambda path: path.stem)

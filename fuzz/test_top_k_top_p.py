@@ -3,8 +3,9 @@ import pytest
 import kernelfuzz
 
 
-def test_fuzz(fuzz):
-    fuzz("top_k_top_p")
+@pytest.mark.parametrize("target", ["bundled", "bundled.invariant"])
+def test_fuzz(fuzz, target):
+    fuzz("top_k_top_p", target)
 
 
 @pytest.mark.parametrize("case", kernelfuzz.saved_cases("top_k_top_p"), ids=lambda path: path.stem)

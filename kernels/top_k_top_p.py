@@ -45,6 +45,9 @@ def top_k_top_p(
     The rest become -inf, in place. Tie rule: every token equal to a survivor survives, in both
     filters and at every batch size. k ≥ V and p ≥ 1 switch a filter off.
 
+    Masses are summed in fp32, in an order that follows the strides and the alignment. A p within
+    rounding of a prefix sum can therefore cut one token apart in two layouts of the same row.
+
     Args:
         logits: [B, V] float32, with any strides that do not overlap.
         k: [B] int32 or int64, or None.

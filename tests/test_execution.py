@@ -84,6 +84,11 @@ def test_a_stray_access_is_named_by_its_source_line(target, source):
     assert source in fault.message
 
 
+def test_an_interpreter_that_bypasses_the_hooks_is_noticed():
+    code = "from kernelfuzz._execute.probe import check_hooks; check_hooks()"
+    assert "a stray load goes unseen" in python("-c", code, TRITON_INTERPRET="1").stderr
+
+
 def test_a_contract_may_allow_reading_padding():
     assert outcome("unruly:may_load_past_the_row", laid_out(padding=1)).fault is None
 

@@ -37,7 +37,7 @@ def list_everything() -> None:
         for name, adapter in adapters(op.name).items():
             reason = adapter.why_unavailable(devices[0])
             state = f"cannot run here: {reason}" if reason else "installed"
-            rows[name] = f"{state}; {adapter.verified}" if adapter.verified else state
+            rows[name] = f"{state} ({adapter.verified})"
         print(f"\n{op.name}{op.signature}: {op.summary}\n{text.table(rows)}")
 
 

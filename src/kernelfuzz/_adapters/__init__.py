@@ -19,8 +19,8 @@ from kernelfuzz._errors import one_line
 class Adapter:
     name: str
     function: Callable[..., Any]
-    needs: str = "kernelfuzz"  # a module, or module:attribute
-    verified: str = ""  # where it has run, or which source it was checked against
+    needs: str  # a module, or module:attribute
+    verified: str  # where it has run, or which source it was checked against
 
     @property
     def package(self) -> str:

@@ -22,4 +22,4 @@ def bundled(*args: Any, **options: Any) -> Any:
     return indexer(*args, **options)
 
 
-ADAPTERS = [Adapter("bundled", bundled, "kernelfuzz.kernels.indexer")]
+ADAPTERS = [Adapter("bundled", bundled, "kernelfuzz.kernels.indexer", "run on an H200")]

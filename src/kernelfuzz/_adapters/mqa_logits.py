@@ -65,7 +65,9 @@ def aiter(
 
 
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.mqa_logits"),
-    Adapter("deep_gemm", deep_gemm, "deep_gemm:fp8_fp4_mqa_logits"),
-    Adapter("aiter", aiter, "aiter.ops.triton.attention.fp8_mqa_logits"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.mqa_logits", "run on an H200"),
+    Adapter("deep_gemm", deep_gemm, "deep_gemm:fp8_fp4_mqa_logits", "run on an H200 at 2.8.1"),
+    Adapter(
+        "aiter", aiter, "aiter.ops.triton.attention.fp8_mqa_logits", "only checked against source"
+    ),
 ]

@@ -81,7 +81,11 @@ def aiter(
 
 
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.paged_mqa_logits"),
-    Adapter("deep_gemm", deep_gemm, "deep_gemm:fp8_fp4_paged_mqa_logits"),
-    Adapter("aiter", aiter, "aiter.ops.triton.attention.pa_mqa_logits"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.paged_mqa_logits", "run on an H200"),
+    Adapter(
+        "deep_gemm", deep_gemm, "deep_gemm:fp8_fp4_paged_mqa_logits", "run on an H200 at 2.8.1"
+    ),
+    Adapter(
+        "aiter", aiter, "aiter.ops.triton.attention.pa_mqa_logits", "only checked against source"
+    ),
 ]

@@ -5,25 +5,28 @@ from typing import Any
 import torch
 
 from kernelfuzz._adapters import Adapter
+from kernelfuzz._adapters.top_k_top_p import BUNDLED, STEADY_LAYOUTS
 from kernelfuzz._contract import ALL_LAYOUTS
 from kernelfuzz._declare import target
 
+_BUNDLED: dict[str, Any] = {
+    **BUNDLED,
+    "options": ("temperature", "min_p", "row_seeds"),
+    "sizes": {"B": range(2**31)},
+    "ranks": "logits",
+    "noise_bits": 48,  # its float64 sums lose a few of the uniform's 53
+}
 
-@target(
-    "sample",
-    options=("temperature", "min_p", "row_seeds"),
-    sizes={"B": range(2**31)},
-    top_k_ties="all",
-    top_p_ties="all",
-    ranks="logits",
-    noise_bits=48,  # its float64 sums lose a few of the uniform's 53
-    nan_rows=True,
-    deterministic=True,
-    batch_invariant=True,
-    graph_capture=True,
-    layouts=ALL_LAYOUTS,
-)
+
+@target("sample", layouts=ALL_LAYOUTS, **_BUNDLED)
 def bundled(logits: Any, k: Any, p: Any, seed: int, **options: Any) -> Any:
+    from kernelfuzz.kernels.sample import sample
+
+    return sample(logits, k, p, seed, **options)
+
+
+@target("sample", layouts=STEADY_LAYOUTS, batch_invariant=True, **_BUNDLED)
+def bundled_invariant(logits: Any, k: Any, p: Any, seed: int, **options: Any) -> Any:
     from kernelfuzz.kernels.sample import sample
 
     return sample(logits, k, p, seed, **options)
@@ -116,11 +119,19 @@ def multinomial(logits: Any, k: Any, p: Any, seed: int) -> Any:
 
 
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.sample"),
-    Adapter("flashinfer", flashinfer, "flashinfer.sampling"),
-    Adapter("flashinfer.joint", flashinfer_joint, "flashinfer.sampling"),
-    Adapter("flashinfer.min_p", flashinfer_min_p, "flashinfer.sampling"),
-    Adapter("vllm.random", vllm_random, "vllm.v1.sample.ops.topk_topp_sampler:random_sample"),
-    Adapter("vllm.gumbel", vllm_gumbel, "vllm.v1.worker.gpu.sample.gumbel"),
-    Adapter("torch.multinomial", multinomial, "torch"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.sample", "run on an H200"),
+    Adapter("bundled.invariant", bundled_invariant, "kernelfuzz.kernels.sample", "run on an H200"),
+    Adapter("flashinfer", flashinfer, "flashinfer.sampling", "run on an H200 at 0.7.8"),
+    Adapter("flashinfer.joint", flashinfer_joint, "flashinfer.sampling", "run on an H200 at 0.7.8"),
+    Adapter("flashinfer.min_p", flashinfer_min_p, "flashinfer.sampling", "run on an H200 at 0.7.8"),
+    Adapter(
+        "vllm.random",
+        vllm_random,
+        "vllm.v1.sample.ops.topk_topp_sampler:random_sample",
+        "run on an H200 at 0.17.0; gone by 0.35.0",
+    ),
+    Adapter(
+        "vllm.gumbel", vllm_gumbel, "vllm.v1.worker.gpu.sample.gumbel", "run on an H200 at 0.35.0"
+    ),
+    Adapter("torch.multinomial", multinomial, "torch", "run on an H200 at 2.11.0"),
 ]

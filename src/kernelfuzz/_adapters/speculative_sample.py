@@ -27,6 +27,6 @@ def flashinfer(draft_probs: Any, draft_ids: Any, target_probs: Any, seed: int) -
 
 
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.speculative_sample"),
-    Adapter("flashinfer", flashinfer, "flashinfer.sampling"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.speculative_sample", "run on an H200"),
+    Adapter("flashinfer", flashinfer, "flashinfer.sampling", "run on an H200 at 0.7.8"),
 ]

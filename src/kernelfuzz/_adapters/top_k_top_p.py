@@ -8,18 +8,27 @@ from kernelfuzz._adapters import Adapter
 from kernelfuzz._contract import ALL_LAYOUTS
 from kernelfuzz._declare import target
 
+BUNDLED: dict[str, Any] = {
+    "top_k_ties": "all",
+    "top_p_ties": "all",
+    "nan_rows": True,
+    "deterministic": True,
+    "graph_capture": True,
+}
+# The order of the fp32 sums follows the strides and the alignment. In these layouts neither changes
+# with the number of rows; in a transposed one, the cut can move within its band.
+STEADY_LAYOUTS = ("offset", "padded", "strided", "far", "strided_vectors")
 
-@target(
-    "top_k_top_p",
-    top_k_ties="all",
-    top_p_ties="all",
-    nan_rows=True,
-    deterministic=True,
-    batch_invariant=True,
-    graph_capture=True,
-    layouts=ALL_LAYOUTS,
-)
+
+@target("top_k_top_p", layouts=ALL_LAYOUTS, **BUNDLED)
 def bundled(logits: Any, k: Any, p: Any) -> Any:
+    from kernelfuzz.kernels.top_k_top_p import top_k_top_p
+
+    return top_k_top_p(logits, k, p)
+
+
+@target("top_k_top_p", layouts=STEADY_LAYOUTS, batch_invariant=True, **BUNDLED)
+def bundled_invariant(logits: Any, k: Any, p: Any) -> Any:
     from kernelfuzz.kernels.top_k_top_p import top_k_top_p
 
     return top_k_top_p(logits, k, p)
@@ -68,9 +77,24 @@ def transformers(logits: Any, k: Any, p: Any) -> Any:
 
 
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.top_k_top_p"),
-    Adapter("vllm.triton", vllm_triton, "vllm.v1.sample.ops.topk_topp_triton"),
-    Adapter("vllm.pytorch", vllm_pytorch, "vllm.v1.sample.ops.topk_topp_sampler"),
-    Adapter("flashinfer", flashinfer, "flashinfer.sampling"),
-    Adapter("transformers", transformers, "transformers:TopPLogitsWarper"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.top_k_top_p", "run on an H200"),
+    Adapter(
+        "bundled.invariant", bundled_invariant, "kernelfuzz.kernels.top_k_top_p", "run on an H200"
+    ),
+    Adapter(
+        "vllm.triton",
+        vllm_triton,
+        "vllm.v1.sample.ops.topk_topp_triton",
+        "run on an H200 at 0.17.0 and 0.35.0",
+    ),
+    Adapter(
+        "vllm.pytorch",
+        vllm_pytorch,
+        "vllm.v1.sample.ops.topk_topp_sampler",
+        "run on an H200 at 0.35.0",
+    ),
+    Adapter("flashinfer", flashinfer, "flashinfer.sampling", "run on an H200 at 0.7.8"),
+    Adapter(
+        "transformers", transformers, "transformers:TopPLogitsWarper", "run on a CPU at 5.27.1"
+    ),
 ]

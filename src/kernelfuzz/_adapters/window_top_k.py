@@ -102,12 +102,17 @@ def aiter(scores: Any, ks: Any, ke: Any, k: int) -> Any:
 
 
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.window_top_k"),
-    Adapter("vllm.prefill", vllm_prefill, "vllm._custom_ops"),
-    Adapter("vllm.decode", vllm_decode, "vllm._custom_ops"),
-    Adapter("vllm.persistent", vllm_persistent, "vllm._custom_ops"),
-    Adapter("flashinfer", flashinfer, "flashinfer.topk"),
-    Adapter("sglang", sglang, "sglang.kernels.ops.attention.fast_topk"),
-    Adapter("trtllm", trtllm, "tensorrt_llm"),
-    Adapter("aiter", aiter, "aiter:top_k_per_row_prefill"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.window_top_k", "run on an H200"),
+    Adapter("vllm.prefill", vllm_prefill, "vllm._custom_ops", "run on an H200 at 0.35.0"),
+    Adapter("vllm.decode", vllm_decode, "vllm._custom_ops", "run on an H200 at 0.35.0"),
+    Adapter("vllm.persistent", vllm_persistent, "vllm._custom_ops", "run on an H200 at 0.35.0"),
+    Adapter("flashinfer", flashinfer, "flashinfer.topk", "run on an H200 at 0.7.8"),
+    Adapter(
+        "sglang",
+        sglang,
+        "sglang.kernels.ops.attention.fast_topk",
+        "only checked against the source of 0.5.23",
+    ),
+    Adapter("trtllm", trtllm, "tensorrt_llm", "only checked against source"),
+    Adapter("aiter", aiter, "aiter:top_k_per_row_prefill", "only checked against source"),
 ]

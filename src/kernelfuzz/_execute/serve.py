@@ -19,6 +19,7 @@ from kernelfuzz._execute.devices import environment
 from kernelfuzz._execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._execute.fences import NoRoom
 from kernelfuzz._execute.messages import Job, Outcome, Ready, Start, send
+from kernelfuzz._execute.probe import check_hooks
 from kernelfuzz._execute.pulse import keep_looking, open_pulse
 from kernelfuzz._execute.state import check_state
 from kernelfuzz._execute.trial import Bench, Trial
@@ -62,6 +63,7 @@ def _set_up(start: Start, device: torch.device, pulse: np.ndarray) -> Bench:
     else:
         try:
             interpreter = Interpreter()
+            check_hooks()
         except (RuntimeError, AttributeError, ImportError) as error:
             raise SetupError(f"the interpreter's checks cannot be installed: {error}") from error
     op = find_operation(start.op)
