@@ -17,7 +17,8 @@ from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
 from kernelfuzz._errors import Failure
 from kernelfuzz._execute.devices import environment
 from kernelfuzz.kernels.top_k_top_p import top_k_top_p
-from kernelfuzz.oracles.top_k_top_p import FilterContract, judge
+from kernelfuzz.oracles.filters import FilterContract
+from kernelfuzz.oracles.top_k_top_p import judge
 
 ROWS = (1, 4, 16, 24, 32, 48, 56, 64, 96, 128, 192, 256, 512, 1024)
 WIDTHS = (32768, 131072)

@@ -15,6 +15,7 @@ import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.autotuner import Autotuner
 
 Builder = interpreter.InterpreterBuilder
 Handle = interpreter.TensorHandle
@@ -119,6 +120,16 @@ def _patch_tensor(original: Any, tensor: Any, scope: Any) -> None:
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
+def _patch_core(original: Any, language: Any, scope: Any) -> None:
+    original(language, scope)
+    to_ir = language.dtype.to_ir  # older ones do not know the fnuz formats
+    scope.set_attr(
+        language.dtype,
+        "to_ir",
+        lambda self, builder: self if self in NARROW else to_ir(self, builder),
+    )
+
+
 def _patch_language_once_per_launch() -> None:
     # Triton patches all of `tl` again at every call of a helper, which is most of its run time.
     patched: dict[int, Any] = {}
@@ -159,7 +170,10 @@ def mend() -> None:
     interpreter._typed_range = _typed_range
     interpreter.ASTTransformer.visit_For = _visit_for
     around(interpreter, "_patch_lang_tensor", _patch_tensor)
+    around(interpreter, "_patch_lang_core", _patch_core)
     _patch_language_once_per_launch()
+    # There is nothing to time on, so all configurations tie and the first is taken.
+    around(Autotuner, "_bench", lambda *args, **kwargs: [0.0])
 
     # Helpers such as tl.max are already compiled-mode if Triton was imported before the switch.
     interpreted = functools.cache(interpreter.InterpretedFunction)

@@ -2,6 +2,7 @@
 
 import torch
 
+ROUNDOFF = 2.0**-24  # of fp32
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 NAN_CODE = {torch.float8_e4m3fn: 0xFF, torch.float8_e4m3fnuz: 0x80, torch.uint8: 0xFF}
 MX_GROUP = 32  # elements that share an e8m0 scale

@@ -12,7 +12,7 @@ from kernelfuzz._errors import Failure, SetupError
 from kernelfuzz.oracles import formats
 from kernelfuzz.oracles._outputs import expect_input, expect_tensor
 from kernelfuzz.oracles._ranking import row_chunks
-from kernelfuzz.oracles.top_k_top_p import ROUNDOFF
+from kernelfuzz.oracles.formats import ROUNDOFF
 from kernelfuzz.oracles.window_top_k import WindowContract, check_windows, window_mask
 
 # Hopper's FP8 tensor cores align each group of 32 products, and the sum so far, to the largest of

@@ -9,15 +9,16 @@ import torch
 from kernelfuzz._case import Args, first_index
 from kernelfuzz._errors import Failure
 from kernelfuzz._operation import Power, Trial
-from kernelfuzz.oracles import _study, top_k_top_p
+from kernelfuzz.oracles import _study, filters
 from kernelfuzz.oracles._law import Law
 from kernelfuzz.oracles._outputs import INDICES, expect_input, expect_tensor
 from kernelfuzz.oracles._ranking import row_chunks, traits
-from kernelfuzz.oracles.top_k_top_p import ROUNDOFF, blur, healthy, survivors
+from kernelfuzz.oracles.filters import blur, healthy, survivors
+from kernelfuzz.oracles.formats import ROUNDOFF
 
 
 @dataclass(frozen=True, kw_only=True)
-class SampleContract(top_k_top_p.FilterContract):
+class SampleContract(filters.FilterContract):
     ranks: Literal["logits", "probabilities"] = "probabilities"  # as most samplers do
     noise_bits: int = 24  # of its uniforms and sums; fp32 has 24
 
@@ -29,7 +30,7 @@ class Support:
 
 
 def check(args: Args) -> None:
-    top_k_top_p.check(args)
+    filters.check(args)
     if (t := args.get("temperature")) is not None:
         expect_input("temperature", t, (t >= 1e-3) & (t <= 1e3), "should be from 0.001 to 1000")
         peak = args["logits"].double().amax(1) / t if len(t) else t
@@ -115,11 +116,11 @@ def _check_support(args: Args, allowed: torch.Tensor, tokens: torch.Tensor, firs
     value, lowest = float(logits[row, token]), float(logits[row][allowed[row]].min())
     message = (
         f"{subject}, whose logit is {value:.9g}; "
-        f"with {top_k_top_p.settings_in_words(args, number)} "
+        f"with {filters.settings_in_words(args, number)} "
         f"only {int(allowed[row].sum())} tokens may be drawn, down to a logit of {lowest:.9g}"
     )
     cause = "draws a -inf token" if value == -math.inf else "draws a filtered token"
-    special = traits(logits[row], lowest) | top_k_top_p.filter_traits(args, number)
+    special = traits(logits[row], lowest) | filters.filter_traits(args, number)
     raise Failure("wrong", cause, message, row=number, traits=special)
 
 

@@ -84,9 +84,12 @@ def test_a_failure_that_comes_and_goes_has_a_rate_and_replays(tmp_path):
     [
         ("sample", "samplers:inverse_cdf", "distribution", None),
         ("top_k_top_p", "masks:reference", "wrong", "unstable"),
+        ("top_k_top_p", "unruly:sleeps", "hang", None),
     ],
 )
-def test_what_does_not_recur_is_dropped_only_if_it_was_statistical(op, target, kind, verdict):
+def test_what_does_not_recur_is_dropped_only_if_it_was_chance_or_slowness(
+    op, target, kind, verdict
+):
     args = mask_args([[1, 0]]) | ({"seed": 0} if op == "sample" else {})
     witness = Witness(Case(args), Outcome(Fault(kind, "cause", "message")), ())
     with worker(op, target) as running:

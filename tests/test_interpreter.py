@@ -135,6 +135,18 @@ def test_a_loop_counts_in_integers_that_divide_as_on_a_gpu():
     assert out.item() == -2
 
 
+@triton.autotune([triton.Config({"VALUE": value}) for value in (7, 8)], key=[])
+@triton.jit
+def _tuned(out_ptr, VALUE: tl.constexpr):
+    tl.store(out_ptr, VALUE)
+
+
+def test_an_autotuned_kernel_runs_with_its_first_configuration():
+    out = torch.empty(1, dtype=torch.int32)
+    _tuned[(1,)](out)
+    assert out.item() == 7
+
+
 def test_a_hook_that_triton_lacks_is_an_error():
     from kernelfuzz.kernels._interpreter import Builder, around
 

@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from kernelfuzz._errors import Failure
-from kernelfuzz.oracles.top_k_top_p import FilterContract, judge
+from kernelfuzz.oracles.filters import FilterContract
+from kernelfuzz.oracles.top_k_top_p import judge
 
 from helpers import mask_args
 

@@ -13,6 +13,7 @@ from kernelfuzz._errors import Fault, SetupError
 
 # Whatever a compiler may specialise on: sizes by axis, dtypes, which arguments are given.
 Shape = Mapping[str, Any]
+Cut = Callable[[Args, torch.Tensor], Iterable[Args]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +96,7 @@ class Operation:
 
     # Shrinking. Each cut keeps the given positions of its axis, in one or more ways; the first is
     # the rows. `standouts` orders an axis by interest, and `simpler` proposes anything else.
-    cuts: Mapping[str, Callable[[Args, torch.Tensor], Iterable[Args]]] = field(default_factory=dict)
+    cuts: Mapping[str, Cut] = field(default_factory=dict)
     standouts: Callable[[Args, str, Fault], Iterable[torch.Tensor]] = lambda args, axis, fault: ()
     simpler: Callable[[Args], Iterable[Args]] = lambda args: ()
 
@@ -146,6 +147,11 @@ def take(arguments: Iterable[Argument], args: Args, axis: str, index: torch.Tens
             selected = bits(tensor).index_select(dim, index.to(tensor.device))
             taken[argument.name] = selected.view(tensor.dtype)
     return taken
+
+
+def along(arguments: Sequence[Argument], axis: str) -> Cut:
+    """The cut for an axis on which no other argument depends."""
+    return lambda args, index: [take(arguments, args, axis, index)]
 
 
 def dtypes(op: Operation, contract: Contract) -> Sequence[torch.dtype]:

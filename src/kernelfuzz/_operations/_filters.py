@@ -1,6 +1,7 @@
 """The arguments and reductions that masking and sampling share."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import torch
 from hypothesis import strategies as st
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
 from kernelfuzz._generate.filters import FilteredRow, prefix_mass
-from kernelfuzz._operation import Argument, Shape, take
+from kernelfuzz._operation import Argument, Cut, Shape, along, take
 from kernelfuzz._operations._scores import by_interest, simpler_scores
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -31,7 +32,11 @@ def families(shape: Shape, rows: Sequence[FilteredRow]) -> Iterator[str]:
         yield from row.families("k" in shape["filters"], "p" in shape["filters"])
 
 
-def cut_columns(arguments: Sequence[Argument], args: Args, index: torch.Tensor) -> Iterator[Args]:
+def cuts(arguments: Sequence[Argument]) -> dict[str, Cut]:
+    return {"B": along(arguments, "B"), "V": partial(_cut_columns, arguments)}
+
+
+def _cut_columns(arguments: Sequence[Argument], args: Args, index: torch.Tensor) -> Iterator[Args]:
     """With k and p as they are, and then moved so that they cut between the same tokens."""
     cut = dict(take(arguments, args, "V", index))
     logits, k, p = args["logits"].float(), args["k"], args["p"]

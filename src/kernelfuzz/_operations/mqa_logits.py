@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from kernelfuzz._generate.sizes import (
     size,
 )
 from kernelfuzz._generate.windows import Windows, windows
-from kernelfuzz._operation import Argument, Operation, Shape, dtypes, take
+from kernelfuzz._operation import Argument, Cut, Operation, Shape, along, dtypes
 from kernelfuzz._operations import _windows
 from kernelfuzz._report.values import literal
 from kernelfuzz.oracles import mqa_logits as oracle
@@ -101,14 +102,9 @@ def work(shape: Shape) -> int:
     return int(shape["N"] * (shape["M"] * shape["H"] + shape["D"]) // 4)
 
 
-def cuts(arguments: Sequence[Argument]) -> dict[str, Any]:
-    def along(axis: str) -> Any:
-        return lambda args, index: [take(arguments, args, axis, index)]
-
-    def keys(args: Args, index: torch.Tensor) -> Iterator[Args]:
-        return _windows.cut_columns(arguments, "N", args, index)
-
-    return {"M": along("M"), "N": keys, "H": along("H"), "D": along("D")}
+def cuts(arguments: Sequence[Argument]) -> dict[str, Cut]:
+    keys = partial(_windows.cut_columns, arguments, "N")
+    return {axis: keys if axis == "N" else along(arguments, axis) for axis in "MNHD"}
 
 
 def standouts(args: Args, axis: str, fault: Fault) -> Iterator[torch.Tensor]:

@@ -20,7 +20,7 @@ from kernelfuzz._generate.sizes import (
     option,
     size,
 )
-from kernelfuzz._operation import Argument, Operation, Shape, dtypes, take
+from kernelfuzz._operation import Argument, Operation, Shape, along, dtypes, take
 from kernelfuzz._operations import mqa_logits
 from kernelfuzz.oracles import paged_mqa_logits as oracle
 from kernelfuzz.oracles.formats import FP8
@@ -213,7 +213,7 @@ OPERATION: Operation = Operation(
         "W": _cut_table,
         "blocks": _cut_blocks,
         "n": lambda args, index: _cut_queries(args, "n", index),
-        "H": lambda args, index: [take(ARGUMENTS, args, "H", index)],
+        "H": along(ARGUMENTS, "H"),
         "D": _cut_head,
     },
     standouts=standouts,

@@ -18,11 +18,11 @@ from kernelfuzz._generate.filters import (
 )
 from kernelfuzz._generate.rows import SEEDS
 from kernelfuzz._generate.sizes import ROWS, TINY_WIDTHS, WIDTHS, option, size
-from kernelfuzz._operation import Argument, Operation, Shape, dtypes, take
+from kernelfuzz._operation import Argument, Operation, Shape, dtypes
 from kernelfuzz._operations import _filters
 from kernelfuzz._report.values import literal
+from kernelfuzz.oracles import filters
 from kernelfuzz.oracles import sample as oracle
-from kernelfuzz.oracles import top_k_top_p as masking
 
 ARGUMENTS = (
     *_filters.ARGUMENTS,
@@ -112,7 +112,7 @@ for copies in (1, max(2, min(2**15 // B, 2 ** (26 if device == "cuda" else 20) /
         [call(logits=logits.repeat(copies, 1){changes}, seed=seed + i) for i in range(64)]
     ).view(64, copies, B).long()
     assert 0 <= draws.min() and draws.max() < V, f"draws tokens {{draws.min()}} to {{draws.max()}}"
-    for row in {masking.healthy(logits)[0].flatten().nonzero().flatten()[:64].tolist()}:
+    for row in {filters.healthy(logits)[0].flatten().nonzero().flatten()[:64].tolist()}:
         x, drawn = logits[row], draws[..., row]
         assert x[drawn].min() >= lowest[row], f"row {{row}} draws a logit of {{x[drawn].min()}}"
         if len(ranges):
@@ -133,7 +133,7 @@ for copies in (1, max(2, min(2**15 // B, 2 ** (26 if device == "cuda" else 20) /
 
 
 def canonical(args: Args, output: torch.Tensor, contract: oracle.SampleContract) -> torch.Tensor:
-    return torch.where(masking.healthy(args["logits"])[0].flatten(), output, 0)
+    return torch.where(filters.healthy(args["logits"])[0].flatten(), output, 0)
 
 
 OPERATION: Operation = Operation(
@@ -145,17 +145,14 @@ OPERATION: Operation = Operation(
     recipes=recipes,
     work=lambda shape: shape["B"] * shape["V"],
     check=oracle.check,
-    excludes=masking.excludes,
+    excludes=filters.excludes,
     judge=oracle.judge,
     study=oracle.study,
     restage=oracle.restage,
     reseed=lambda args, number: {**args, "seed": number},
     canonical=canonical,
     separable=lambda args: "row_seeds" in args,
-    cuts={
-        "B": lambda args, index: [take(ARGUMENTS, args, "B", index)],
-        "V": lambda args, index: _filters.cut_columns(ARGUMENTS, args, index),
-    },
+    cuts=_filters.cuts(ARGUMENTS),
     standouts=_filters.standouts,
     simpler=_filters.simpler,
     assertions=assertions,

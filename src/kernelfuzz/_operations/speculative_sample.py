@@ -12,7 +12,7 @@ from kernelfuzz._errors import Fault
 from kernelfuzz._generate.filters import DECISIVE
 from kernelfuzz._generate.rows import LOGIT_EDITS, SEEDS, Row, assignment, rows
 from kernelfuzz._generate.sizes import FEW_ROWS, SOME_ROWS, TINY_WIDTHS, WIDTHS, size
-from kernelfuzz._operation import Argument, Operation, Shape, take
+from kernelfuzz._operation import Argument, Operation, Shape, along, take
 from kernelfuzz.oracles import speculative_sample as oracle
 
 ARGUMENTS = (
@@ -179,7 +179,7 @@ OPERATION = Operation(
     reseed=lambda args, number: {**args, "seed": number},
     separable=lambda args: False,
     cuts={
-        "B": lambda args, index: [take(ARGUMENTS, args, "B", index)],
+        "B": along(ARGUMENTS, "B"),
         "n": cut_steps,
         "V": cut_tokens,
     },

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from kernelfuzz._case import Args
 from kernelfuzz._generate.filters import FILTERS, FilteredRow, filter_args, filtered_rows
 from kernelfuzz._generate.sizes import ROWS, WIDTHS, size
-from kernelfuzz._operation import Operation, Shape, dtypes, take
+from kernelfuzz._operation import Operation, Shape, dtypes
 from kernelfuzz._operations import _filters
 from kernelfuzz._operations._filters import ARGUMENTS
 from kernelfuzz._report.values import literal
-from kernelfuzz.oracles import top_k_top_p as oracle
+from kernelfuzz.oracles import filters
+from kernelfuzz.oracles.top_k_top_p import judge
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Recipe:
         return _filters.families(self.shape, self.rows)
 
 
-def shapes(contract: oracle.FilterContract) -> st.SearchStrategy[Shape]:
+def shapes(contract: filters.FilterContract) -> st.SearchStrategy[Shape]:
     return st.fixed_dictionaries(
         {
             "B": size(contract, "B", *ROWS),
@@ -41,14 +42,14 @@ def shapes(contract: oracle.FilterContract) -> st.SearchStrategy[Shape]:
     )
 
 
-def recipes(shape: Shape, contract: oracle.FilterContract) -> st.SearchStrategy[Recipe]:
+def recipes(shape: Shape, contract: filters.FilterContract) -> st.SearchStrategy[Recipe]:
     rows = _filters.some_rows(filtered_rows(contract.nan_rows), shape)
     return st.builds(Recipe, st.just(shape), rows)
 
 
-def assertions(args: Args, contract: oracle.FilterContract) -> str:
-    sound, logits = oracle.healthy(args["logits"])
-    right = oracle.survivors(logits, args["k"], args["p"], contract)
+def assertions(args: Args, contract: filters.FilterContract) -> str:
+    sound, logits = filters.healthy(args["logits"])
+    right = filters.survivors(logits, args["k"], args["p"], contract)
     blur = "" if contract.ranks == "logits" else " + 1e-6 * (1 + x.max() - x[kept].min())"
     return f"""\
 # How many tokens may survive in each row, by float64 arithmetic.
@@ -63,9 +64,9 @@ for row in {"range(len(logits))" if sound.all() else sound.flatten().nonzero().f
 """
 
 
-def canonical(args: Args, output: torch.Tensor, contract: oracle.FilterContract) -> torch.Tensor:
+def canonical(args: Args, output: torch.Tensor, contract: filters.FilterContract) -> torch.Tensor:
     return (
-        torch.where(oracle.healthy(args["logits"])[0], output, 0) if contract.nan_rows else output
+        torch.where(filters.healthy(args["logits"])[0], output, 0) if contract.nan_rows else output
     )
 
 
@@ -73,18 +74,15 @@ OPERATION: Operation = Operation(
     name="top_k_top_p",
     summary="top-k, then top-p masking of logits",
     arguments=ARGUMENTS,
-    contract=oracle.FilterContract,
+    contract=filters.FilterContract,
     shapes=shapes,
     recipes=recipes,
     work=lambda shape: shape["B"] * shape["V"],
-    check=oracle.check,
-    excludes=oracle.excludes,
-    judge=oracle.judge,
+    check=filters.check,
+    excludes=filters.excludes,
+    judge=judge,
     canonical=canonical,
-    cuts={
-        "B": lambda args, index: [take(ARGUMENTS, args, "B", index)],
-        "V": lambda args, index: _filters.cut_columns(ARGUMENTS, args, index),
-    },
+    cuts=_filters.cuts(ARGUMENTS),
     standouts=_filters.standouts,
     simpler=_filters.simpler,
     assertions=assertions,

@@ -12,7 +12,7 @@ from kernelfuzz._errors import Fault
 from kernelfuzz._generate.rows import FLOAT, LOGIT_EDITS, Row, rows
 from kernelfuzz._generate.sizes import ROWS, WIDE_WIDTHS, WIDTHS, size
 from kernelfuzz._generate.windows import Windows, top_k, windows
-from kernelfuzz._operation import Argument, Operation, Shape, take
+from kernelfuzz._operation import Argument, Operation, Shape, along
 from kernelfuzz._operations import _windows
 from kernelfuzz._operations._scores import by_interest, simpler_scores
 from kernelfuzz.oracles import window_top_k as oracle
@@ -95,7 +95,7 @@ OPERATION = Operation(
     readable=oracle.readable,
     canonical=_windows.canonical_ids,
     cuts={
-        "R": lambda args, index: [take(ARGUMENTS, args, "R", index)],
+        "R": along(ARGUMENTS, "R"),
         "L": lambda args, index: _windows.cut_columns(ARGUMENTS, "L", args, index),
     },
     standouts=standouts,

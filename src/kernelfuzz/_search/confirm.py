@@ -53,28 +53,23 @@ def confirm(
     fault = witnesses[0].fault
     if fault.kind == "distribution":
         return _on_fresh_seeds(worker, witnesses)
-    counted = []
     for witness in witnesses:
         started = time.monotonic()
         found = _count_failures(worker, witness)
         if found.failures == found.runs:
             return found
-        if (
-            fault.kind == "hang"
-            and (time.monotonic() - started) / found.runs > HASTY * HANG_SECONDS
-        ):
-            continue  # it answers, slowly
-        if sequence := _shortest_sequence(worker, witness, out_of_time):
+        seconds = (time.monotonic() - started) / found.runs
+        slow = fault.kind == "hang" and not found.failures and seconds > HASTY * HANG_SECONDS
+        if not slow and (sequence := _shortest_sequence(worker, witness, out_of_time)):
             return sequence
         if found.failures:
             repeats = -(-_REPLAY_FAILURES * found.runs // found.failures)
             return replace(found, case=replace(found.case, repeats=repeats))
-        counted.append(found)
-    if not counted or (fault.kind == "hang" and counted[-1].case is not witnesses[-1].case):
+    if slow:  # it does answer, and only took longer than the search would wait
         return None
-    once = Fault("unstable", fault.cause, f"once, {counted[-1].outcome.fault.message}")  # type: ignore[union-attr]
-    outcome = replace(counted[-1].outcome, fault=once)
-    return Confirmed(replace(counted[-1].case, repeats=_RATE_RUNS), outcome, 0, counted[-1].runs)
+    once = Fault("unstable", fault.cause, f"once, {witness.fault.message}")
+    case = replace(witness.case, repeats=_RATE_RUNS)
+    return Confirmed(case, replace(witness.outcome, fault=once), 0, found.runs)
 
 
 def _on_fresh_seeds(worker: Worker, witnesses: Sequence[Witness]) -> Confirmed | None:
