@@ -1,7 +1,8 @@
 """Mends Triton's interpreter where it differs from compiled code.
 
 It keeps bf16 and FP8 as raw bits and computes on those, rounds them wrongly, loses their NaNs,
-and counts loops in Python integers. Everything patched here is private to Triton.
+counts loops in Python integers, and ignores the annotated width of an integer argument. Everything
+patched here is private to Triton.
 """
 
 import ast
@@ -28,6 +29,7 @@ NARROW = {
     tl.float8e5: torch.float8_e5m2,
     tl.float8e5b16: torch.float8_e5m2fnuz,
 }
+_INTEGERS = {str(dtype): dtype for dtype in (tl.int32, tl.int64, tl.uint32, tl.uint64)}
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -115,6 +117,20 @@ def _visit_for(transformer: Any, loop: ast.For) -> Any:
     return transformer.generic_visit(loop)
 
 
+def _annotated_integers(original: Any, executor: Any, args: Any, kwargs: Any) -> Any:
+    """`stride: tl.int64` is 64 bits wide when compiled, however small its value."""
+
+    def typed(name: str, value: Any) -> Any:
+        dtype = _INTEGERS.get(str(executor.fn.__annotations__.get(name)).removeprefix("tl."))
+        if dtype is None or type(value) is not int:
+            return value
+        return tl.tensor(Handle(np.array([value]).astype(str(dtype)), dtype), dtype)
+
+    args, kwargs = original(executor, args, kwargs)
+    args = [typed(name, value) for name, value in zip(executor.arg_names, args, strict=False)]
+    return args, {name: typed(name, value) for name, value in kwargs.items()}
+
+
 def _patch_tensor(original: Any, tensor: Any, scope: Any) -> None:
     original(tensor, scope)
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
@@ -169,6 +185,7 @@ def mend() -> None:
 
     interpreter._typed_range = _typed_range
     interpreter.ASTTransformer.visit_For = _visit_for
+    around(interpreter.GridExecutor, "_init_args_hst", _annotated_integers)
     around(interpreter, "_patch_lang_tensor", _patch_tensor)
     around(interpreter, "_patch_lang_core", _patch_core)
     _patch_language_once_per_launch()

@@ -135,6 +135,18 @@ def test_a_loop_counts_in_integers_that_divide_as_on_a_gpu():
     assert out.item() == -2
 
 
+@triton.jit
+def _quadruple(out_ptr, narrow, wide: tl.int64):
+    tl.store(out_ptr, narrow * 4)
+    tl.store(out_ptr + 1, wide * 4)
+
+
+def test_an_integer_argument_is_as_wide_as_its_annotation():
+    out = torch.empty(2, dtype=torch.int64)
+    _quadruple[(1,)](out, 2**29, wide=2**29)
+    assert out.tolist() == [-(2**31), 2**31]
+
+
 @triton.autotune([triton.Config({"VALUE": value}) for value in (7, 8)], key=[])
 @triton.jit
 def _tuned(out_ptr, VALUE: tl.constexpr):

@@ -2,8 +2,8 @@
 
 A kernel that compiles for each width would leave a run a dozen shapes a minute. So spare workers
 try one draft of each coming group, only to fill Triton's cache on disk; once something fails, they
-also try the small shapes that shrinking will want. What they see is dropped: the
-run's own worker still judges every case, in order.
+also try the small shapes that shrinking will want. What they see is dropped: the run's own worker
+still judges every case, in order.
 """
 
 import contextlib
