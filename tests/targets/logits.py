@@ -36,7 +36,29 @@ def like_a_tensor_core(q, kv, scale, weights, ks, ke):
     return (total[..., 0].float().relu() * weights[..., None]).sum(1) * scale
 
 
-CORRECT = ("reference", "scales_first", "like_a_tensor_core")
+MXFP4 = {"dtypes": (torch.uint8,), "options": ("q_exponents", "kv_exponents")}
+
+
+def _dequantised(pairs, exponents):
+    codes = torch.stack([pairs % 16, pairs // 16], -1).flatten(-2).int()
+    exponent, mantissa = codes // 2 % 4, codes % 2
+    size = torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2.0 ** (exponent - 1))
+    scales = 2.0 ** (exponents.int() - 127)
+    return torch.where(codes < 8, size, -size) * scales.repeat_interleave(32, -1)
+
+
+@kernelfuzz.target("mqa_logits", **MXFP4)
+def mxfp4(q, kv, *rest, q_exponents, kv_exponents):
+    return reference(_dequantised(q, q_exponents), _dequantised(kv, kv_exponents), *rest)
+
+
+CORRECT = ("reference", "scales_first", "like_a_tensor_core", "mxfp4")
+
+
+@kernelfuzz.target("mqa_logits", **MXFP4)
+def takes_one_exponent_per_key(*args, q_exponents, kv_exponents):
+    first = kv_exponents[:, :1].expand_as(kv_exponents)
+    return mxfp4(*args, q_exponents=q_exponents, kv_exponents=first)
 
 
 def swizzles_as_for_size_128(q, kv, scale, weights, ks, ke):
@@ -93,6 +115,7 @@ FAULTY = {
     "swizzles_as_for_size_128": "wrong",
     "sign_extends_the_top_byte": "wrong",
     "flushes_subnormal_codes": "wrong",
+    "takes_one_exponent_per_key": "wrong",
     "weighs_before_the_relu": "wrong",
     "sums_heads_in_bfloat16": "wrong",
     "skips_an_unaligned_first_key": "invalid",

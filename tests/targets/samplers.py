@@ -44,7 +44,20 @@ def sorted_probabilities(logits, k, p, seed):
     return shuffle[order.gather(1, rank[:, None])[:, 0]]
 
 
-CORRECT = ("inverse_cdf", "gumbel", "sorted_probabilities")
+@kernelfuzz.target("sample", options=("min_p",))
+def with_min_p(logits, k, p, seed, min_p=None):
+    probs = probabilities(logits, k, p)
+    if min_p is not None:
+        probs = probs * (probs >= min_p[:, None] * probs.amax(1, keepdim=True))
+    return invert(probs, uniforms(seed, logits, len(logits)))
+
+
+CORRECT = ("inverse_cdf", "gumbel", "sorted_probabilities", "with_min_p")
+
+
+@kernelfuzz.target("sample", options=("min_p",))
+def halves_min_p(logits, k, p, seed, min_p=None):
+    return with_min_p(logits, k, p, seed, None if min_p is None else min_p / 2)
 
 
 def biased_by_a_hundredth(logits, k, p, seed):
@@ -147,5 +160,6 @@ FAULTY = {
     "greedy_in_small_batches": "distribution",
     "reads_only_the_first_seed": "distribution",
     "filters_before_the_temperature": ("wrong", "distribution"),
+    "halves_min_p": ("wrong", "distribution"),
     "does_not_repeat": "unstable",
 }
