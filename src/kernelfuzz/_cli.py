@@ -11,6 +11,7 @@ import click
 from kernelfuzz._corpus.folders import DEFAULT
 from kernelfuzz._errors import SetupError
 from kernelfuzz._search.budget import BUDGETS, DEFAULT_ALPHA, Budget
+from kernelfuzz._tuned.cli import tuned
 
 
 class _Commands(click.Group):
@@ -58,6 +59,9 @@ def main() -> None:
 
     Exit status: 0 clean, 1 findings, 2 usage or set-up error.
     """
+
+
+main.add_command(tuned)
 
 
 @main.command("list")

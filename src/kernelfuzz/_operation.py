@@ -105,7 +105,8 @@ class Operation:
 
     @property
     def rows(self) -> str:
-        return self.arguments[0].axes[0]
+        """The batch axis, or "" if the first argument is no tensor."""
+        return next(iter(self.arguments[0].axes), "")
 
     @property
     def positional(self) -> list[str]:
@@ -164,9 +165,9 @@ def outside(op: Operation, contract: Contract, args: Args, layouts: Layouts) -> 
     for axis, size in sizes(op, args).items():
         if not contract.allows(axis, size):
             return f"the contract narrows {axis}"
-    dtype = args[op.arguments[0].name].dtype
-    if dtype not in dtypes(op, contract):
-        return f"the contract does not take {dtype_name(dtype)}"
+    first = args[op.arguments[0].name]
+    if op.rows and first.dtype not in dtypes(op, contract):
+        return f"the contract does not take {dtype_name(first.dtype)}"
     for argument in op.arguments:
         if argument.keyword and argument.name in args and argument.name not in contract.options:
             return f"the contract does not list the option {argument.name}"

@@ -17,7 +17,7 @@ from kernelfuzz._operation import sizes
 
 def check_state(trial: Trial, args: Args, output: Any) -> None:
     contract, op = trial.contract, trial.bench.op
-    rows = sizes(op, args)[op.rows]
+    rows = sizes(op, args).get(op.rows, 0)
     if contract.deterministic:
         _check_repeats(trial, args, output)
     if contract.batch_invariant and rows > 1 and op.separable(args):

@@ -61,7 +61,7 @@ class Trial:
             for argument in placed:
                 check_untouched(argument)
             # The output may be a view of memory that is about to be unmapped.
-            return tree_map_only(torch.Tensor, _detached_copy, output)
+            return tree_map_only(torch.Tensor, _detached_copy, output) if placed else output
 
     def why_outside(self, args: Args) -> str | None:
         reason = outside(self.bench.op, self.contract, args, self.layouts)
@@ -121,7 +121,7 @@ class Trial:
             self.spent += 1 / _CALLS + steps / _INTERPRETED_STEPS
 
     def _watch(self, args: Args, placed: list[Placed]) -> Watch:
-        shapes = [argument.view.shape for argument in placed]
+        shapes = [argument.view.shape for argument in placed] or [torch.Size([1])]
         return Watch(
             placed=placed,
             windows=self.bench.op.readable(args),

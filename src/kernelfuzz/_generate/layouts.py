@@ -33,6 +33,8 @@ def layouts(
     """Some draws are all packed, and some give every tensor the same oddity. In the rest only one
     or two are odd, so that a target which refuses one tensor's layout still meets the others'."""
     tensors = [argument for argument in arguments if argument.axes]
+    if not tensors:
+        return {}
     matrices = [argument for argument in tensors if argument.is_matrix]
     few = st.lists(st.sampled_from(3 * matrices + tensors), min_size=1, max_size=2)
     odd = draw(draw(st.sampled_from((st.just([]), st.just([]), few, few, st.just(tensors)))))

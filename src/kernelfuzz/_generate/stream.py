@@ -78,7 +78,7 @@ def _effort(key: str, pace: Pace) -> float:
 
 
 def _count(op: Operation, shape: Shape, pace: Pace, chance: float) -> int:
-    work = max(op.work(shape) + pace.row_cost * int(shape[op.rows]), 1)
+    work = max(op.work(shape) + pace.row_cost * int(shape.get(op.rows, 0)), 1)
     if work > pace.largest:
         return 0
     most = min(pace.drafts, _STUDIED_DRAFTS) if op.study else pace.drafts

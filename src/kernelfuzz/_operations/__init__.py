@@ -1,19 +1,12 @@
 """One module per operation, each with its record OPERATION."""
 
 import importlib
+import pkgutil
 
 from kernelfuzz._errors import unknown
 from kernelfuzz._operation import Operation
 
-NAMES = (
-    "top_k_top_p",
-    "sample",
-    "speculative_sample",
-    "window_top_k",
-    "mqa_logits",
-    "paged_mqa_logits",
-    "indexer",
-)
+NAMES = tuple(m.name for m in pkgutil.iter_modules(__path__) if not m.name.startswith("_"))
 
 
 def find_operation(name: object) -> Operation:

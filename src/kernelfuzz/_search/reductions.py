@@ -30,7 +30,7 @@ def complexity(case: Case) -> tuple[float, ...]:
         sum(int((bits(t) != bits(t)[:1]).any()) for t in tensors(case.args).values()),
         sum(map(len, layouts)),
         sum(v for changes in layouts for v in changes.values() if isinstance(v, int)),
-        sum(_digits(torch.as_tensor(v)) for v in given if not isinstance(v, torch.dtype)),
+        sum(_digits(torch.as_tensor(v)) for v in given if not isinstance(v, torch.dtype | str)),
     )
 
 

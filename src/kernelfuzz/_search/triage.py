@@ -96,7 +96,7 @@ class Triage:
 
     def add(self, draft: Draft, outcome: Outcome, history: tuple[Source, ...]) -> None:
         assert outcome.fault is not None
-        large_batch = draft.shape[self.worker.op.rows] > _LARGE_BATCH
+        large_batch = draft.shape.get(self.worker.op.rows, 0) > _LARGE_BATCH
         self._enqueue(_Failed(draft, outcome, outcome.fault, history, large_batch))
 
     def _enqueue(self, failed: _Failed) -> None:

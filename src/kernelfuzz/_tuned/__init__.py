@@ -1,0 +1,1 @@
+"""Tuned GEMM tables: checking them, and fuzzing their shapes."""
