@@ -44,8 +44,7 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _is_narrow(handle: Any) -> bool:
-    # Comparisons keep their operands' type, but hold booleans.
-    return handle.dtype.scalar in NARROW and handle.data.dtype != np.bool_
+    return handle.dtype.scalar in NARROW
 
 
 def _widen(handle: Any) -> Any:
@@ -77,12 +76,12 @@ def _cast(original: Any, builder: Any, source: Any, to: Any, *rounding: Any) -> 
 
 
 def _arithmetic(original: Any, builder: Any, *operands: Any) -> Any:
-    if not _is_narrow(operands[0]):
-        return original(builder, *operands)
-    result = original(builder, *(_widen(x) if isinstance(x, Handle) else x for x in operands))
-    if result.data.dtype == np.bool_:
-        return result
-    return _narrow(result.data, operands[0].dtype.scalar)
+    narrow = _is_narrow(operands[0])
+    given = (_widen(x) if narrow and isinstance(x, Handle) else x for x in operands)
+    result = original(builder, *given)
+    if result.data.dtype == np.bool_:  # with its operands' type, it would broadcast into numbers
+        return Handle(result.data, tl.int1)
+    return _narrow(result.data, operands[0].dtype.scalar) if narrow else result
 
 
 def _dot(original: Any, builder: Any, a: Any, b: Any, *rest: Any) -> Any:

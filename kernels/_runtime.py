@@ -4,6 +4,7 @@ Importing this on a machine without a GPU switches Triton to its interpreter, un
 TRITON_INTERPRET says otherwise. Every kernel module imports it before its first `triton.jit`.
 """
 
+import functools
 import os
 from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
@@ -32,9 +33,10 @@ def require(
     """Raise unless `tensor` is None or fits. None in `shape` stands for any size."""
     if tensor is None:
         return
-    if tensor.ndim != len(shape) or any(
-        size not in (None, actual) for size, actual in zip(shape, tensor.shape, strict=True)
-    ):
+    fits = tensor.ndim == len(shape)
+    for size, actual in zip(shape, tensor.shape, strict=False):
+        fits &= size is None or size == actual
+    if not fits:
         wanted = ", ".join("any" if size is None else str(size) for size in shape)
         raise ValueError(f"{name} has shape {list(tensor.shape)}, but should have [{wanted}]")
     if tensor.dtype not in dtypes:
@@ -53,7 +55,28 @@ def launching_on(device: torch.device) -> AbstractContextManager[object]:
         return nullcontext()
     if device.type != "cuda":
         raise ValueError(f"the tensors are on {device}: move them or set TRITON_INTERPRET=1")
-    return torch.cuda.device(device)
+    return (
+        nullcontext() if device.index == torch.cuda.current_device() else torch.cuda.device(device)
+    )
+
+
+@functools.cache
+def architecture(device: torch.device) -> str:
+    """Such as sm90 or gfx942. The interpreter takes the paths of Hopper."""
+    if INTERPRETED:
+        return "sm90"
+    with launching_on(device):
+        target = triton.runtime.driver.active.get_current_target()
+    return f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
+
+
+# Triton's own two take microseconds on the host, which a small launch would notice.
+def cdiv(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def power_of_2(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
 
 
 def require_windows(

@@ -40,3 +40,10 @@ def expect_input(name: str, tensor: torch.Tensor, legal: torch.Tensor, rule: str
     if not legal.all():
         index = first_index(~legal)
         raise SetupError(f"{name}{list(index)} is {tensor[index].item()}, but {rule}")
+
+
+def check_ranges(name: str, values: torch.Tensor, unused: torch.Tensor | bool = False) -> None:
+    """Within these, no product of four factors overflows fp32 or comes near its subnormals."""
+    size = values.abs()
+    ordinary = (size == 0) | ((size >= 2.0**-30) & (size <= 2.0**24))
+    expect_input(name, values, ordinary | unused, "should be 0, or from 2^-30 to 2^24 in size")

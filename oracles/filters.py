@@ -20,10 +20,7 @@ from kernelfuzz._case import Args
 from kernelfuzz._contract import Contract
 from kernelfuzz.oracles._outputs import expect_input
 from kernelfuzz.oracles._ranking import descending
-from kernelfuzz.oracles.formats import ROUNDOFF
-
-# Twice the smallest normal fp32, as a computed probability may fall on either side of it.
-NEGLIGIBLE = 2.0**-125
+from kernelfuzz.oracles.formats import ROUNDOFF, UNDERFLOW
 
 # Of the tokens tied at the boundary: any number from just enough to all; all; just enough; or just
 # enough with the lowest indices.
@@ -102,7 +99,7 @@ def survivors(
     share, band = p[:, None].double(), mass_band(contract, logits) + 2 * slack
     low = (mass < (share - band) * least_total).sum(1, keepdim=True) + 1
     high = (mass <= (share + band) * most_total).sum(1, keepdim=True) + 1
-    low = torch.where(share < 1, low, (weights >= NEGLIGIBLE * most_total).sum(1, keepdim=True))
+    low = torch.where(share < 1, low, (weights >= UNDERFLOW * most_total).sum(1, keepdim=True))
     low, high = torch.minimum(low, fewest), torch.minimum(high, most)
     if contract.top_p_ties in ("any", "all"):
         high = torch.minimum(with_ties(high), most)
@@ -111,11 +108,15 @@ def survivors(
     return Survivors(ranked, low, high)
 
 
-def check(args: Args) -> None:
-    logits, k, p = args["logits"], args["k"], args["p"]
+def check_logits(logits: torch.Tensor) -> None:
     expect_input("logits", logits, ~logits.isposinf(), "logits cannot be +inf")
     best = logits.float().amax(1) if logits.shape[1] else torch.full((len(logits),), -math.inf)
     expect_input("the largest of logits", best, ~best.isneginf(), "a row needs a finite value")
+
+
+def check(args: Args) -> None:
+    logits, k, p = args["logits"], args["k"], args["p"]
+    check_logits(logits)
     if k is not None:
         width = logits.shape[1]
         expect_input("k", k, (k >= 1) & (k <= width), f"should be from 1 to V={width}")

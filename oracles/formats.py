@@ -3,6 +3,8 @@
 import torch
 
 ROUNDOFF = 2.0**-24  # of fp32
+# Twice the smallest normal fp32, as a computed value may fall on either side of it.
+UNDERFLOW = 2.0**-125
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 NAN_CODE = {torch.float8_e4m3fn: 0xFF, torch.float8_e4m3fnuz: 0x80, torch.uint8: 0xFF}
 MX_GROUP = 32  # elements that share an e8m0 scale
@@ -40,6 +42,19 @@ def unshuffle(matrices: torch.Tensor) -> torch.Tensor:
     *batch, rows, columns = matrices.shape
     tiles = matrices.reshape(*batch, rows // 16, columns // 16, 16, 16)
     return tiles.transpose(-3, -2).reshape(matrices.shape)
+
+
+def shuffle_scales(scales: torch.Tensor) -> torch.Tensor:
+    """[R, C] bytes in 32 × 8 tiles, as aiter's `shuffle_scale` leaves them if it need not pad."""
+    rows, columns = scales.shape
+    tiles = scales.reshape(rows // 32, 2, 16, columns // 8, 2, 4)
+    return tiles.permute(0, 3, 5, 2, 4, 1).reshape(rows, columns)
+
+
+def unshuffle_scales(scales: torch.Tensor) -> torch.Tensor:
+    rows, columns = scales.shape
+    tiles = scales.reshape(rows // 32, columns // 8, 4, 16, 2, 2)
+    return tiles.permute(0, 5, 3, 1, 4, 2).reshape(rows, columns)
 
 
 def lowest_bit(values: torch.Tensor) -> torch.Tensor:

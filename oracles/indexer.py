@@ -5,13 +5,14 @@ from typing import Any
 
 from kernelfuzz._case import Args
 from kernelfuzz.oracles import mqa_logits
+from kernelfuzz.oracles._dots import TENSOR_CORE_BITS
 from kernelfuzz.oracles._outputs import INDICES, expect_tensor
 from kernelfuzz.oracles.window_top_k import SelectionContract, judge_selection
 
 
 @dataclass(frozen=True, kw_only=True)
 class IndexerContract(SelectionContract):
-    accumulator_bits: int = mqa_logits.TENSOR_CORE_BITS
+    accumulator_bits: int = TENSOR_CORE_BITS
 
 
 def judge(args: Args, output: Any, contract: IndexerContract) -> None:

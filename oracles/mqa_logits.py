@@ -10,15 +10,11 @@ import torch
 from kernelfuzz._case import Args, first_index
 from kernelfuzz._errors import Failure, SetupError
 from kernelfuzz.oracles import formats
-from kernelfuzz.oracles._outputs import expect_input, expect_tensor
+from kernelfuzz.oracles._dots import TENSOR_CORE_BITS, dots
+from kernelfuzz.oracles._outputs import check_ranges, expect_input, expect_tensor
 from kernelfuzz.oracles._ranking import row_chunks
 from kernelfuzz.oracles.formats import ROUNDOFF
 from kernelfuzz.oracles.window_top_k import WindowContract, check_windows, window_mask
-
-# Hopper's FP8 tensor cores align each group of 32 products, and the sum so far, to the largest of
-# them and keep 13 bits after its leading one.
-TENSOR_CORE_BITS = 13
-_GROUP = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,26 +43,15 @@ def logits_and_bound(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """q [R, H, D], keys [N, D], scale [N] and weights [R, H], all float64, give two [R, N]."""
     heads, head_size = q.shape[1:]
-    dots = q @ keys.T
-    logits = (weights[:, None] @ dots.relu())[:, 0] * scale
-
-    # The hardware aligns a subnormal as if it were the smallest normal.
-    smallest = torch.finfo(dtype).smallest_normal if dtype.is_floating_point else 0
-    q_size, key_size = (torch.where(x == 0, 0, x.abs().clamp(min=smallest)) for x in (q, keys))
-    magnitude = q_size @ key_size.T
-    # A dot is exact, in any order, if its terms are multiples of a unit and fit the accumulator.
-    q_unit, key_unit = (formats.lowest_bit(x).amin(-1) for x in (q, keys))
-    exact = magnitude <= 2.0 ** (accumulator_bits - 1) * q_unit[..., None] * key_unit
-    # Otherwise each term, and each carried sum, loses less than the last bit of the largest.
-    losses = (q != 0).sum(2, keepdim=True) + math.ceil(head_size / _GROUP)
-    dot_error = torch.where(exact, 0, magnitude * (losses * 2.0**-accumulator_bits))
-    dot_error *= dots + dot_error > 0  # relu hides the rest
+    sums = dots(q, keys, dtype, accumulator_bits)
+    logits = (weights[:, None] @ sums.values.relu())[:, 0] * scale
+    dot_error = sums.error * (sums.values + sums.error > 0)  # relu hides the rest
 
     # fp32 rounds once for each term of either sum and each product, wherever the scale is applied.
-    total = (weights.abs()[:, None] @ magnitude)[:, 0]
+    total = (weights.abs()[:, None] @ sums.magnitude)[:, 0]
     rounding = (head_size + heads + 4) * ROUNDOFF * total
-    row_unit = (formats.lowest_bit(weights) * q_unit).amin(1, keepdim=True)
-    whole = exact.all(1) & (total <= row_unit * key_unit / ROUNDOFF)
+    row_unit = (formats.lowest_bit(weights) * sums.left_unit[..., 0]).amin(1, keepdim=True)
+    whole = (sums.error == 0).all(1) & (total <= row_unit * sums.right_unit / ROUNDOFF)
     whole &= formats.lowest_bit(scale) >= scale
     bound = ((weights.abs()[:, None] @ dot_error)[:, 0] + torch.where(whole, 0, rounding)) * scale
     return logits, bound
@@ -85,13 +70,6 @@ def answers(args: Args, accumulator_bits: int) -> Iterator[Answer]:
         weights = args["weights"][rows].double()
         pair = logits_and_bound(q[rows], keys, scale, weights, args["q"].dtype, accumulator_bits)
         yield Answer(rows, *pair, window_mask(args["ks"][rows], args["ke"][rows], len(keys)))
-
-
-def check_ranges(name: str, values: torch.Tensor, unused: torch.Tensor | bool = False) -> None:
-    """Within these, no product of four factors overflows fp32 or comes near its subnormals."""
-    size = values.abs()
-    ordinary = (size == 0) | ((size >= 2.0**-30) & (size <= 2.0**24))
-    expect_input(name, values, ordinary | unused, "should be 0, or from 2^-30 to 2^24 in size")
 
 
 def used_keys(ks: torch.Tensor, ke: torch.Tensor, width: int) -> torch.Tensor:

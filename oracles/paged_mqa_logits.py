@@ -10,7 +10,8 @@ from kernelfuzz._case import Args
 from kernelfuzz._contract import Contract
 from kernelfuzz._errors import SetupError
 from kernelfuzz.oracles import formats, mqa_logits
-from kernelfuzz.oracles._outputs import expect_input, expect_tensor
+from kernelfuzz.oracles._dots import TENSOR_CORE_BITS
+from kernelfuzz.oracles._outputs import check_ranges, expect_input, expect_tensor
 from kernelfuzz.oracles.mqa_logits import Answer
 
 CHUNKS = (16, 32, 64, 128, 256)
@@ -18,7 +19,7 @@ CHUNKS = (16, 32, 64, 128, 256)
 
 @dataclass(frozen=True, kw_only=True)
 class PagedContract(Contract):
-    accumulator_bits: int = mqa_logits.TENSOR_CORE_BITS
+    accumulator_bits: int = TENSOR_CORE_BITS
     cleans: bool = False
     # Table entries past a context may be anything, not only the id of some poisoned block.
     wild_unused_ids: bool = False
@@ -98,7 +99,7 @@ def check(args: Args) -> None:
     expect_input("block_table", table, in_range, f"there are {blocks} blocks")
     codes, scales = unpack(args)
     used = used_slots(table, lengths, blocks, block_size)
-    mqa_logits.check_ranges("q", q.float())
+    check_ranges("q", q.float())
     keys = codes.contiguous().view(q.dtype).float()
     expect_input("the cache's key", keys, ~keys.isnan() | ~used[..., None], "it is in use")
     mqa_logits.check_factors(args["weights"], scales, ~used)

@@ -3,7 +3,19 @@
 import pytest
 
 from helpers import first_fault
-from targets import chains, indexers, logits, masks, pages, samplers, selections
+from targets import (
+    chains,
+    grouped_routers,
+    indexers,
+    logits,
+    masks,
+    mxfp4,
+    pages,
+    routers,
+    samplers,
+    selections,
+    w8a8,
+)
 
 SUITES = {
     "top_k_top_p": masks,
@@ -13,6 +25,10 @@ SUITES = {
     "mqa_logits": logits,
     "paged_mqa_logits": pages,
     "indexer": indexers,
+    "moe_gate": routers,
+    "grouped_moe_gate": grouped_routers,
+    "w8a8_gemm": w8a8,
+    "mxfp4_gemm": mxfp4,
 }
 
 

@@ -43,6 +43,14 @@ def test_the_shuffle_follows_aiters_formula():
     assert torch.equal(formats.unshuffle(formats.shuffle(matrix)), matrix)
 
 
+def test_the_scale_shuffle_follows_aiters_formula():
+    scales = torch.arange(64 * 16).view(64, 16)
+    r, c = scales // 16, scales % 16
+    offsets = r // 32 * 32 * 16 + c // 8 * 256 + c % 4 * 64 + r % 16 * 4 + c // 4 % 2 * 2
+    assert torch.equal(formats.shuffle_scales(scales).flatten()[offsets + r // 16 % 2], scales)
+    assert torch.equal(formats.unshuffle_scales(formats.shuffle_scales(scales)), scales)
+
+
 def test_a_block_holds_its_values_and_then_its_scales():
     cache = paged_mqa_logits.pack(CODES[:64].view(1, 2, 32), torch.tensor([[1.0, 2.0]]), False)
     assert cache.flatten().tolist() == [*range(64), 0, 0, 0x80, 0x3F, 0, 0, 0, 0x40]

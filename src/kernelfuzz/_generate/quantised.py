@@ -1,4 +1,4 @@
-"""FP8 and MXFP4 queries and keys, with their weights and scales.
+"""Vectors of narrow numbers; and the indexer's queries and keys, with their weights and scales.
 
 Most are small integers under power-of-two scales. Their result is exact on any hardware, so the
 smallest slip shows; the error bound of other inputs has to allow for FP8 tensor cores.
@@ -24,18 +24,18 @@ def _cast(values: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
         nearest = np.searchsorted([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5], np.abs(values))
         codes = (nearest + 8 * (values < 0)).astype(np.uint8)
         return torch.from_numpy(codes[:, 0::2] | codes[:, 1::2] << 4)
-    limit = torch.finfo(dtype).max
-    return torch.from_numpy(values).float().clamp(-limit, limit).to(dtype).view(torch.uint8)
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return (
+        torch.from_numpy(values).float().clamp(limits.min, limits.max).to(dtype).view(torch.uint8)
+    )
 
 
 def _every_code(rng: Generator, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
     """Consecutive vectors step each lane through all the codes."""
     codes = torch.arange(256, dtype=torch.uint8)
-    codes = (
-        codes[~codes.view(dtype).float().isnan()][rng.permutation(254)]
-        if dtype != torch.uint8
-        else codes
-    )
+    if dtype.is_floating_point:
+        codes = codes[~codes.view(dtype).float().isnan()]
+        codes = codes[rng.permutation(len(codes))]
     lanes = shape[1] // 2 if dtype == torch.uint8 else shape[1]
     return codes[(np.arange(shape[0])[:, None] + rng.integers(256, size=lanes)) % len(codes)]
 
@@ -50,6 +50,10 @@ _VECTORS: dict[str, Callable[[Generator, Shape], np.ndarray]] = {
     "positive integers": lambda rng, shape: rng.integers(0, 5, shape),
     "ones": lambda rng, shape: np.ones(shape),
     "one lane": _one_lane,
+    "last lanes": lambda rng, shape: (
+        rng.integers(1, 4, shape) * (np.arange(shape[1]) >= shape[1] - pick(rng, (1, 2, 32)))
+    ),
+    "largest": lambda rng, shape: np.broadcast_to(rng.choice([448, -448], (shape[0], 1)), shape),
     "normal": lambda rng, shape: rng.normal(0, pick(rng, (0.05, 1, 100)), shape),
     "extreme": lambda rng, shape: rng.choice([448, -448, 2**-9, -(2**-9), 0, -0.0, 1], shape),
 }
@@ -76,6 +80,13 @@ _SCALES: dict[str, Callable[[Generator, int], np.ndarray]] = {
 }
 
 
+def vectors(family: str, rng: Generator, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    """Rows of bytes. `shape` counts elements."""
+    if family == "every code":
+        return _every_code(rng, shape, dtype)
+    return _cast(_VECTORS[family](rng, shape).astype(float), dtype)
+
+
 @dataclass(frozen=True)
 class Operands:
     pair: tuple[str, str]  # of queries and keys
@@ -84,12 +95,8 @@ class Operands:
     seed: int
 
     def _vectors(self, side: int, count: int, size: int, dtype: torch.dtype) -> torch.Tensor:
-        rng, family = np.random.default_rng([self.seed, side]), self.pair[side]
-        shape = (min(count, _POOL), size)
-        if family == "every code":
-            pool = _every_code(rng, shape, dtype)
-        else:
-            pool = _cast(_VECTORS[family](rng, shape).astype(float), dtype)
+        rng = np.random.default_rng([self.seed, side])
+        pool = vectors(self.pair[side], rng, (min(count, _POOL), size), dtype)
         return pool[torch.arange(count) % _POOL]
 
     def queries(self, rows: int, heads: int, size: int, dtype: torch.dtype) -> torch.Tensor:

@@ -224,14 +224,20 @@ class Row:
 SEEDS = st.integers(0, 2**30 - 1)
 
 
-def rows(edits: Sequence[str]) -> st.SearchStrategy[Row]:
+# Past where exp overflows and underflows, and past the range of fp16.
+_OFFSETS = (*[0] * 10, -20, 30, 100, -100, -300, 1e3, -1e4, 7e4, -7e4)
+
+
+def rows(
+    edits: Sequence[str], offsets: Sequence[float] = _OFFSETS, any_magnitude: bool = True
+) -> st.SearchStrategy[Row]:
+    exact = [base for base in _EXACT if any_magnitude or base != "any magnitude"]
     smooth = ("normal", "normal", "language model", "language model", "peaked", *_SMOOTH)
     return st.builds(
         Row,
-        base=st.sampled_from((*smooth, *_EXACT)),
+        base=st.sampled_from((*smooth, *exact)),
         temperature=st.sampled_from((1, 1, 1, 0.7, 0.3, 0.1, 0.01, 2, 10, 1000)),
-        # Past where exp overflows and underflows, and past the range of fp16.
-        offset=st.sampled_from((*[0] * 10, -20, 30, 100, -100, -300, 1e3, -1e4, 7e4, -7e4)),
+        offset=st.sampled_from(offsets),
         edits=st.lists(st.sampled_from(edits), max_size=2).map(tuple),
         order=st.sampled_from((*_ORDERS, "shuffled", "shuffled", "shuffled")),
         seed=SEEDS,

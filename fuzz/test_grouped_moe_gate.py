@@ -1,0 +1,14 @@
+import pytest
+
+import kernelfuzz
+
+
+def test_fuzz(fuzz):
+    fuzz("grouped_moe_gate")
+
+
+@pytest.mark.parametrize(
+    "case", kernelfuzz.saved_cases("grouped_moe_gate"), ids=lambda path: path.stem
+)
+def test_corpus(replay, case):
+    replay(case)

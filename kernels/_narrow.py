@@ -1,0 +1,53 @@
+"""FP8 and MXFP4 operands for `tl.dot`.
+
+A format that the GPU lacks arrives as bytes and is widened to 16 bits by hand, which is exact.
+Hopper has neither e4m3fnuz nor FP4.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelfuzz.kernels import _runtime
+
+FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
+_NAMES = {FP8[0]: "e4m3fn", FP8[1]: "e4m3fnuz", torch.uint8: "mxfp4"}
+
+
+def format_of(dtype: torch.dtype, device: torch.device) -> str:
+    """Its name, or "native" if the tensor cores take it as it is."""
+    arch = _runtime.architecture(device)
+    if arch.startswith("sm"):
+        native = FP8[0] if int(arch[2:]) >= 89 else None
+    else:
+        native = {"gfx942": FP8[1], "gfx950": FP8[0]}.get(arch)
+    return "native" if dtype in (native, torch.int8) else _NAMES[dtype]
+
+
+def passed(tensor: torch.Tensor, format_name: str) -> torch.Tensor:
+    return tensor if format_name == "native" else tensor.view(torch.uint8)
+
+
+@triton.jit
+def from_fp8(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """s eeee mmm becomes the fp16 s 0eeee mmm0000000, and a product mends the bias."""
+    if FORMAT != "native":
+        wide = codes.to(tl.uint16)
+        half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True)
+        codes = half * (256.0 if FORMAT == "e4m3fn" else 128.0)
+    return codes
+
+
+@triton.jit
+def from_e8m0(exponents: tl.tensor) -> tl.tensor:
+    """Byte 0 is 2^-127, which bf16 holds as a subnormal."""
+    return (
+        tl.maximum(exponents.to(tl.uint16) << 7, 0x40).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    )
+
+
+@triton.jit
+def from_e2m1(nibbles: tl.tensor) -> tl.tensor:
+    """s ee m becomes the bf16 s 000000ee m000000: the product makes a copy for either part."""
+    tiny = ((nibbles.to(tl.uint16) * 0x1040) & 0x81C0).to(tl.bfloat16, bitcast=True)
+    return tiny * tl.full((), 0x7E80, tl.uint16).to(tl.bfloat16, bitcast=True)  # 2^126

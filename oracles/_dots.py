@@ -1,0 +1,43 @@
+"""Dot products of narrow numbers, and how far an accumulator of few bits can take them."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from kernelfuzz.oracles.formats import lowest_bit
+
+# Hopper's FP8 tensor cores align each group of 32 products, and the sum so far, to the largest of
+# them and keep 13 bits after its leading one.
+TENSOR_CORE_BITS = 13
+# Other tensor cores add in fp32, but cut off where others round: that costs a bit.
+WIDE_BITS = 22
+_GROUP = 32
+
+
+@dataclass(frozen=True)
+class Dots:
+    """Each is [..., N], or broadcasts to it."""
+
+    values: torch.Tensor
+    magnitude: torch.Tensor  # the sum of the terms' magnitudes
+    left_unit: torch.Tensor  # every term is a multiple of this times `right_unit`
+    right_unit: torch.Tensor
+    terms: torch.Tensor  # at most so many are not 0
+    error: torch.Tensor  # 0 where the sum is exact in any order
+
+
+def dots(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype, bits: int) -> Dots:
+    """left [..., K] and right [N, K] are float64, with values that came from `dtype`."""
+    # The hardware aligns a subnormal as if it were the smallest normal.
+    smallest = torch.finfo(dtype).smallest_normal if dtype.is_floating_point else 0
+    sizes = [torch.where(x == 0, 0, x.abs().clamp(min=smallest)) for x in (left, right)]
+    magnitude = sizes[0] @ sizes[1].T
+    left_unit, right_unit = lowest_bit(left).amin(-1, keepdim=True), lowest_bit(right).amin(-1)
+    # A dot is exact if its terms are multiples of a unit and fit the accumulator.
+    exact = magnitude <= 2.0 ** (bits - 1) * left_unit * right_unit
+    # Otherwise each term, and each carried sum, loses less than the last bit of the largest.
+    terms = torch.minimum((left != 0).sum(-1, keepdim=True), (right != 0).sum(-1))
+    losses = terms + math.ceil(left.shape[-1] / _GROUP)
+    error = torch.where(exact, 0, magnitude * (losses * 2.0**-bits))
+    return Dots(left @ right.T, magnitude, left_unit, right_unit, terms, error)

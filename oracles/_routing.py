@@ -1,0 +1,182 @@
+"""The verdict on any router: which experts it may choose, and what they must then weigh.
+
+An expert's rank is its score plus its bias. Experts form contiguous groups, ranked by the sum of
+their two best. The best `top_groups` stay, and the k best experts in those are chosen. Their
+weights are their scores, without the bias.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from kernelfuzz._case import Args, first_index
+from kernelfuzz._contract import Contract
+from kernelfuzz._errors import Failure, Kind, SetupError
+from kernelfuzz.oracles import _scoring
+from kernelfuzz.oracles._outputs import INDICES, expect_input, expect_tensor
+from kernelfuzz.oracles._ranking import row_chunks, traits
+from kernelfuzz.oracles._scoring import Range
+from kernelfuzz.oracles.filters import check_logits, healthy
+
+SCORINGS = {"softmax": _scoring.softmax, "sigmoid": _scoring.sigmoid}
+_BEATEN = "leaves out a better expert than it chooses"
+_WRONG_WEIGHT = "gives a wrong weight"
+_WRONG_GROUPS = "chooses from the wrong groups"
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterContract(Contract):
+    ties: Literal["any", "first"] = "any"  # among experts with the same logit and bias
+    order: Literal["any", "by_score"] = "any"
+    nan_rows: bool = False  # a row with NaN gets any distinct experts, and any weights
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Some rows of a call, in the terms of the general rule."""
+
+    first_row: int
+    sound: torch.Tensor  # a column: the rows without NaN
+    logits: torch.Tensor
+    bias: torch.Tensor
+    scores: Range
+    ranks: Range
+    groups: int
+    top_groups: int
+
+
+def check(args: Args) -> None:
+    check_logits(args["logits"])
+    experts = args["logits"].shape[1]
+    if not 1 <= args["k"] <= experts:
+        raise SetupError(f"k is {args['k']}, but should be from 1 to E={experts}")
+    if "bias" in args:
+        expect_input("bias", args["bias"], args["bias"].abs() <= 1e30, "should be within ±1e30")
+    if not 1e-6 <= args.get("scale", 1) <= 1e6:
+        raise SetupError(f"scale is {args['scale']}, but should be from 1e-6 to 1e6")
+
+
+def routings(args: Args, scoring: str) -> Iterator[Routing]:
+    tokens, experts = args["logits"].shape
+    bias = args.get("bias", args["logits"].new_zeros(experts)).double()
+    for rows in row_chunks(tokens, 4 * experts):
+        sound, logits = healthy(args["logits"][rows].double())
+        scores = ranks = SCORINGS[scoring](logits)
+        if scoring == "softmax":  # the sum rounds once for each expert, alike for the whole row
+            scores = scores.rounded(experts)
+        if "bias" in args:
+            ranks = Range(scores.low + bias, scores.high + bias).rounded()
+        groups = args.get("groups", 1), args.get("top_groups", 1)
+        yield Routing(rows.start, sound, logits, bias, scores, ranks, *groups)
+
+
+def group_ranks(routing: Routing) -> Range:
+    low, high = (
+        bound.view(len(bound), routing.groups, -1).topk(2).values.sum(2)
+        for bound in (routing.ranks.low, routing.ranks.high)
+    )
+    return Range(low, high).rounded()
+
+
+def _groups_explain(routing: Routing, used: torch.Tensor, barred: torch.Tensor) -> torch.Tensor:
+    """Whether the best groups can include all that are `used` and none that is `barred`."""
+    ranks = group_ranks(routing)
+    spare = routing.top_groups - used.sum(1, keepdim=True)
+    rivals = ranks.low.masked_fill(used, -math.inf).sort(descending=True).values
+    # The lowest line between kept and dropped groups that leaves room for the used ones.
+    line = torch.maximum(
+        rivals.gather(1, spare.clamp(0, routing.groups - 1)),
+        ranks.low.masked_fill(~barred, -math.inf).amax(1, keepdim=True),
+    )
+    may_stay = ranks.high >= line
+    enough = (may_stay & ~barred).sum(1, keepdim=True) >= routing.top_groups
+    return (spare >= 0) & (may_stay | ~used).all(1, keepdim=True) & enough
+
+
+def _late_ties(routing: Routing, chosen: torch.Tensor, waiting: torch.Tensor) -> torch.Tensor:
+    """The chosen experts that have a waiting twin with a lower id."""
+    order = routing.bias.argsort(stable=True)
+    order = order[routing.logits[:, order].argsort(stable=True)]  # twins now lie together, by id
+    logits, bias = routing.logits.gather(1, order), routing.bias[order]
+    new = (logits != logits.roll(1, 1)) | (bias != bias.roll(1, 1))
+    family = new.cumsum(1)
+    last_waiting = torch.where(waiting.gather(1, order), family, -1).cummax(1).values
+    return chosen & torch.empty_like(chosen).scatter_(1, order, last_waiting == family)
+
+
+def judge(args: Args, output: Any, contract: RouterContract, scoring: str) -> None:
+    logits, shape = args["logits"], (len(args["logits"]), args["k"])
+    parts = 3 if args.get("token_expert_indices") else 2
+    if not isinstance(output, tuple | list) or len(output) != parts:
+        wanted = ", ".join(("weights", "ids", "token_expert_indices")[:parts])
+        raise Failure("invalid", "returns the wrong outputs", f"out should be ({wanted})")
+    weights = expect_tensor(output[0], logits, shape, [torch.float32], "weights")
+    ids = expect_tensor(output[1], logits, shape, INDICES, "ids")
+    for routing in routings(args, scoring):
+        rows = slice(routing.first_row, routing.first_row + len(routing.logits))
+        _judge_rows(args, routing, weights[rows], ids[rows].long(), contract)
+
+
+def _judge_rows(
+    args: Args, routing: Routing, weights: torch.Tensor, ids: torch.Tensor, contract: RouterContract
+) -> None:
+    sound, experts = routing.sound, routing.logits.shape[1]
+    safe = ids.clamp(0, experts - 1)
+    times = torch.zeros_like(routing.logits, dtype=torch.int64)
+    chosen = times.scatter_add_(1, safe, torch.ones_like(safe)) > 0
+    used = chosen.view(len(ids), routing.groups, -1).any(2)
+    waiting = ~chosen & used.repeat_interleave(experts // routing.groups, 1)
+    rivals = routing.ranks.low.masked_fill(~waiting, -math.inf)
+    ranks = routing.ranks.gather(safe)
+    due = _scoring.weights(routing.scores.gather(safe), args["renormalize"], args.get("scale", 1))
+
+    problems: dict[tuple[Kind, str], torch.Tensor] = {
+        ("invalid", "gives an expert that does not exist"): ids != safe,
+        ("invalid", "gives an expert twice"): times.gather(1, safe) > 1,
+        ("invalid", "gives a weight that is NaN or infinite"): sound & ~weights.isfinite(),
+        ("wrong", _BEATEN): sound & (ranks.high < rivals.amax(1, keepdim=True)),
+    }
+    if routing.groups > 1:
+        better = ~chosen & (routing.ranks.low > ranks.high.amin(1, keepdim=True))
+        barred = better.view(len(ids), routing.groups, -1).any(2)
+        unexplained = sound & ~_groups_explain(routing, used, barred)
+        problems["wrong", _WRONG_GROUPS] = unexplained.expand_as(ids)
+    problems["wrong", _WRONG_WEIGHT] = sound & ((weights < due.low) | (weights > due.high))
+    if contract.ties == "first":
+        late = _late_ties(routing, chosen, waiting).gather(1, safe)
+        problems["wrong", "breaks a tie against the lower id"] = sound & late
+    if contract.order == "by_score":
+        rising = ranks.low > ranks.high.cummin(1).values
+        problems["wrong", "gives its experts out of order"] = sound & rising
+    table = torch.stack(list(problems.values()))
+    if not table.any():
+        return
+
+    problem, row, slot = first_index(table)
+    (kind, cause), number = list(problems)[problem], routing.first_row + row
+    message = f"row {number} gives expert {int(ids[row, slot])} in slot {slot}"
+    if cause == _BEATEN:
+        rival = int(rivals[row].argmax())
+        message += (
+            f", which ranks at most {float(ranks.high[row, slot]):.9g}, and leaves out expert "
+            f"{rival}, which ranks at least {float(rivals[row, rival]):.9g}"
+        )
+    elif cause == _WRONG_GROUPS:
+        best = group_ranks(routing).high[row].topk(routing.top_groups).indices.sort().values
+        message = (
+            f"row {number} chooses from groups {used[row].nonzero()[:, 0].tolist()}, but should "
+            f"choose the best experts of {best.tolist()}"
+        )
+    elif "weight" in cause:
+        message += (
+            f" the weight {float(weights[row, slot]):.9g}, but it should be from "
+            f"{float(due.low[row, slot]):.9g} to {float(due.high[row, slot]):.9g}"
+        )
+    else:
+        message += f": it {cause} (E={experts})"
+    special = traits(routing.logits[row], float(routing.logits[row, safe[row]].min()))
+    special |= set() if sound[row] else {"NaN"}
+    raise Failure(kind, cause, message, row=number, traits=special & {"ties", "-inf", "NaN"})

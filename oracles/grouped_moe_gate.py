@@ -1,0 +1,22 @@
+"""Sigmoid scores, a correction bias, the best groups, and then the k best experts in those."""
+
+from typing import Any
+
+from kernelfuzz._case import Args
+from kernelfuzz._errors import SetupError
+from kernelfuzz.oracles import _routing
+
+
+def check(args: Args) -> None:
+    _routing.check(args)
+    experts, groups, kept = args["logits"].shape[1], args["groups"], args["top_groups"]
+    if groups < 1 or experts % groups or experts < 2 * groups:
+        raise SetupError(f"groups is {groups}, but should split E={experts} into 2 or more each")
+    if not 1 <= kept <= groups:
+        raise SetupError(f"top_groups is {kept}, but should be from 1 to groups={groups}")
+    if args["k"] > (room := kept * experts // groups):
+        raise SetupError(f"k is {args['k']}, but the groups that stay hold only {room} experts")
+
+
+def judge(args: Args, output: Any, contract: _routing.RouterContract) -> None:
+    _routing.judge(args, output, contract, "sigmoid")

@@ -1,0 +1,71 @@
+"""out = A · Bᵀ, where each element is an e2m1 value times the e8m0 scale of its group of 32."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from kernelfuzz._case import Args
+from kernelfuzz._errors import SetupError
+from kernelfuzz.oracles import _gemm, formats
+from kernelfuzz.oracles._dots import WIDE_BITS, dots
+from kernelfuzz.oracles._outputs import expect_input
+from kernelfuzz.oracles._ranking import row_chunks
+
+SHUFFLED_MULTIPLES = (32, 256)  # of N and K, so that the scales need no padding
+# A group's dot is below 2^11. Within these, fp32 holds it times either scale, and the whole sum.
+HIGHEST_SCALE, _HIGHEST_PAIR = 127 + 116, 2 * 127 + 100
+
+
+@dataclass(frozen=True, kw_only=True)
+class MXFP4Contract(_gemm.GemmContract):
+    lowest_scale: int = 0  # the byte; 0 is 2^-127, which a kernel that flushes subnormals loses
+
+
+def reorder(args: Args, shuffled: bool) -> Args:
+    """The same call, with the weights and their scales in the other order."""
+    move, move_scales = (
+        (formats.shuffle, formats.shuffle_scales)
+        if shuffled
+        else (formats.unshuffle, formats.unshuffle_scales)
+    )
+    moved = {"b": move(args["b"]), "b_scale": move_scales(args["b_scale"])}
+    return {**args, **moved, "preshuffled": shuffled}
+
+
+def check(args: Args) -> None:
+    _gemm.check(args)
+    columns, depth, (n_unit, k_unit) = len(args["b"]), 2 * args["b"].shape[1], SHUFFLED_MULTIPLES
+    if depth != formats.MX_GROUP * args["b_scale"].shape[1]:
+        raise SetupError("MXFP4 needs one scale for every 16 bytes")
+    if args.get("preshuffled"):
+        if columns % n_unit or depth % k_unit:
+            raise SetupError(f"preshuffled needs N a multiple of {n_unit} and K of {k_unit}")
+        args = reorder(args, False)
+    for name in ("a_scale", "b_scale"):
+        scales = args[name]
+        expect_input(name, scales, scales <= HIGHEST_SCALE, f"should be at most {HIGHEST_SCALE}")
+    if (args["a_scale"].amax(0).int() + args["b_scale"].amax(0)).max() > _HIGHEST_PAIR:
+        raise SetupError("the scales of one group multiply to more than 2^100")
+
+
+def excludes(args: Args, contract: MXFP4Contract) -> str | None:
+    if contract.lowest_scale and any(
+        args[name].min() < contract.lowest_scale for name in ("a_scale", "b_scale")
+    ):
+        return f"the contract takes no scale byte below {contract.lowest_scale}"
+    return _gemm.excludes(args, contract)
+
+
+def answers(args: Args, contract: MXFP4Contract) -> Iterator[_gemm.Answer]:
+    args = reorder(args, False) if args.get("preshuffled") else args
+    b = formats.from_mxfp4(args["b"], args["b_scale"])
+    for rows in row_chunks(len(args["a"]), len(b)):
+        a = formats.from_mxfp4(args["a"][rows], args["a_scale"][rows])
+        sums = dots(a, b, torch.uint8, WIDE_BITS)
+        yield _gemm.answer(rows, sums, b.new_ones(1), None, args["out_dtype"], contract)
+
+
+def judge(args: Args, output: Any, contract: MXFP4Contract) -> None:
+    _gemm.judge(args, output, answers(args, contract))

@@ -1,0 +1,106 @@
+"""What the two GEMMs' records share."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from hypothesis import strategies as st
+
+from kernelfuzz._case import Args
+from kernelfuzz._errors import Fault
+from kernelfuzz._generate.sizes import FEW_ROWS, MANY_ROWS, TINY_WIDTHS, edges, option, size
+from kernelfuzz._operation import Argument, Cut
+from kernelfuzz._report.values import literal
+from kernelfuzz.oracles._gemm import OUT_DTYPES, Answer, GemmContract
+
+OUT_DTYPE = Argument(name="out_dtype", types=OUT_DTYPES)
+OPTIONS = (
+    Argument(name="preshuffled", types=(bool,), keyword=True),
+    Argument(name="split_k", types=(int,), keyword=True),
+)
+_ROWS = (FEW_ROWS, FEW_ROWS, (*edges(8, 16, 32), 24, 48), MANY_ROWS)
+_COLUMNS = (TINY_WIDTHS, (*edges(64, 128, 256), 48, 96, 160, 384), (*edges(1024), 1536, 4096, 8192))
+_SPLITS = (1, 2, 2, 3, 4, 5, 8, 16)
+
+Reorder = Callable[[Args, bool], Args]
+
+
+@st.composite
+def shapes(
+    draw: st.DrawFn, contract: GemmContract, depths: st.SearchStrategy[int], units: tuple[int, int]
+) -> dict[str, Any]:
+    """`depths` are values of K in elements. `units` are what preshuffling asks of N and K."""
+    shape: dict[str, Any] = {"out_dtype": draw(st.sampled_from(contract.out_dtypes))}
+    shuffled = draw(option(contract, "preshuffled"))
+    if contract.shapes:
+        rows, columns, depth = draw(st.sampled_from(contract.shapes))
+    else:
+        rows = max(draw(size(contract, "M", *_ROWS)), 1)
+        columns, depth = draw(size(contract, "N", *_COLUMNS[:2], *_COLUMNS)), draw(depths)
+        if shuffled and "N" not in contract.sizes:
+            columns += -columns % units[0]
+        if shuffled and not any(axis.startswith("K") for axis in contract.sizes):
+            depth += -depth % units[1]
+    if shuffled and columns % units[0] == depth % units[1] == 0:
+        shape["preshuffled"] = True
+    if draw(option(contract, "split_k")):
+        shape["split_k"] = draw(size(contract, "split_k", _SPLITS))
+    return {"M": rows, "N": columns, "K": depth, **shape}
+
+
+def scalars(shape: Any) -> dict[str, Any]:
+    return {name: shape[name] for name in ("out_dtype", "split_k") if name in shape}
+
+
+def work(shape: Any) -> int:
+    """A term of a float64 product costs about a 256th of an element that is generated or judged."""
+    rows, columns, depth = shape["M"], shape["N"], shape["K"]
+    return int((rows + columns) * depth // 2 + rows * columns * (1 + depth / 256))
+
+
+def in_either_order(cut: Cut, reorder: Reorder, units: tuple[int, int]) -> Cut:
+    """A cut of plain weights, made to work on preshuffled ones. `units` count rows and bytes."""
+
+    def either(args: Args, index: torch.Tensor) -> Iterator[Args]:
+        if not args.get("preshuffled"):
+            yield from cut(args, index)
+            return
+        for plain in cut(reorder(args, False), index):
+            yield plain
+            if not any(size % unit for size, unit in zip(plain["b"].shape, units, strict=True)):
+                yield reorder(plain, True)
+
+    return either
+
+
+def standouts(args: Args, axis: str, fault: Fault) -> Iterator[torch.Tensor]:
+    """The two ends of K, where tiles and splits are ragged."""
+    if axis.startswith("K"):
+        count = args["a_scale" if axis == "K/32" else "a"].shape[1]
+        yield torch.minimum(torch.arange(count), torch.arange(count).flip(0)).argsort(stable=True)
+
+
+def simpler(args: Args, reorder: Reorder, one: int, unit_scale: int) -> Iterator[Args]:
+    """`one` is the byte of an operand of ones."""
+    if args.get("preshuffled"):
+        yield reorder(args, False)
+    for name in ("a", "b"):
+        ones = torch.full_like(args[name], one, dtype=torch.uint8).view(args[name].dtype)
+        yield {**args, name: ones}
+        yield {**args, f"{name}_scale": torch.full_like(args[f"{name}_scale"], unit_scale)}
+
+
+def assertions(answers: Iterable[Answer]) -> str:
+    parts = list(answers)
+    low, high = (torch.cat([getattr(part, end) for part in parts]) for end in ("low", "high"))
+    ends = f"low = high = torch.tensor({literal(low)}, device=device)"
+    if not torch.equal(low, high):
+        ends += f"\nhigh = torch.tensor({literal(high)}, device=device)"
+    return f"""\
+# By float64 arithmetic, with the error that rounding can explain.
+{ends}
+off = ~((out.float() >= low) & (out.float() <= high))
+assert not off.any(), (
+    f"out{{off.nonzero()[0].tolist()}} is {{out[off][0]}}, not {{low[off][0]}} to {{high[off][0]}}"
+)
+"""
