@@ -6,5 +6,7 @@ Importing this loads no torch, because the pytest plugin is part of every run in
 
 from kernelfuzz._corpus.folders import saved_cases
 from kernelfuzz._declare import target
+from kernelfuzz._define import operation, tensor
+from kernelfuzz._real.capture import capture
 
-__all__ = ["saved_cases", "target"]
+__all__ = ["capture", "operation", "saved_cases", "target", "tensor"]

@@ -1,6 +1,5 @@
 """The command line. The commands import their work late, so that --help answers at once."""
 
-import math
 import signal
 import sys
 from pathlib import Path
@@ -8,9 +7,8 @@ from typing import Any
 
 import click
 
-from kernelfuzz._corpus.folders import DEFAULT
+from kernelfuzz import _options as shared
 from kernelfuzz._errors import SetupError
-from kernelfuzz._search.budget import BUDGETS, DEFAULT_ALPHA, Budget
 from kernelfuzz._tuned.cli import tuned
 
 
@@ -27,29 +25,6 @@ class _Commands(click.Group):
             sys.exit(2)
         except KeyboardInterrupt:
             sys.exit(130)
-
-
-def _a_number(context: click.Context, parameter: click.Parameter, value: float | None) -> Any:
-    if value is not None and math.isnan(value):
-        raise click.BadParameter("nan is not a number")
-    return value
-
-
-_TARGET_HELP = "A name from `kernelfuzz list`, module:function or file.py:function."
-_target = click.option(
-    "--target", default="bundled", show_default=True, metavar="T", help=_TARGET_HELP
-)
-_device = click.option("--device", metavar="cpu|cuda[:N]", help="Default: the first GPU, if any.")
-_json = click.option(
-    "--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Write a report."
-)
-_alpha = click.option(
-    "--alpha",
-    type=click.FloatRange(0, 1, min_open=True, max_open=True),
-    callback=_a_number,
-    default=DEFAULT_ALPHA,
-    help="The chance that the whole run accuses a correct sampler. Default: 1e-6.",
-)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -74,50 +49,28 @@ def list_() -> None:
 
 @main.command()
 @click.argument("op")
-@_target
-@_device
-@click.option("--seed", type=click.IntRange(min=0), help="Default: a new one, which is printed.")
-@click.option("--cases", type=click.IntRange(min=1), help="Stop after this many cases.")
-@click.option(
-    "--time",
-    "seconds",
-    type=click.FloatRange(min=0, min_open=True),
-    callback=_a_number,
-    metavar="SECONDS",
-    help="Stop then, but finish a finding in hand. Default: 30 s of searching or 10,000 cases.",
-)
-@click.option(
-    "--corpus",
-    type=click.Path(file_okay=False, path_type=Path),
-    default=DEFAULT,
-    show_default=True,
-    help="Where findings are saved.",
-)
-@_json
-@_alpha
-@click.option("-x", "stop_at_first", is_flag=True, help="Stop after the first finding is saved.")
-def run(cases: int | None, seconds: float | None, **options: Any) -> None:
+@shared.target
+@shared.device
+@shared.seed
+@shared.shard
+@shared.budget
+@shared.corpus
+@shared.outputs
+@shared.alpha
+@shared.stop_at_first
+def run(**options: Any) -> None:
     """Fuzz a target, and shrink and save what fails."""
-    if cases and seconds:
-        raise click.UsageError("give --cases or --time, not both")
-    budget = (
-        Budget(cases=cases)
-        if cases
-        else Budget(wall_seconds=seconds)
-        if seconds
-        else BUDGETS["default"]
-    )
     from kernelfuzz import _commands
 
-    sys.exit(_commands.run(budget=budget, **options))
+    sys.exit(_commands.run(**options))
 
 
 @main.command()
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
-@_target
-@_device
-@_json
-@_alpha
+@shared.target
+@shared.device
+@shared.outputs
+@shared.alpha
 def replay(**options: Any) -> None:
     """Run saved cases: files or folders, or else ./corpora and those that ship."""
     from kernelfuzz import _commands
@@ -134,3 +87,68 @@ def show(case: Path, script: bool, target: str | None) -> None:
     from kernelfuzz import _commands
 
     _commands.show(case, script, target)
+
+
+@main.command()
+@click.argument("op")
+@click.argument("a")
+@click.argument("b")
+@shared.device
+@shared.seed
+@shared.budget
+@shared.corpus
+@shared.outputs
+@shared.alpha
+@shared.stop_at_first
+def diff(**options: Any) -> None:
+    """Run targets A and B on the same cases: identical, both right, or which is wrong."""
+    from kernelfuzz._compare.diff import diff
+
+    sys.exit(diff(**options))
+
+
+@main.command()
+@click.argument("paths", nargs=-1, required=True, metavar="REPORT...", type=shared.FILE)
+@shared.outputs
+def compare(**options: Any) -> None:
+    """Line up JSON reports of the same seed or corpus from different devices."""
+    from kernelfuzz._compare.lineup import compare
+
+    sys.exit(compare(**options))
+
+
+@main.command()
+@click.argument("paths", nargs=-1, required=True, metavar="REPORT...", type=shared.FILE)
+@click.option("--html", "page", required=True, type=shared.FILE, help="The page to write.")
+def report(**options: Any) -> None:
+    """Make one page of JSON reports."""
+    from kernelfuzz import _commands
+
+    _commands.write_page(**options)
+
+
+@main.command("import")
+@click.argument("op")
+@click.argument(
+    "paths", nargs=-1, required=True, metavar="FILE...", type=click.Path(path_type=Path)
+)
+@click.option(
+    "--set",
+    "settings",
+    multiple=True,
+    callback=shared.assignments,
+    metavar="ARGUMENT=VALUE",
+    help="A number for all rows, a list, or the name of a tensor in the file.",
+)
+@click.option("--ignore", "ignored", multiple=True, metavar="NAME", help="Leave this tensor out.")
+@click.option("--cast", is_flag=True, help="Convert a tensor of another dtype to the usual one.")
+@shared.target
+@shared.device
+@shared.corpus
+@shared.outputs
+@shared.alpha
+def import_(**options: Any) -> None:
+    """Turn .safetensors, .npy, .npz and .pt files into cases, and shrink those that fail."""
+    from kernelfuzz._real.importing import import_dumps
+
+    sys.exit(import_dumps(**options))

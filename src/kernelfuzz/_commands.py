@@ -1,4 +1,4 @@
-"""What each command does. Those that judge something return the exit status."""
+"""What the commands for one target do. Those that judge something return the exit status."""
 
 import contextlib
 import secrets
@@ -6,6 +6,7 @@ import sys
 import time
 from pathlib import Path
 
+from kernelfuzz import _registry
 from kernelfuzz._adapters import adapters
 from kernelfuzz._case import Case, elements
 from kernelfuzz._corpus import folders
@@ -13,13 +14,17 @@ from kernelfuzz._corpus.files import load_case
 from kernelfuzz._errors import SetupError
 from kernelfuzz._execute.devices import available_devices, describe_device, resolve_device
 from kernelfuzz._execute.worker import Worker
+from kernelfuzz._imports import import_source
+from kernelfuzz._operation import Operation
 from kernelfuzz._operations import NAMES, find_operation
 from kernelfuzz._report import text
-from kernelfuzz._report.model import Finding, Report
+from kernelfuzz._report.documents import read_reports
+from kernelfuzz._report.model import Finding, Report, exit_status
+from kernelfuzz._report.outputs import Outputs
 from kernelfuzz._report.progress import progress
 from kernelfuzz._report.script import script
 from kernelfuzz._report.values import describe_args
-from kernelfuzz._search.budget import Budget
+from kernelfuzz._search.budget import Budget, Shard
 from kernelfuzz._search.campaign import fuzz
 from kernelfuzz._search.replay import Replayer
 from kernelfuzz._targets import find_adapter
@@ -32,32 +37,42 @@ def list_everything() -> None:
     print(f"devices\n{text.table({device: describe_device(device) for device in devices})}")
     if devices == ["cpu"]:
         print("  cuda cannot run here: torch sees no GPU")
-    for op in map(find_operation, NAMES):
+    _registry.import_configured()
+    for op in map(find_operation, (*NAMES, *_registry.DEFINED)):
         rows = {}
         for name, adapter in adapters(op.name).items():
             reason = adapter.why_unavailable(devices[0])
             state = f"cannot run here: {reason}" if reason else "installed"
             rows[name] = f"{state} ({adapter.verified})"
-        print(f"\n{op.name}{op.signature}: {op.summary}\n{text.table(rows)}")
+        print(f"\n{op.name}{op.signature}: {op.summary}\n{text.table(rows)}".rstrip())
 
 
-def _print_finding(finding: Finding) -> None:
+def open_operation(op: str, *targets: str) -> Operation:
+    """`op` is a name, or file.py:name or module:name. A target's module may define it too."""
+    source, _, name = op.rpartition(":")
+    if source:
+        import_source(source)
+    _registry.offer(*targets)
+    return find_operation(name)
+
+
+def print_finding(finding: Finding) -> None:
     print(f"\n{text.finding_text(finding)}", flush=True)
 
 
-def _complain(report: Report, problem: object) -> None:
-    if str(problem) not in report.errors:
-        report.errors.append(str(problem))
-        print(f"kernelfuzz: {text.printable(problem)}", file=sys.stderr, flush=True)
+def print_errors(report: Report) -> None:
+    for error in report.errors:
+        print(f"kernelfuzz: {text.printable(error)}", file=sys.stderr, flush=True)
 
 
-def _finish(report: Report, json_path: Path | None) -> int:
+def finish(report: Report, outputs: Outputs) -> int:
     print(text.summary(report), flush=True)
     if not (report.cases or report.errors or report.interrupted):
-        _complain(report, f"nothing was checked: {next(iter(report.skipped), 'there was no case')}")
-    if json_path:
-        report.write_json(json_path)
-    return report.exit_status
+        reason = next(iter(report.skipped), "there was no case")
+        report.errors.append(f"nothing was checked: {reason}")
+    print_errors(report)
+    outputs.write(report)
+    return exit_status([report])
 
 
 def run(
@@ -66,33 +81,38 @@ def run(
     target: str,
     device: str | None,
     seed: int | None,
+    shard: Shard,
     budget: Budget,
     corpus: Path,
-    json_path: Path | None,
+    outputs: Outputs,
     alpha: float,
     stop_at_first: bool,
 ) -> int:
-    operation, device = find_operation(op), resolve_device(device)
+    operation, device = open_operation(op, target), resolve_device(device)
     seed = secrets.randbits(32) if seed is None else seed
-    if json_path:
-        folders.prepare_folder(json_path.parent)
-    with Worker(operation, target, device, alpha) as worker:
-        print(text.heading(Report(op, target, device, worker.environment, seed)), flush=True)
+    with Worker(operation, target, device, alpha / shard.count) as worker:
+        heading = Report(operation.name, target, device, worker.environment, seed)
+        print(text.heading(heading), flush=True)
         with progress(budget) as on_progress:
             report = fuzz(
                 worker,
                 seed,
                 budget,
                 corpus,
+                shard=shard,
+                seed_cases=folders.saved_cases(operation.name, corpus),
                 stop_at_first=stop_at_first,
+                extras=["checksums"] if outputs.json else [],
                 on_progress=on_progress,
-                on_finding=_print_finding,
+                on_finding=print_finding,
             )
-    for error in report.errors:
-        print(f"kernelfuzz: {text.printable(error)}", file=sys.stderr, flush=True)
     if report.cases:
         print(f"\ncases by family, shape and layout\n{text.coverage_text(report)}\n")
-    return _finish(report, json_path)
+    return finish(report, outputs)
+
+
+def write_page(paths: tuple[Path, ...], page: Path) -> None:
+    Outputs(html=page).write([report for path in paths for report in read_reports(path)])
 
 
 def _operations_in(files: list[Path]) -> set[str]:
@@ -108,12 +128,11 @@ def replay(
     paths: tuple[Path, ...],
     target: str,
     device: str | None,
-    json_path: Path | None,
+    outputs: Outputs,
     alpha: float,
 ) -> int:
     report = Report(None, target, resolve_device(device))
-    if json_path:
-        folders.prepare_folder(json_path.parent)
+    _registry.offer(target)
     files = [f for path in paths for f in (folders.case_files(path) if path.is_dir() else [path])]
     if not paths:
         known = [path for op in NAMES for path in folders.saved_cases(op)]
@@ -124,17 +143,18 @@ def replay(
         for path in dict.fromkeys(files):
             try:
                 if finding := replayer.replay(path, target, report):
-                    _print_finding(finding)
+                    print_finding(finding)
             except SetupError as error:
-                _complain(report, error)
+                report.errors += [str(error)] * (str(error) not in report.errors)
             except KeyboardInterrupt:
                 report.interrupted = True
                 break
     report.seconds = time.monotonic() - started
-    return _finish(report, json_path)
+    return finish(report, outputs)
 
 
 def show(path: Path, as_script: bool, target: str | None) -> None:
+    _registry.offer(target or "")
     op, case, found = load_case(path)
     if not as_script:
         print(f"{op.name}{op.signature}\n{text.table(describe_args(case))}")

@@ -59,6 +59,40 @@ class Contract:
         return allowed[min(bisect_left(allowed, size), len(allowed) - 1)]
 
 
+def common(contracts: Sequence[Contract]) -> Contract:
+    """One under which only inputs are drawn that all of these take. It is not for judging."""
+    first, *others = contracts
+    default = type(first)()
+    for other in others:
+        terms = {
+            name: _narrower(name, value, getattr(other, name), getattr(default, name))
+            for name, value in vars(first).items()
+        }
+        first = type(first)(**terms)
+    return first
+
+
+def _narrower(name: str, one: Any, other: Any, default: Any) -> Any:
+    if name == "sizes":
+        both = {axis: _overlap(axis, one[axis], other[axis]) for axis in one.keys() & other.keys()}
+        return {**one, **other, **both}
+    if name == "dtypes":  # none stands for the usual ones
+        return _overlap(name, one, other) if one and other else ()
+    if isinstance(one, list | tuple):
+        return [item for item in one if item in other]
+    if isinstance(one, bool):  # each widens the inputs or is a promise, but for this one
+        return one or other if name == "reads_padding" else one and other
+    return other if one == default else one
+
+
+def _overlap(what: str, one: Sequence[Any], other: Sequence[Any]) -> Sequence[Any]:
+    short, long = sorted((one, other), key=len)
+    # A range may be all but endless.
+    if both := [item for item in short[: 2**20] if item in long]:
+        return both
+    raise SetupError(f"the targets' contracts have no {what} in common")
+
+
 def _fits(value: Any, annotation: Any) -> bool:
     origin, inner = get_origin(annotation), get_args(annotation)
     if origin is Literal:

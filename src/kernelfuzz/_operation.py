@@ -10,6 +10,7 @@ from hypothesis.strategies import SearchStrategy
 from kernelfuzz._case import Args, Layouts, bits, dtype_name, tensors
 from kernelfuzz._contract import Contract
 from kernelfuzz._errors import Fault, SetupError
+from kernelfuzz._picture import Picture
 
 # Whatever a compiler may specialise on: sizes by axis, dtypes, which arguments are given.
 Shape = Mapping[str, Any]
@@ -102,6 +103,11 @@ class Operation:
 
     # Lines of plain torch that assert that `out` is right. `call(**changes)` gives another output.
     assertions: Callable[[Args, Any], str]
+    # A fault's picture, from the contract and the outputs of the first call and of a study's.
+    picture: Callable[[Args, Sequence[Any], Any, Fault], Picture | None] = lambda *unused: None
+    # How two right answers can differ, and how these two canonical ones do, if it can tell.
+    leeway: str = "rounding"
+    difference: Callable[[Args, Any, Any], str | None] = lambda args, one, other: None
 
     @property
     def rows(self) -> str:

@@ -1,19 +1,15 @@
 """From a target's name to its function and contract, and back."""
 
-import importlib
-import importlib.util
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from kernelfuzz._adapters import Adapter, adapters
 from kernelfuzz._contract import Contract
 from kernelfuzz._declare import Declaration, declaration
-from kernelfuzz._errors import SetupError, one_line, unknown
+from kernelfuzz._errors import SetupError, unknown
+from kernelfuzz._imports import import_source, source_of
 from kernelfuzz._operation import Operation
 
 
@@ -59,6 +55,8 @@ def load_target(op: Operation, name: str, device: str, rivals: Sequence[Operatio
 
 def find_adapter(op: Operation, name: str) -> Adapter:
     known = adapters(op.name)
+    if not known:
+        raise OtherOperation(f"{op.name} has no bundled kernel: give a target, as file.py:function")
     if name not in known:
         error = unknown(f"{op.name} target", name, known)
         raise OtherOperation(f"{error} (yours is module:function or file.py:function)")
@@ -73,40 +71,17 @@ def name_of(function: Callable[..., Any]) -> str:
         raise SetupError(
             f"{name} runs in another process, so it has to be a function at the top of a module"
         )
-    path = Path(inspect.getfile(module)).resolve()
-    top = sys.modules.get(module.__name__.partition(".")[0])
-    if top is not module and getattr(top, "__file__", None):  # part of a real package
-        return f"{module.__name__}:{name}"
-    return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{name}"
+    return f"{source_of(vars(module))}:{name}"
 
 
 def _import_function(name: str) -> Callable[..., Any]:
     source, _, attribute = name.rpartition(":")
-    try:
-        if source.endswith(".py"):
-            module = _import_file(Path(source))
-        else:
-            sys.path.append(str(Path.cwd()))
-            module = importlib.import_module(source)
-    except (Exception, SystemExit) as error:
-        raise SetupError(f"cannot import {source}: {one_line(error)}") from error
+    module = import_source(source)
     function: Callable[..., Any] | None = getattr(module, attribute, None)
     if not callable(function):
         known = [name for name, value in vars(module).items() if inspect.isfunction(value)]
         raise unknown(f"function in {source}:", attribute, known or ["none"])
     return function
-
-
-def _import_file(path: Path) -> ModuleType:
-    path = path.resolve(strict=True)
-    sys.path.insert(0, str(path.parent))  # as for a script, its neighbours can be imported
-    name = path.stem if path.stem not in sys.modules else f"{path.stem}_target"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _check_signature(

@@ -55,5 +55,7 @@ class Adapter:
 
 
 def adapters(op: str) -> dict[str, Adapter]:
+    if importlib.util.find_spec(f"{__name__}.{op}") is None:  # a user's own operation
+        return {}
     module = importlib.import_module(f"{__name__}.{op}")
     return {adapter.name: adapter for adapter in module.ADAPTERS}

@@ -4,6 +4,7 @@ import os
 import secrets
 from pathlib import Path
 
+from kernelfuzz import _registry
 from kernelfuzz._errors import SetupError, unknown
 
 BUNDLED = (Path(__file__).parents[1] / "corpora").resolve()
@@ -12,8 +13,9 @@ DEFAULT = Path("corpora")
 
 def saved_cases(op: str, corpus: str | os.PathLike[str] = DEFAULT) -> list[Path]:
     """The files of an operation's cases: those that ship with kernelfuzz, and those in `corpus`."""
-    if op not in (known := sorted(folder.name for folder in BUNDLED.iterdir())):
-        raise unknown("operation", op, known)
+    known = sorted(folder.name for folder in BUNDLED.iterdir())
+    if op not in known and not _registry.look_up(op):
+        raise unknown("operation", op, [*known, *_registry.DEFINED])
     by_name = {
         path.name: path for root in (BUNDLED, Path(corpus)) for path in case_files(root / op)
     }

@@ -60,7 +60,7 @@ def _entries(op: Operation, given: Any) -> dict[str, Any]:
     for argument in op.arguments:
         value = given.get(argument.name)
         if value is not None:
-            entries[argument.name] = (_describe if argument.axes else _scalar)(argument, value)
+            entries[argument.name] = (_describe if argument.axes else read_scalar)(argument, value)
         elif argument.optional and not argument.keyword:
             entries[argument.name] = None
         elif not argument.keyword:
@@ -75,7 +75,7 @@ def _dtype(what: str, name: Any, allowed: Collection[torch.dtype]) -> torch.dtyp
     return dtype
 
 
-def _scalar(argument: Argument, value: Any) -> Any:
+def read_scalar(argument: Argument, value: Any) -> Any:
     kind = argument.types[0]
     if isinstance(kind, torch.dtype):
         return _dtype(argument.name, value, argument.types)

@@ -1,8 +1,12 @@
 """Naming and describing devices. ROCm's torch calls its GPUs "cuda" too."""
 
+import contextlib
+import functools
 import platform
 import re
+import subprocess
 from importlib.metadata import version
+from pathlib import Path
 
 import torch
 import triton
@@ -39,8 +43,33 @@ def environment(device: str) -> dict[str, str]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "triton": triton.__version__,
-        "kernelfuzz": version("kernelfuzz"),
+        # These three decide what a seed means.
+        **{name: version(name) for name in ("kernelfuzz", "hypothesis", "numpy")},
+        **({} if device == "cpu" else _toolkit(device)),
     }
+
+
+def _toolkit(device: str) -> dict[str, str]:
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return {"architecture": card.gcnArchName.partition(":")[0], "rocm": torch.version.hip}
+    return {"architecture": f"sm_{card.major}{card.minor}", "cuda": str(torch.version.cuda)}
+
+
+@functools.cache
+def driver(device: str) -> dict[str, str]:
+    """Its version, which torch does not tell."""
+    if device == "cpu":
+        return {}
+    found = ""
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if torch.version.hip:
+            module = Path("/sys/module/amdgpu/version")  # the one built into Linux has none
+            found = module.read_text() if module.exists() else f"Linux {platform.release()}"
+        else:
+            query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+            found = subprocess.check_output(query, text=True, timeout=60)
+    return {"driver": found.partition("\n")[0] or "unknown"}
 
 
 def synchronize(device: torch.device) -> None:

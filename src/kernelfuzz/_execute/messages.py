@@ -2,10 +2,10 @@
 
 import io
 import pickle
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -14,6 +14,10 @@ from kernelfuzz._case import Args, Layouts, bits
 from kernelfuzz._contract import Contract
 from kernelfuzz._errors import Fault
 from kernelfuzz._operation import Power
+from kernelfuzz._picture import Picture
+
+# What an outcome holds only on request, as it takes time.
+Extra = Literal["checksums", "answer", "picture"]
 
 
 class Source(Protocol):
@@ -33,6 +37,7 @@ class Start:
     folder: str
     variables: Mapping[str, str]
     rivals: tuple[str, ...] = ()  # other operations that the target might be meant for
+    definitions: tuple[str, ...] = ()  # the modules that define those of them that are a user's
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,17 @@ class Job:
     alpha: float
     effort: float
     patience: float
+    extras: Collection[Extra] = ()
+
+
+@dataclass(frozen=True)
+class Result:
+    """One case as a report records it, to line it up with another run's."""
+
+    input: str  # checksums
+    output: str = ""
+    canonical: str = ""
+    fault: str = ""  # its kind and cause
 
 
 @dataclass(frozen=True)
@@ -57,13 +73,16 @@ class Outcome:
     refusal: str | None = None  # the target raised for the layout, and was judged packed
     power: Power | None = None
     interpreted: bool = False  # it launched a kernel in Triton's interpreter
+    result: Result | None = None
+    answer: tuple[Any, Any] | None = None  # a right output and its canonical form, unless large
+    picture: Picture | None = None
 
 
 class _Pickler(pickle.Pickler):
     # Torch's own reductions cannot load FP8, or else go through shared memory.
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor):
-            return _rebuild, (bits(obj).numpy(), obj.dtype)
+            return _rebuild, (bits(obj).cpu().numpy(), obj.dtype)
         return NotImplemented
 
 

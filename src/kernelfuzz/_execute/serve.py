@@ -1,31 +1,39 @@
 """The worker's side: load the target, then judge jobs until the parent hangs up."""
 
+import contextlib
 import faulthandler
 import os
 import resource
 import sys
 import traceback
 import warnings
+from collections.abc import Collection
 from dataclasses import replace
 from multiprocessing.connection import Connection
+from typing import Any
 
 import numpy as np
 import torch
 
-from kernelfuzz._case import Args
-from kernelfuzz._errors import Failure, SetupError, one_line
+from kernelfuzz._case import Args, elements
+from kernelfuzz._errors import Failure, Fault, SetupError, one_line
 from kernelfuzz._execute.addresses import Interpreter
+from kernelfuzz._execute.checksums import checksum
 from kernelfuzz._execute.devices import environment
 from kernelfuzz._execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._execute.fences import NoRoom
-from kernelfuzz._execute.messages import Job, Outcome, Ready, Start, send
+from kernelfuzz._execute.messages import Extra, Job, Outcome, Ready, Result, Start, send
 from kernelfuzz._execute.probe import check_hooks
 from kernelfuzz._execute.pulse import keep_looking, open_pulse
 from kernelfuzz._execute.state import check_state
 from kernelfuzz._execute.trial import Bench, Trial
+from kernelfuzz._imports import import_source
 from kernelfuzz._operations import find_operation
+from kernelfuzz._picture import Picture
 from kernelfuzz._report.values import preview_output
 from kernelfuzz._targets import load_target
+
+_LARGEST_ANSWER = 2**21  # elements of input, for an output that is sent back whole
 
 
 def serve(device: str, channel: int, pulse: int, log: int) -> None:
@@ -66,6 +74,8 @@ def _set_up(start: Start, device: torch.device, pulse: np.ndarray) -> Bench:
             check_hooks()
         except (RuntimeError, AttributeError, ImportError) as error:
             raise SetupError(f"the interpreter's checks cannot be installed: {error}") from error
+    for source in start.definitions:
+        import_source(source)
     op = find_operation(start.op)
     target = load_target(op, start.target, str(device), [*map(find_operation, start.rivals)])
     return Bench(op, target, device, pulse, interpreter)
@@ -77,10 +87,10 @@ def examine(bench: Bench, job: Job) -> Outcome:
         args = job.source.expand(bench.device)
         if reason := trial.why_outside(args):
             return Outcome(skipped=reason)
-        outcome = _judge(trial, args)
+        outcome = _judge(trial, args, job.extras)
         unusual = any(layout.kinds() - {"fenced"} for layout in trial.layouts.values())
         if outcome.fault and outcome.fault.kind == "error" and unusual:
-            packed = _judge(replace(trial, layouts={}, spent=0), args)
+            packed = _judge(replace(trial, layouts={}, spent=0), args, job.extras)
             refused = packed.fault is None or packed.fault.cause != outcome.fault.cause
             outcome = replace(packed, refusal=outcome.fault.message if refused else None)
     except NoRoom as error:
@@ -90,16 +100,45 @@ def examine(bench: Bench, job: Job) -> Outcome:
     return replace(outcome, interpreted=trial.steps > 0)
 
 
-def _judge(trial: Trial, args: Args) -> Outcome:
+def _judge(trial: Trial, args: Args, extras: Collection[Extra]) -> Outcome:
     op, output = trial.bench.op, None
+    trial.outputs = [] if "picture" in extras else None
     try:
         output = trial.call(args)
         first_call = trial.spent
         op.judge(args, output, trial.contract)
+        right = _right(trial, args, output, extras)
         check_state(trial, args, output)
         output = None  # it is not what a study's fault is about
         trial.spent = first_call  # a study goes the same way, whichever checks came before it
-        return Outcome(power=op.study(args, trial) if op.study else None)
+        if trial.outputs:
+            del trial.outputs[1:]
+        return replace(right, power=op.study(args, trial) if op.study else None)
     except Failure as failure:
-        lost = output is None or failure.fault.kind == "crash"
-        return Outcome(failure.fault, "" if lost else preview_output(output, failure.fault.row))
+        fault = failure.fault
+        if fault.kind == "crash":  # the device cannot be used any more
+            return Outcome(fault)
+        return Outcome(
+            fault,
+            "" if output is None else preview_output(output, fault.row),
+            result=Result(checksum(args)) if "checksums" in extras else None,
+            picture=_picture(trial, args, fault),
+        )
+
+
+def _right(trial: Trial, args: Args, output: Any, extras: Collection[Extra]) -> Outcome:
+    if "checksums" not in extras:
+        return Outcome()
+    canonical = trial.bench.op.canonical(args, output, trial.contract)
+    raw = checksum(output)
+    result = Result(checksum(args), raw, raw if canonical is output else checksum(canonical))
+    wanted = "answer" in extras and 0 < elements(args) <= _LARGEST_ANSWER
+    return Outcome(result=result, answer=(output, canonical) if wanted else None)
+
+
+def _picture(trial: Trial, args: Args, fault: Fault) -> Picture | None:
+    if trial.outputs and fault.kind in ("invalid", "wrong", "distribution"):
+        # The output may be anything at all, and a finding must not be lost for want of a picture.
+        with contextlib.suppress(Exception):
+            return trial.bench.op.picture(args, trial.outputs, trial.contract, fault)
+    return None

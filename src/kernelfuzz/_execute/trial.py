@@ -26,6 +26,7 @@ CPU_ELEMENTS_PER_SECOND = 2**19
 _ELEMENTS = {"cpu": 2**22, "cuda": 2**28}
 _CALLS = 400
 _INTERPRETED_STEPS = 20_000
+_KEPT_OUTPUTS = 2000  # a study's are small, but there may be very many
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Trial:
     patience: float  # scales the time limit
     spent: float = 0.0
     steps: int = 0
+    outputs: list[Any] | None = None  # of the calls so far, if they are to be kept
     contract: Any = field(init=False)
 
     def __post_init__(self) -> None:
@@ -61,7 +63,10 @@ class Trial:
             for argument in placed:
                 check_untouched(argument)
             # The output may be a view of memory that is about to be unmapped.
-            return tree_map_only(torch.Tensor, _detached_copy, output) if placed else output
+            output = tree_map_only(torch.Tensor, _detached_copy, output) if placed else output
+        if self.outputs is not None and len(self.outputs) < _KEPT_OUTPUTS:
+            self.outputs.append(output)
+        return output
 
     def why_outside(self, args: Args) -> str | None:
         reason = outside(self.bench.op, self.contract, args, self.layouts)

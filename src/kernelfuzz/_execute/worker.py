@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 from collections import deque
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,11 +16,13 @@ import psutil
 
 from kernelfuzz._case import Case, elements
 from kernelfuzz._errors import Fault, SetupError
+from kernelfuzz._execute.devices import driver
 from kernelfuzz._execute.frames import innermost_own
-from kernelfuzz._execute.messages import Job, Outcome, Ready, Source, Start, send
+from kernelfuzz._execute.messages import Extra, Job, Outcome, Ready, Source, Start, send
 from kernelfuzz._execute.process import Process
 from kernelfuzz._execute.pulse import TICK
 from kernelfuzz._operation import Operation
+from kernelfuzz._registry import DEFINED
 
 # How long an import, a compiler or our own checks may take. FlashInfer's first build takes minutes.
 SETUP_SECONDS = 1200
@@ -56,7 +59,7 @@ class Worker:
         self._process: Process | None = None
         self._fresh = True
         ready = self._start()
-        self.environment = ready.environment
+        self.environment = {**ready.environment, **driver(device)}
         self.contract = replace(ready.contract, sizes={**op.usual_sizes, **ready.contract.sizes})
 
     def __enter__(self) -> Self:
@@ -71,7 +74,14 @@ class Worker:
         self.history.clear()
         return process.end() if process else (0, "")
 
-    def run(self, source: Source, *, effort: float = 1, patience: float = 1) -> Outcome:
+    def run(
+        self,
+        source: Source,
+        *,
+        effort: float = 1,
+        patience: float = 1,
+        extras: Collection[Extra] = (),
+    ) -> Outcome:
         if self._process is None:
             self._start()
         self._jobs += 1
@@ -79,7 +89,7 @@ class Worker:
         if not isinstance(source, Case) or elements(source.args) <= _HISTORY_ELEMENTS:
             self.history.append(source)
         try:
-            outcome: Outcome = self._ask(Job(source, alpha, effort, patience))
+            outcome: Outcome = self._ask(Job(source, alpha, effort, patience, extras))
         except _Lost as lost:
             return Outcome(lost.fault)
         self._fresh = False
@@ -90,10 +100,10 @@ class Worker:
     def _start(self) -> Ready:
         self._process, self._fresh = Process(self.device), True
         variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+        own = tuple(DEFINED[op].source for op in (self.op.name, *self._rivals) if op in DEFINED)
+        where = (sys.path, str(Path.cwd()), variables)
         try:
-            ready: Ready = self._ask(
-                Start(self.op.name, self.target, sys.path, str(Path.cwd()), variables, self._rivals)
-            )
+            ready: Ready = self._ask(Start(self.op.name, self.target, *where, self._rivals, own))
         except _Lost as lost:
             raise SetupError(f"cannot import {self.target}: {lost.fault.message}") from None
         return ready

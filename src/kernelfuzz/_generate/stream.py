@@ -6,16 +6,17 @@ A draft's key means the same input on every device; a slower device only takes f
 
 import itertools
 import random
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 import torch
 
-from kernelfuzz._case import Args, Layouts
+from kernelfuzz._case import Args, Case, Layouts
 from kernelfuzz._contract import Contract
 from kernelfuzz._generate.draws import Draw, draw_each
 from kernelfuzz._generate.layouts import layouts
-from kernelfuzz._operation import Operation, Recipe, Shape
+from kernelfuzz._operation import Operation, Recipe, Shape, sizes
+from kernelfuzz._search.budget import WHOLE, Shard
 
 _GROUPS_AT_ONCE = 8
 _STUDIED_DRAFTS = 6  # each takes as long as dozens of others
@@ -49,8 +50,28 @@ class Draft:
         return self.recipe.expand(device)
 
 
+@dataclass(frozen=True, eq=False)
+class Given:
+    """The recipe of a case that was not drawn but stored, imported or mutated."""
+
+    case: Case
+    family: str
+
+    def expand(self, device: torch.device) -> Args:
+        return self.case.expand(device)
+
+    def families(self) -> list[str]:
+        return [self.family]
+
+
+def as_draft(op: Operation, case: Case, key: str, family: str, effort: float = 1) -> Draft:
+    axes = {axis for argument in op.arguments for axis in argument.axes}
+    shape = {axis: size for axis, size in sizes(op, case.args).items() if axis in axes}
+    return Draft(key, shape, case.layouts, Given(case, family), effort)
+
+
 def drafts(
-    op: Operation, contract: Contract, seed: int, pace: Callable[[], Pace]
+    op: Operation, contract: Contract, seed: int, pace: Callable[[], Pace], shard: Shard = WHOLE
 ) -> Generator[list[Draft], None, None]:
     """Yields groups, of which some are empty."""
     shapes = op.shapes(contract)
@@ -58,7 +79,7 @@ def drafts(
     def group(draw: Draw, number: int) -> list[Draft]:
         name = f"{seed}/{number}"
         shape = draw(shapes, f"{name}/shape")
-        count = _count(op, shape, pace(), random.Random(name).random())
+        count = share(op, shape, op.work(shape), pace(), name)
         if count == 0:
             return []
         placement = draw(layouts(op.arguments, shape, contract), f"{name}/layouts")
@@ -68,8 +89,14 @@ def drafts(
             Draft(key, shape, placement, draw(recipes, key), _effort(key, pace())) for key in keys
         ]
 
-    for first in itertools.count(0, _GROUPS_AT_ONCE):
-        yield from draw_each(range(first, first + _GROUPS_AT_ONCE), group)
+    yield from each_group(shard, group)
+
+
+def each_group(shard: Shard, group: Callable[[Draw, int], list[Draft]]) -> Iterator[list[Draft]]:
+    """Shards deal the groups out in turn, so that none repeats another."""
+    numbers = itertools.count(shard.number - 1, shard.count)
+    while True:
+        yield from draw_each(list(itertools.islice(numbers, _GROUPS_AT_ONCE)), group)
 
 
 def _effort(key: str, pace: Pace) -> float:
@@ -77,9 +104,10 @@ def _effort(key: str, pace: Pace) -> float:
     return pace.deepest if chance < 1 / 32 else 1 if chance < 1 / 4 else 1 / 16
 
 
-def _count(op: Operation, shape: Shape, pace: Pace, chance: float) -> int:
-    work = max(op.work(shape) + pace.row_cost * int(shape.get(op.rows, 0)), 1)
+def share(op: Operation, shape: Shape, work: int, pace: Pace, group: str) -> int:
+    """How many drafts of a group a device takes."""
+    work = max(work + pace.row_cost * int(shape.get(op.rows, 0)), 1)
     if work > pace.largest:
         return 0
     most = min(pace.drafts, _STUDIED_DRAFTS) if op.study else pace.drafts
-    return min(int(pace.allowance / work + chance), most)
+    return min(int(pace.allowance / work + random.Random(group).random()), most)

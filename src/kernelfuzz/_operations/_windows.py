@@ -7,6 +7,7 @@ import torch
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
 from kernelfuzz._operation import Argument, take
+from kernelfuzz._picture import Picture, ranking
 from kernelfuzz.oracles.window_top_k import SelectionContract
 
 
@@ -43,7 +44,25 @@ def around_window(args: Args, width: int, fault: Fault) -> Iterator[torch.Tensor
 
 
 def canonical_ids(args: Args, ids: torch.Tensor, contract: SelectionContract) -> torch.Tensor:
+    if contract.indices == "absolute":
+        ids = torch.where(ids >= 0, ids - args["ks"][:, None], ids)
     return ids.sort().values if contract.order == "any" else ids
+
+
+def difference(leeway: str, args: Args, one: torch.Tensor, other: torch.Tensor) -> str:
+    return "order" if (one.sort().values == other.sort().values).all() else leeway
+
+
+def selection_picture(
+    args: Args, scores: torch.Tensor, ids: torch.Tensor, contract: SelectionContract, row: int
+) -> Picture:
+    """`scores` are those of the one row."""
+    start, stop = int(args["ks"][row]), int(args["ke"][row])
+    chosen = canonical_ids(args, ids, contract)[row]
+    window = scores[start:stop]
+    taken = torch.isin(torch.arange(len(window), device=ids.device), chosen)
+    what, due = f"The scores of row {row} in [{start}, {stop})", min(args["k"], len(window))
+    return ranking(what, window, taken, due, due, first=start)
 
 
 def selection_assertions(contract: SelectionContract) -> str:

@@ -1,14 +1,19 @@
 """The record of `indexer`."""
 
+from collections.abc import Sequence
+from functools import partial
+
+import torch
 from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
-from kernelfuzz._errors import SetupError
+from kernelfuzz._errors import Fault, SetupError
 from kernelfuzz._generate.quantised import HEAD_SIZES
 from kernelfuzz._generate.sizes import option
 from kernelfuzz._generate.windows import top_k
 from kernelfuzz._operation import Argument, Operation, Shape, dtypes
 from kernelfuzz._operations import _windows, mqa_logits
+from kernelfuzz._picture import Picture
 from kernelfuzz._report.values import literal
 from kernelfuzz.oracles import indexer as oracle
 from kernelfuzz.oracles import mqa_logits as logits_oracle
@@ -20,6 +25,7 @@ ARGUMENTS = (
     Argument(name="k", types=(int,)),
     Argument(name="chunk_rows", types=(int,), keyword=True),
 )
+_LEEWAY = "the tie rule, or the rounding of the logits"
 
 
 @st.composite
@@ -52,6 +58,14 @@ def assertions(args: Args, contract: oracle.IndexerContract) -> str:
     ) + _windows.selection_assertions(contract)
 
 
+def picture(
+    args: Args, outputs: Sequence[torch.Tensor], contract: oracle.IndexerContract, fault: Fault
+) -> Picture:
+    answer = logits_oracle.joined(list(logits_oracle.answers(args, contract.accumulator_bits)))
+    row = fault.row or 0
+    return _windows.selection_picture(args, answer.logits[row], outputs[0], contract, row)
+
+
 OPERATION: Operation = Operation(
     name="indexer",
     summary="mqa_logits, then window_top_k",
@@ -70,4 +84,7 @@ OPERATION: Operation = Operation(
     standouts=mqa_logits.standouts,
     simpler=mqa_logits.simpler_queries,
     assertions=assertions,
+    picture=picture,
+    leeway=_LEEWAY,
+    difference=partial(_windows.difference, _LEEWAY),
 )

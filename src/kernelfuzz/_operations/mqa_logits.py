@@ -1,6 +1,6 @@
 """The record of `mqa_logits`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -23,6 +23,7 @@ from kernelfuzz._generate.sizes import (
 from kernelfuzz._generate.windows import Windows, windows
 from kernelfuzz._operation import Argument, Cut, Operation, Shape, along, dtypes
 from kernelfuzz._operations import _windows
+from kernelfuzz._picture import Picture, error_map
 from kernelfuzz._report.values import literal
 from kernelfuzz.oracles import mqa_logits as oracle
 from kernelfuzz.oracles.formats import FP8
@@ -146,6 +147,19 @@ def assertions(args: Args, contract: oracle.LogitsContract) -> str:
     return logits_assertions(parts, contract.cleans or args.get("clean_logits", False))
 
 
+def logits_picture(
+    answers: Callable[[Args, int], Iterator[oracle.Answer]],
+    args: Args,
+    outputs: Sequence[torch.Tensor],
+    contract: Any,
+    fault: Fault,
+) -> Picture:
+    answer, out = oracle.joined(list(answers(args, contract.accumulator_bits))), outputs[0]
+    expected = answer.logits.masked_fill(~answer.window, -torch.inf)
+    unclean = ~answer.window & ~out.isneginf() if "clean" in fault.cause else None
+    return error_map(out, expected, answer.bound, answer.window, unclean)
+
+
 def canonical(args: Args, output: torch.Tensor, contract: oracle.LogitsContract) -> torch.Tensor:
     return torch.where(window_mask(args["ks"], args["ke"], len(args["kv"])), output, 0)
 
@@ -168,4 +182,5 @@ OPERATION: Operation = Operation(
     standouts=standouts,
     simpler=simpler_queries,
     assertions=assertions,
+    picture=partial(logits_picture, oracle.answers),
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -219,4 +220,5 @@ OPERATION: Operation = Operation(
     standouts=standouts,
     simpler=simpler,
     assertions=assertions,
+    picture=partial(mqa_logits.logits_picture, oracle.answers),
 )

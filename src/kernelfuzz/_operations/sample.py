@@ -1,6 +1,6 @@
 """The record of `sample`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
+from kernelfuzz._errors import Fault
 from kernelfuzz._generate.filters import (
     DECISIVE_ROWS,
     FILTERS,
@@ -20,6 +21,8 @@ from kernelfuzz._generate.rows import SEEDS
 from kernelfuzz._generate.sizes import ROWS, TINY_WIDTHS, WIDTHS, option, size
 from kernelfuzz._operation import Argument, Operation, Shape, dtypes
 from kernelfuzz._operations import _filters
+from kernelfuzz._operations._draws import draws_picture
+from kernelfuzz._picture import Picture, ranking
 from kernelfuzz._report.values import literal
 from kernelfuzz.oracles import filters
 from kernelfuzz.oracles import sample as oracle
@@ -136,6 +139,21 @@ def canonical(args: Args, output: torch.Tensor, contract: oracle.SampleContract)
     return torch.where(filters.healthy(args["logits"])[0].flatten(), output, 0)
 
 
+def picture(
+    args: Args, outputs: Sequence[torch.Tensor], contract: oracle.SampleContract, fault: Fault
+) -> Picture | None:
+    row, right = fault.row or 0, oracle.support(args, contract)
+    draws = [output.view(-1, len(args["logits"])).long() for output in outputs]
+    if fault.kind == "distribution":
+        return draws_picture(draws, right.law, [row], fault)
+    if fault.kind == "invalid":
+        return None
+    logits, allowed = args["logits"][row], right.allowed[row]
+    drawn = torch.cat(draws)[:, row].bincount(minlength=len(logits)) > 0
+    what = f"The logits of row {row}, where a token counts as kept if it was or may be drawn"
+    return ranking(what, logits, drawn | allowed, int(allowed.sum()), int(allowed.sum()))
+
+
 OPERATION: Operation = Operation(
     name="sample",
     summary="one draw per row from the filtered softmax",
@@ -156,4 +174,6 @@ OPERATION: Operation = Operation(
     standouts=_filters.standouts,
     simpler=_filters.simpler,
     assertions=assertions,
+    picture=picture,
+    leeway="random draws",
 )

@@ -1,6 +1,6 @@
 """The record of `speculative_sample`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,8 @@ from kernelfuzz._generate.filters import DECISIVE
 from kernelfuzz._generate.rows import LOGIT_EDITS, SEEDS, Row, assignment, rows
 from kernelfuzz._generate.sizes import FEW_ROWS, SOME_ROWS, TINY_WIDTHS, WIDTHS, size
 from kernelfuzz._operation import Argument, Operation, Shape, along, take
+from kernelfuzz._operations._draws import draws_picture
+from kernelfuzz._picture import Picture
 from kernelfuzz.oracles import speculative_sample as oracle
 
 ARGUMENTS = (
@@ -164,6 +166,20 @@ for row in range(min(B, 64)):
 """
 
 
+def picture(
+    args: Args, outputs: Sequence[torch.Tensor], contract: oracle.ChainContract, fault: Fault
+) -> Picture | None:
+    if fault.kind == "invalid":
+        return None
+    batch, slots = args["target_probs"].shape[:2]
+    draws = []
+    for out in (output.long().view(-1, batch, slots) for output in outputs):
+        passed = torch.where(out[..., :-1] >= 0, (out[..., 1:] >= 0).long(), -1)
+        draws.append(torch.cat([out, passed], 2).transpose(1, 2).flatten(1))  # as the law's rows
+    rows = list(range(fault.row or 0, draws[0].shape[1], batch))
+    return draws_picture(draws, oracle.law(args, contract), rows, fault)
+
+
 OPERATION = Operation(
     name="speculative_sample",
     summary="chain rejection sampling of draft tokens",
@@ -186,4 +202,6 @@ OPERATION = Operation(
     standouts=standouts,
     simpler=simpler,
     assertions=assertions,
+    picture=picture,
+    leeway="random draws",
 )

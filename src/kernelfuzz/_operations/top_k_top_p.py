@@ -1,17 +1,19 @@
 """The record of `top_k_top_p`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from hypothesis import strategies as st
 
-from kernelfuzz._case import Args
+from kernelfuzz._case import Args, bits
+from kernelfuzz._errors import Fault
 from kernelfuzz._generate.filters import FILTERS, FilteredRow, filter_args, filtered_rows
 from kernelfuzz._generate.sizes import ROWS, WIDTHS, size
 from kernelfuzz._operation import Operation, Shape, dtypes
 from kernelfuzz._operations import _filters
 from kernelfuzz._operations._filters import ARGUMENTS
+from kernelfuzz._picture import Picture, error_map, ranking
 from kernelfuzz._report.values import literal
 from kernelfuzz.oracles import filters
 from kernelfuzz.oracles.top_k_top_p import judge
@@ -70,6 +72,31 @@ def canonical(args: Args, output: torch.Tensor, contract: filters.FilterContract
     )
 
 
+def picture(
+    args: Args, outputs: Sequence[torch.Tensor], contract: filters.FilterContract, fault: Fault
+) -> Picture:
+    row = fault.row or 0
+    logits, k, p = filters.rows_of(args, slice(row, row + 1))
+    kept, out = ~outputs[0][row].isneginf(), outputs[0][row : row + 1]
+    if (changed := kept & (bits(out) != bits(logits))).any():
+        return error_map(out, logits, torch.zeros(()), kept, changed)
+    right = filters.survivors(logits, k, p, contract)
+    return ranking(f"The logits of row {row}", logits[0], kept, int(right.fewest), int(right.most))
+
+
+def difference(args: Args, one: torch.Tensor, other: torch.Tensor) -> str:
+    disputed = one.isneginf() != other.isneginf()
+    logits = args["logits"].float()
+    best = logits.masked_fill(~disputed, -torch.inf).amax(1, keepdim=True)
+    both = ~(one.isneginf() | other.isneginf())
+    lowest = logits.masked_fill(~both, torch.inf).amin(1, keepdim=True)
+    # A lone token at the cut, equal to no other, is no tie.
+    tied = ((logits == best).sum(1, keepdim=True) > 1) | (best == lowest)
+    if (~disputed | ((logits == best) & tied)).all():
+        return "the tie rule"
+    return "where top-p cuts, within rounding"
+
+
 OPERATION: Operation = Operation(
     name="top_k_top_p",
     summary="top-k, then top-p masking of logits",
@@ -86,4 +113,7 @@ OPERATION: Operation = Operation(
     standouts=_filters.standouts,
     simpler=_filters.simpler,
     assertions=assertions,
+    picture=picture,
+    leeway="the tie rule, or where top-p cuts",
+    difference=difference,
 )

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -103,4 +104,9 @@ OPERATION = Operation(
     assertions=lambda args, contract: (
         "low = high = scores\n" + _windows.selection_assertions(contract)
     ),
+    picture=lambda args, outputs, contract, fault: _windows.selection_picture(
+        args, args["scores"][fault.row or 0], outputs[0], contract, fault.row or 0
+    ),
+    leeway="the tie rule",
+    difference=partial(_windows.difference, "the tie rule"),
 )

@@ -1,24 +1,22 @@
-"""What a run or a replay found, and its JSON form."""
+"""What a run or a replay found."""
 
-import json
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import median
-from typing import Any
 
 from kernelfuzz._case import Case
-from kernelfuzz._corpus.folders import write_atomically
-from kernelfuzz._errors import KINDS, Kind
-from kernelfuzz._execute.messages import Outcome
+from kernelfuzz._errors import Kind
+from kernelfuzz._execute.messages import Outcome, Result
 from kernelfuzz._execute.worker import Worker
 from kernelfuzz._operation import Operation, Power
+from kernelfuzz._picture import Picture
+from kernelfuzz._report.layout_picture import layout_picture
 from kernelfuzz._report.values import describe_args
 
-FORMAT = 1
 _REASONS = 8  # a target's messages may all differ, and a long run must not grow with them
+_RESULTS = 50_000
 
 
 @dataclass
@@ -35,6 +33,9 @@ class Finding:
     count: int = 1  # failing cases that were put down to it
     failures: int = 1  # of `runs` in a fresh process; no runs means that there was no time
     runs: int = 1
+    replayed: bool = False  # a stored case showed it
+    known: str = ""  # why the gate tolerates it
+    picture: Picture | None = None
 
     @property
     def replay(self) -> str:
@@ -48,7 +49,9 @@ def finding_of(op: Operation, worker: Worker, case: Case, outcome: Outcome) -> F
     assert fault is not None
     where = (op.name, worker.target, worker.device)
     inputs = describe_args(case, fault.row)
-    return Finding(fault.kind, fault.cause, fault.message, *where, inputs, outcome.output)
+    what = (fault.kind, fault.cause, fault.message)
+    picture = outcome.picture or layout_picture(case, fault)
+    return Finding(*what, *where, inputs, outcome.output, picture=picture)
 
 
 @dataclass
@@ -66,13 +69,19 @@ class Report:
     notes: Counter[str] = field(default_factory=Counter)
     errors: list[str] = field(default_factory=list)
     coverage: Counter[str] = field(default_factory=Counter)
-    draws: int = 0
-    biases: Counter[float] = field(default_factory=Counter)
+    power: dict[str, float] | None = None
     seconds: float = 0
     compile_seconds: float = 0
     interrupted: bool = False
+    shard: str = ""  # "I/N"
+    name: str = ""  # of the gate's entry
+    replayed: int = 0  # of the cases
+    mended: list[str] = field(default_factory=list)  # known cases that no longer fail
+    results: dict[str, Result] = field(default_factory=dict)  # by operation and key
+    _biases: Counter[float] = field(default_factory=Counter, init=False)
 
-    def count(self, outcome: Outcome, families: Iterable[str]) -> None:
+    def count(self, outcome: Outcome, families: Iterable[str], key: str = "") -> None:
+        """With a `key`, the case is recorded for comparing."""
         if outcome.skipped:
             _tally(self.skipped, outcome.skipped)
             return
@@ -84,19 +93,23 @@ class Report:
         self.coverage.update(families)
         if outcome.power:
             self._count_power(outcome.power)
+        if key and len(self.results) < _RESULTS:
+            result, fault = outcome.result or Result(""), outcome.fault
+            self.results[key] = replace(
+                result, fault=f"{fault.kind}: {fault.cause}" if fault else ""
+            )
 
     def _count_power(self, power: Power) -> None:
-        self.draws += power.draws
+        draws = power.draws + (self.power["draws"] if self.power else 0)
         if power.bias < 1:
-            self.biases[float(f"{power.bias:.2g}")] += 1
+            self._biases[float(f"{power.bias:.2g}")] += 1
+        biases = list(self._biases.elements()) or [1.0]
+        sharpness = {"smallest_bias": min(biases), "median_bias": median(biases)}
+        self.power = {"draws": draws, "cases": self._biases.total(), **sharpness}
 
     @property
-    def power(self) -> dict[str, float] | None:
-        if not self.draws:
-            return None
-        biases = list(self.biases.elements()) or [1.0]
-        sharpness = {"smallest_bias": min(biases), "median_bias": median(biases)}
-        return {"draws": self.draws, "cases": self.biases.total(), **sharpness}
+    def new_findings(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.known]
 
     @property
     def coverage_by_group(self) -> dict[str, dict[str, int]]:
@@ -106,21 +119,15 @@ class Report:
             groups.setdefault(group, {})[name] = self.coverage[family]
         return groups
 
-    @property
-    def exit_status(self) -> int:
-        if self.errors:
-            return 2
-        if self.findings:
-            return 1
-        return 130 if self.interrupted else 0 if self.cases else 2
 
-    def write_json(self, path: Path) -> None:
-        worst_first = sorted(self.findings, key=lambda finding: KINDS.index(finding.kind))
-        document: dict[str, Any] = {"format": FORMAT, **vars(self), "power": self.power}
-        document["findings"] = [asdict(f) | {"replay": f.replay} for f in worst_first]
-        document["coverage"] = self.coverage_by_group
-        del document["draws"], document["biases"]
-        write_atomically(path, (json.dumps(document, indent=2) + "\n").encode())
+def exit_status(reports: Sequence[Report]) -> int:
+    if any(report.errors for report in reports):
+        return 2
+    if any(report.new_findings for report in reports):
+        return 1
+    if any(report.interrupted for report in reports):
+        return 130
+    return 0 if all(report.cases for report in reports) else 2
 
 
 def _natural(family: str) -> tuple[int, str]:

@@ -12,6 +12,7 @@ import torch
 from kernelfuzz._case import PACKED, Case, Layout, bits, tensors
 from kernelfuzz._contract import Contract
 from kernelfuzz._execute.memory import extent, poison
+from kernelfuzz._imports import locate
 from kernelfuzz._operation import Operation
 from kernelfuzz._report.values import literal, rows_repeat
 from kernelfuzz._targets import find_adapter
@@ -85,11 +86,9 @@ def _target(op: Operation, name: str) -> str:
             if isinstance(node, ast.arg):
                 node.annotation = None
         return "\n" + ast.unparse(function) + "\n"
-    module, folder = source, "."
-    if source.endswith(".py"):
-        module, folder = Path(source).stem, str(Path(source).parent)
+    folders, module = locate(source)
     return (
-        f"import importlib\nimport sys\n\nsys.path.insert(0, {folder!r})\n"
+        f"import importlib\nimport sys\n\nsys.path[:0] = {list(map(str, folders))!r}\n"
         f"target = getattr(importlib.import_module({module!r}), {attribute!r})"
     )
 

@@ -18,7 +18,7 @@ def table(rows: Mapping[str, object]) -> str:
     )
 
 
-def finding_text(finding: Finding) -> str:
+def finding_rows(finding: Finding) -> dict[str, object]:
     rows: dict[str, object] = dict(finding.inputs)
     if finding.output:
         rows["out"] = finding.output
@@ -27,16 +27,25 @@ def finding_text(finding: Finding) -> str:
         rows["rate"] = "not confirmed, as the run was interrupted"
     elif finding.failures < finding.runs:
         rows["rate"] = f"{finding.failures} of {finding.runs} runs in a fresh process"
-    rows["replay"] = finding.replay
-    return f"{finding.kind}: {printable(finding.cause)}\n{table(rows)}"
+    if finding.known:
+        rows["known"] = finding.known
+    return rows | {"replay": finding.replay}
+
+
+def finding_text(finding: Finding) -> str:
+    return f"{finding.kind}: {printable(finding.cause)}\n{table(finding_rows(finding))}"
+
+
+def versions(about: Mapping[str, str]) -> str:
+    named = [f"{name} {about[name]}" for name in ("driver", "torch", "triton") if name in about]
+    return ", ".join(filter(None, [*named, about.get("library")]))
 
 
 def heading(report: Report) -> str:
-    about = report.environment
-    versions = [f"{name} {about[name]}" for name in ("torch", "triton")] + [about.get("library")]
+    about, shard = report.environment, f", shard {report.shard}" if report.shard else ""
     return (
-        f"{report.op}: {printable(report.target)} on {about['device']} "
-        f"({', '.join(filter(None, versions))}), seed {report.seed}"
+        f"{report.op}: {printable(report.target)} on {about['device']} ({versions(about)}), "
+        f"seed {report.seed}{shard}"
     )
 
 
@@ -58,11 +67,11 @@ def coverage_text(report: Report) -> str:
     return "\n".join(lines).replace("\xa0", " ")
 
 
-def _counted(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def summary(report: Report) -> str:
+def remarks(report: Report) -> list[str]:
     lines = [
         f"{label} {count}×: {printable(reason)}"
         for label, reasons in (
@@ -76,18 +85,23 @@ def summary(report: Report) -> str:
         seen = "too few in any one case to show a bias"
         if power["cases"]:
             seen = (
-                f"{_counted(int(power['cases']), 'case')} could have shown a bias, the best one of "
+                f"{counted(int(power['cases']), 'case')} could have shown a bias, the best one of "
                 f"{power['smallest_bias']:.2g} and the median one of {power['median_bias']:.2g}"
             )
         lines.append(f"{int(power['draws']):,} draws; {seen}")
-    verdict = "no findings"
-    if report.findings:
-        verdict = f"{_counted(len(report.findings), 'finding')} ({report.failed:,} failed)"
+    return lines
+
+
+def summary(report: Report) -> str:
+    lines, new = remarks(report), len(report.new_findings)
+    verdict = f"{counted(new, 'finding')} ({report.failed:,} failed)" if new else "no findings"
+    if known := len(report.findings) - new:
+        verdict += f" but for {known} known" if not new else f", and {known} known"
     compiling = (
         f", {report.compile_seconds:.0f} s of it compiling" if report.compile_seconds >= 1 else ""
     )
     stopped = "interrupted after " if report.interrupted else ""
     lines.append(
-        f"{stopped}{_counted(report.cases, 'case')} in {report.seconds:.1f} s{compiling}: {verdict}"
+        f"{stopped}{counted(report.cases, 'case')} in {report.seconds:.1f} s{compiling}: {verdict}"
     )
     return "\n".join(lines)

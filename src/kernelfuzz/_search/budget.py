@@ -25,6 +25,20 @@ BUDGETS = {
 }
 
 
+@dataclass(frozen=True)
+class Shard:
+    """One of `count` parts of a seed's cases, numbered from 1."""
+
+    number: int
+    count: int
+
+    def __str__(self) -> str:
+        return f"{self.number}/{self.count}"
+
+
+WHOLE = Shard(1, 1)
+
+
 def timer(seconds: float, excused: Callable[[], float] = lambda: 0) -> Callable[[], bool]:
     """Tells whether `seconds` have passed, not counting what `excused` has grown by."""
     deadline = time.monotonic() - excused() + seconds

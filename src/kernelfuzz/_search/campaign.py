@@ -2,17 +2,21 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from kernelfuzz._corpus.folders import prepare_folder
+from kernelfuzz._contract import common
 from kernelfuzz._errors import SetupError
 from kernelfuzz._execute.exceptions import OUT_OF_MEMORY
+from kernelfuzz._execute.messages import Extra, Outcome
 from kernelfuzz._execute.worker import Worker
 from kernelfuzz._generate import stream
 from kernelfuzz._report.model import Finding, Report
-from kernelfuzz._search.budget import Budget, timer
+from kernelfuzz._search.budget import WHOLE, Budget, Shard, timer
 from kernelfuzz._search.lookahead import looking_ahead, spare_cores
+from kernelfuzz._search.mutate import with_mutants
 from kernelfuzz._search.shrink import HASTY
 from kernelfuzz._search.triage import Triage
 
@@ -26,82 +30,137 @@ _PROBATION = 8
 _BACKLOG = 24
 
 
+def begin(
+    worker: Worker,
+    seed: int | None,
+    corpus: Path,
+    on_finding: Callable[[Finding], None] = lambda finding: None,
+) -> Triage:
+    """One target's part in a run, with an empty report."""
+    report = Report(worker.op.name, worker.target, worker.device, worker.environment, seed)
+    return Triage(worker, report, corpus, on_finding)
+
+
 def fuzz(
     worker: Worker,
     seed: int,
     budget: Budget,
     corpus: Path,
     *,
-    stop_at_first: bool = False,
-    on_progress: Callable[[Report, str], None] = lambda report, activity: None,
     on_finding: Callable[[Finding], None] = lambda finding: None,
+    **options: Any,
 ) -> Report:
-    """Returns what was found, also after Ctrl-C or a set-up error."""
-    prepare_folder(corpus)
-    report = Report(worker.op.name, worker.target, worker.device, worker.environment, seed)
-    started = time.monotonic()
-    triage_seconds = triage_compiling = 0.0
-    searched_enough = timer(
-        budget.seconds, lambda: worker.compile_seconds + triage_seconds - triage_compiling
-    )
-    too_late = timer(budget.wall_seconds)
-    past_grace = timer(budget.wall_seconds + _GRACE_SECONDS)
-    triage = Triage(worker, report, corpus, budget.shrink_seconds, past_grace, on_finding)
-    interpreted = False
+    """Returns what was found, also after Ctrl-C or a set-up error. `options` are a Campaign's."""
+    triage = begin(worker, seed, corpus, on_finding)
+    Campaign([triage], seed, budget, **options).run()
+    return triage.report
 
-    def pace() -> stream.Pace:
-        if worker.device != "cpu":
+
+@dataclass
+class Campaign:
+    """Gives every target the same drafts, in step. All are of one operation and one device."""
+
+    triages: Sequence[Triage]
+    seed: int
+    budget: Budget
+    shard: Shard = WHOLE
+    seed_cases: Sequence[Path] = ()  # to mutate
+    stop_at_first: bool = False
+    extras: Collection[Extra] = ()
+    on_progress: Callable[[Report, str], None] = lambda report, activity: None
+    on_outcomes: Callable[[stream.Draft, list[Outcome]], None] = lambda draft, outcomes: None
+
+    def __post_init__(self) -> None:
+        self._report = self.triages[0].report
+        self._started, self._cases_before = time.monotonic(), self._report.cases
+        self._shrinking = self._compiling_to_shrink = 0.0
+        self._too_late = timer(self.budget.wall_seconds)
+        self._interpreted = False
+
+    def run(self) -> None:
+        searched_enough = timer(
+            self.budget.seconds,
+            lambda: self._compiling() + self._shrinking - self._compiling_to_shrink,
+        )
+        with keeping_findings(self._report):
+            with contextlib.closing(self._groups()) as groups:
+                for draft in _while_fruitful(groups, self._report):
+                    self.on_outcomes(draft, [self._try(one, draft) for one in self.triages])
+                    for triage in self.triages:
+                        while triage.waiting and self._shrinking_is_due() and not self._done():
+                            self._shrink_next(triage)
+                    self.on_progress(self._report, "searching")
+                    if self._searched() >= self.budget.cases or searched_enough() or self._done():
+                        break
+            for triage in self.triages:
+                while triage.waiting and not (triage.report.new_findings and self._done()):
+                    self._shrink_next(triage)
+        for triage in self.triages:
+            self._conclude(triage)
+
+    def _groups(self) -> Generator[list[stream.Draft], None, None]:
+        worker = self.triages[0].worker
+        contract = common([triage.worker.contract for triage in self.triages])
+        plan = (worker.op, contract, self.seed, self._pace, self.shard)
+        groups = stream.drafts(*plan)
+        if worker.device != "cpu" and spare_cores() > 0:
+            groups = looking_ahead(worker, groups, spare_cores(), lambda: self._report.failed > 0)
+        return with_mutants(groups, self.seed_cases, *plan)
+
+    def _pace(self) -> stream.Pace:
+        if self._report.device != "cpu":
             return stream.GPU
-        return stream.INTERPRETER if interpreted or report.cases < _PROBATION else stream.CPU
+        slow = self._interpreted or self._searched() < _PROBATION
+        return stream.INTERPRETER if slow else stream.CPU
 
-    def done() -> bool:
-        return too_late() or (stop_at_first and bool(report.findings))
+    def _try(self, triage: Triage, draft: stream.Draft) -> Outcome:
+        worker, history = triage.worker, tuple(triage.worker.history)
+        patience = HASTY if triage.knows_a_hang else 1
+        outcome = worker.run(draft, effort=draft.effort, patience=patience, extras=self.extras)
+        self._interpreted |= outcome.interpreted
+        key = f"{worker.op.name}/{draft.key}" if "checksums" in self.extras else ""
+        triage.report.count(outcome, _coverage(draft), key)
+        if outcome.fault:
+            triage.add(draft, outcome, history)
+        return outcome
 
-    def shrinking_is_due() -> bool:
+    def _searched(self) -> int:
+        return self._report.cases - self._cases_before
+
+    def _compiling(self) -> float:
+        return sum(triage.worker.compile_seconds for triage in self.triages)
+
+    def _done(self) -> bool:
+        found = any(triage.report.new_findings for triage in self.triages)
+        return self._too_late() or (self.stop_at_first and found)
+
+    def _shrinking_is_due(self) -> bool:
         """It has to leave time for searching, or the first faults would hide the rest."""
-        share = 0.5 if len(triage.waiting) < _BACKLOG else 0.75
-        return triage_seconds <= share * (time.monotonic() - started)
+        waiting = sum(len(triage.waiting) for triage in self.triages)
+        share = 0.5 if waiting < _BACKLOG else 0.75
+        return self._shrinking <= share * (time.monotonic() - self._started)
 
-    def shrink_next() -> None:
-        nonlocal triage_seconds, triage_compiling
-        on_progress(report, "shrinking")
-        since, compiled = time.monotonic(), worker.compile_seconds
-        triage.shrink_next()
-        triage_seconds += time.monotonic() - since
-        triage_compiling += worker.compile_seconds - compiled
+    def _shrink_next(self, triage: Triage) -> None:
+        self.on_progress(triage.report, "shrinking")
+        since, compiled = time.monotonic(), self._compiling()
+        left = max(self._started + self.budget.wall_seconds - since, 0)
+        triage.shrink_next(self.budget.shrink_seconds, timer(left + _GRACE_SECONDS))
+        self._shrinking += time.monotonic() - since
+        self._compiling_to_shrink += self._compiling() - compiled
 
-    groups = stream.drafts(worker.op, worker.contract, seed, pace)
-    if worker.device != "cpu" and spare_cores() > 0:
-        groups = looking_ahead(worker, groups, spare_cores(), lambda: report.failed > 0)
-    with _keeping_findings(report), contextlib.closing(groups):
-        for draft in _while_fruitful(groups, report):
-            history = tuple(worker.history)
-            outcome = worker.run(
-                draft, effort=draft.effort, patience=HASTY if triage.knows_a_hang else 1
-            )
-            interpreted |= outcome.interpreted
-            report.count(outcome, _coverage(draft))
-            if outcome.fault:
-                triage.add(draft, outcome, history)
-            while triage.waiting and shrinking_is_due() and not done():
-                shrink_next()
-            on_progress(report, "searching")
-            if report.cases >= budget.cases or searched_enough() or done():
-                break
-        groups.close()
-        while triage.waiting and not (report.findings and done()):
-            shrink_next()
-    if triage.waiting and not stop_at_first:
-        report.notes["a failure was left unshrunk, and may be another fault"] += len(triage.waiting)
-    if report.skipped[OUT_OF_MEMORY] > report.cases:
-        report.errors.append("most cases ran out of memory, so too little was checked")
-    report.seconds = time.monotonic() - started
-    report.compile_seconds = worker.compile_seconds
-    return report
+    def _conclude(self, triage: Triage) -> None:
+        report, left = triage.report, len(triage.waiting)
+        if left and not self.stop_at_first:
+            report.notes["a failure was left unshrunk, and may be another fault"] += left
+        if report.skipped[OUT_OF_MEMORY] > report.cases:
+            report.errors.append("most cases ran out of memory, so too little was checked")
+        report.shard = "" if self.shard == WHOLE else str(self.shard)
+        report.seconds += time.monotonic() - self._started
+        report.compile_seconds = triage.worker.compile_seconds
 
 
 @contextlib.contextmanager
-def _keeping_findings(report: Report) -> Iterator[None]:
+def keeping_findings(report: Report) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:

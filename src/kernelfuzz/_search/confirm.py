@@ -40,7 +40,12 @@ def run_case(worker: Worker, case: Case) -> Outcome:
     for earlier in case.after:
         worker.run(earlier, effort=1 / 16)
     for _ in range(case.repeats):
-        outcome = worker.run(replace(case, after=()), effort=_deepest(worker), patience=PATIENT)
+        outcome = worker.run(
+            replace(case, after=()),
+            effort=_deepest(worker),
+            patience=PATIENT,
+            extras=("checksums", "picture"),
+        )
         if outcome.fault or outcome.skipped:
             break
     return outcome
@@ -94,7 +99,7 @@ def _count_failures(worker: Worker, witness: Witness) -> Confirmed:
     effort = _deepest(worker) if witness.fault.call else 1
     failed, runs = [], 0
     while runs < _RATE_RUNS and not (runs and out_of_time()):
-        outcome = worker.run(witness.case, effort=effort, patience=PATIENT)
+        outcome = worker.run(witness.case, effort=effort, patience=PATIENT, extras=["picture"])
         runs += 1
         failed += [outcome] if outcome.fault else []
         if len(failed) == runs == enough:
@@ -109,7 +114,7 @@ def _shortest_sequence(
         worker.stop()
         for source in earlier:
             worker.run(source, effort=1 / 16)
-        outcome = worker.run(witness.case)
+        outcome = worker.run(witness.case, extras=["picture"])
         return outcome if _fails_alike(outcome, witness) else None
 
     history = list(witness.history)

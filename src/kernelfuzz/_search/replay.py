@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Self
 
-from kernelfuzz._corpus.files import load_case
+from kernelfuzz._corpus.files import content_hash, load_case
 from kernelfuzz._errors import SetupError
 from kernelfuzz._execute.messages import Outcome
 from kernelfuzz._execute.worker import Worker
@@ -66,10 +66,11 @@ class Replayer:
             if not again.fault:
                 report.notes[f"{path} failed after other cases, but not in a fresh process"] += 1
             outcome = again if again.fault else outcome
-        report.count(outcome, [f"operation: {op.name}"])
+        report.count(outcome, [f"operation: {op.name}"], f"{op.name}/{content_hash(op, case)}")
+        report.replayed = report.cases
         if outcome.fault is None:
             return None
         finding = finding_of(op, worker, case, outcome)
-        finding.case = str(path)
+        finding.case, finding.replayed = str(path), True
         report.findings.append(finding)
         return finding

@@ -12,7 +12,7 @@ from kernelfuzz._errors import Fault, SetupError
 from kernelfuzz._execute.messages import Outcome, Source
 from kernelfuzz._execute.worker import Worker
 from kernelfuzz._generate.draws import Enough, shrink_drawn
-from kernelfuzz._generate.stream import Draft
+from kernelfuzz._generate.stream import Draft, Given
 from kernelfuzz._operation import Operation, Recipe, outside, sizes
 from kernelfuzz._search.reductions import REDUCTIONS, complexity
 
@@ -108,6 +108,8 @@ class Shrinker:
 
     def shrink_recipe(self, draft: Draft, out_of_time: Callable[[], bool]) -> None:
         """Drops rows and families. The shape stays, so nothing compiles."""
+        if isinstance(draft.recipe, Given):
+            return
         attempts = iter(range(_RECIPE_ATTEMPTS))
         simplest: tuple[Draft, Outcome, tuple[Source, ...]] | None = None
 

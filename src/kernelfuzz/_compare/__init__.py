@@ -1,0 +1,1 @@
+"""Two targets on one device, and one target on several."""

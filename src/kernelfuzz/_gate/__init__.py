@@ -1,0 +1,1 @@
+"""The pre-merge gate. docs/gate.md describes it."""

@@ -1,0 +1,1 @@
+"""Cases from real tensors: dumped to a file, or captured from a live function."""

@@ -1,0 +1,36 @@
+"""The files that a command was asked to write."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kernelfuzz._corpus.folders import prepare_folder, write_atomically
+
+if TYPE_CHECKING:
+    from kernelfuzz._report.model import Report
+
+
+@dataclass(frozen=True)
+class Outputs:
+    json: Path | None = None
+    html: Path | None = None
+
+    def __post_init__(self) -> None:
+        for path in filter(None, (self.json, self.html)):
+            prepare_folder(path.parent)
+
+    def write(self, reports: "Report | Sequence[Report]", headline: str = "", **more: Any) -> None:
+        """`more` are further keys for the JSON of several runs."""
+        from kernelfuzz._report import documents, html
+
+        several = isinstance(reports, Sequence)
+        runs = reports if isinstance(reports, Sequence) else [reports]
+        if self.json:
+            content = (
+                documents.joint_document(runs, **more) if several else documents.document(*runs)
+            )
+            documents.write_json(self.json, content)
+        if self.html:
+            page = html.page(runs, headline, more.get("comparison", {}))
+            write_atomically(self.html, page.encode())
