@@ -113,8 +113,8 @@ def _entry(row: dict[str, str], family: str, path: Path, line: int, decimal_comm
 
 def _value(cell: str, decimal_comma: bool) -> int | float | str | None:
     number = cell.replace(",", ".") if decimal_comma else cell
-    if re.fullmatch(r"-?[0-9]{1,18}", number):
-        return int(number)
+    if re.fullmatch(r"-?[0-9]{1,18}(\.0*)?", number):
+        return int(number.partition(".")[0])
     if re.fullmatch(r"-?[0-9]{1,18}(\.[0-9]*)?([eE][-+]?[0-9]{1,2})?", number):
         return float(number)
     return cell or None

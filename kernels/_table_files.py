@@ -6,7 +6,9 @@ from kernelfuzz.kernels._table_csv import parse_csv
 from kernelfuzz.kernels._table_entry import Entry, NotATableError, TableError
 from kernelfuzz.kernels._table_json import parse_json
 
-MOST_BYTES = 32 * 2**20  # all of aiter's tables together have 9 MiB
+BUNDLED = Path(__file__).with_name("tuned")
+MOST_BYTES = 32 * 2**20  # all of aiter's tables together have 10 MiB
+MOST_LINES = 200_000  # of one file; aiter's longest has fewer than 10,000
 
 
 def read_entries(path: Path) -> tuple[list[Entry], list[Path]]:
@@ -17,19 +19,13 @@ def read_entries(path: Path) -> tuple[list[Entry], list[Path]]:
             raise TableError(f"{path}: more than the limit of {MOST_BYTES // 2**20} MiB of tables")
         if files == [path]:
             return _read(path), []
-        entries, skipped = [], [file for file in files if "untuned" in file.name.lower()]
-        for file in sorted(set(files) - set(skipped)):
-            try:
-                entries += _read(file)
-            except NotATableError:
-                if "gemm" in f"{file.parent.name}/{file.name}".lower():
-                    raise
-                skipped.append(file)
+        found = {file: _read_if_a_table(file) for file in sorted(files)}
     except OSError as error:
         raise TableError(f"{error.filename or path}: {error.strerror}") from None
+    skipped = [file for file, entries in found.items() if entries is None]
     if len(skipped) == len(files):
         raise TableError(f"{path}: no tuned GEMM table (.csv or .json) in this folder")
-    return entries, skipped
+    return [entry for entries in found.values() for entry in entries or ()], skipped
 
 
 def _files(path: Path) -> list[Path]:
@@ -41,6 +37,21 @@ def _files(path: Path) -> list[Path]:
     return [path]
 
 
+def _read_if_a_table(path: Path) -> list[Entry] | None:
+    """aiter keeps its lists of untuned shapes, and other kernels' tables, in the same folders."""
+    if "untuned" in path.name.lower():
+        return None
+    try:
+        entries = _read(path)
+    except NotATableError:
+        if "gemm" in f"{path.parent.name}/{path.name}".lower():
+            raise
+        return None
+    # Convolutions have M buckets too, under other rules.
+    gemm = all(e.line or e.bits or e.family.startswith("gemm") for e in entries)
+    return entries if gemm else None
+
+
 def _read(path: Path) -> list[Entry]:
     try:
         text = path.read_bytes().decode("utf-8-sig")
@@ -50,4 +61,6 @@ def _read(path: Path) -> list[Entry]:
         ) from None
     if "\0" in text:
         raise TableError(f"{path}: not UTF-8 text (it holds NUL bytes); save it in UTF-8")
+    if max(text.count("\n"), text.count("\r")) > MOST_LINES:
+        raise TableError(f"{path}: more than the limit of {MOST_LINES:,} lines")
     return list((parse_json if path.suffix.lower() == ".json" else parse_csv)(text, path))

@@ -6,7 +6,7 @@ nested   <arch>/<triton|gluon>/gemm/<family>/{DEFAULT, <FAMILY>-N=<n>-K=<k>}.jso
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,13 +28,20 @@ def is_nested(path: Path) -> bool:
     return len(parts) > 5 and parts[-3] == "gemm" and parts[-4] in ("triton", "gluon")
 
 
+def unshadowed(entries: Sequence[Entry]) -> list[Entry]:
+    """Once a family has a default file in the nested layout, its flat files are not read."""
+    nested = {path for path in {entry.path for entry in entries} if is_nested(path)}
+    moved = {(e.family, e.arch) for e in entries if e.k_elements is None and e.path in nested}
+    return [e for e in entries if (e.family, e.arch) not in moved or e.path in nested]
+
+
 def parse_json(text: str, path: Path) -> Iterator[Entry]:
     """Every bucket, in the file's order, including any that is repeated."""
     buckets = _buckets(text, path)
     arch, family = _owner(path)
     sizes = {name.upper(): int(size) for name, size in _SIZE.findall(path.stem)}
     if "=" in _SIZE.sub("", path.stem) or (sizes and ("K" not in sizes or len(sizes) < 2)):
-        raise TableError(f"{path}: the name of a shape's file should end in -N=<n>-K=<k>.json")
+        raise NotATableError(f"{path}: the name of a shape's file should end in -N=<n>-K=<k>.json")
     if not all(1 <= size <= LARGEST_SIZE for size in sizes.values()):
         raise TableError(f"{path}: the sizes in the name should be from 1 to {LARGEST_SIZE}")
     n, k = sizes.pop("N", None), sizes.pop("K", None)
@@ -72,6 +79,9 @@ def _buckets(text: str, path: Path) -> list[tuple[str, str]]:
     for key, config in outermost:
         if not isinstance(config, dict) or not key.isprintable():
             raise TableError(f"{path}: {key[:40]!r} should be a bucket, with an object of settings")
+        spelt = "any" if key.lower() == "any" else key.upper()
+        if key != spelt and re.fullmatch(r"M_[LG]EQ_[0-9]+|any", spelt):
+            raise TableError(f"{path}: the bucket {key} should be spelt {spelt}")
     return buckets
 
 

@@ -17,8 +17,8 @@ from typing import Any
 
 from kernelfuzz.kernels._table_buckets import csv_buckets, json_buckets
 from kernelfuzz.kernels._table_entry import Entry, TableError, family_name, weight_format
-from kernelfuzz.kernels._table_files import read_entries
-from kernelfuzz.kernels._table_json import is_nested
+from kernelfuzz.kernels._table_files import BUNDLED, read_entries
+from kernelfuzz.kernels._table_json import unshadowed
 from kernelfuzz.kernels._table_shapes import shapes
 
 __all__ = ["Entry", "TableError", "Tables", "bundled_tables", "read_tables", "tuned_lookup"]
@@ -30,7 +30,7 @@ class Tables:
     def __init__(self, entries: Iterable[Entry]) -> None:
         self._entries = tuple(entries)
         self._by_shape: dict[tuple[object, ...], list[Entry]] = defaultdict(list)
-        for entry in _unshadowed(self._entries):
+        for entry in unshadowed(self._entries):
             self._by_shape[entry.family, entry.n, entry.k_elements].append(entry)
         self._families = {(entry.family, entry.arch, entry.bits) for entry in self._entries}
 
@@ -106,7 +106,7 @@ def read_tables(path: str | os.PathLike[str], *, family: str | None = None) -> T
 @functools.cache
 def bundled_tables() -> Tables:
     """The tables of the bundled GEMMs, read once."""
-    return read_tables(Path(__file__).with_name("tuned"))
+    return read_tables(BUNDLED)
 
 
 def tuned_lookup(
@@ -132,13 +132,6 @@ def _known_family(name: str, known: set[str]) -> str:
     if family_name(name) not in known:
         raise TableError(f"no table of the family {name!r}; there are: {', '.join(sorted(known))}")
     return family_name(name)
-
-
-def _unshadowed(entries: tuple[Entry, ...]) -> list[Entry]:
-    """Once a family has a default file in the nested layout, its flat files are not read."""
-    nested = {path for path in {entry.path for entry in entries} if is_nested(path)}
-    moved = {(e.family, e.arch) for e in entries if e.k_elements is None and e.path in nested}
-    return [e for e in entries if (e.family, e.arch) not in moved or e.path in nested]
 
 
 def _row(
