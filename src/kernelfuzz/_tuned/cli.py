@@ -1,14 +1,12 @@
 """`kernelfuzz tuned`. Like the other commands, these import their work late."""
 
-import math
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from kernelfuzz._corpus.folders import DEFAULT
-from kernelfuzz._search.budget import BUDGETS, Budget
+from kernelfuzz import _options as shared
 
 
 @click.group()
@@ -34,19 +32,15 @@ def check(paths: tuple[Path, ...], strict: bool) -> None:
 @click.argument("path", type=click.Path(path_type=Path))
 @click.argument("op")
 @click.option("--family", help="Take only this GEMM's tables from a folder, such as GEMM-A8W8.")
-@click.option("--target", default="bundled", show_default=True, metavar="T")
-@click.option("--device", metavar="cpu|cuda[:N]")
-@click.option("--seed", type=click.IntRange(min=0))
-@click.option("--cases", type=click.IntRange(min=1))
-@click.option("--time", "seconds", type=click.FloatRange(min=0, min_open=True), metavar="SECONDS")
-@click.option("--corpus", type=click.Path(file_okay=False, path_type=Path), default=DEFAULT)
-@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path))
-@click.option("-x", "stop_at_first", is_flag=True)
-def fuzz(cases: int | None, seconds: float | None, **options: Any) -> None:
-    """Fuzz a GEMM on the shapes of a table or folder. The options are those of `run`."""
-    if seconds and (cases or math.isnan(seconds)):
-        raise click.UsageError("give --cases or a number for --time, not both")
-    budget = Budget(cases=cases) if cases else Budget(wall_seconds=seconds) if seconds else None
+@shared.target
+@shared.device
+@shared.seed
+@shared.budget
+@shared.corpus
+@shared.outputs
+@shared.stop_at_first
+def fuzz(**options: Any) -> None:
+    """Fuzz a GEMM on the shapes of a table, or of a folder of tables."""
     from kernelfuzz._tuned.fuzz import fuzz
 
-    sys.exit(fuzz(budget=budget or BUDGETS["default"], **options))
+    sys.exit(fuzz(**options))

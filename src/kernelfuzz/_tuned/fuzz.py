@@ -1,15 +1,13 @@
 """`tuned fuzz`: a run of a GEMM whose shapes are a table's."""
 
 import secrets
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from kernelfuzz._commands import _finish, _print_finding
-from kernelfuzz._corpus.folders import prepare_folder
+from kernelfuzz._commands import finish, print_finding
 from kernelfuzz._errors import SetupError
 from kernelfuzz._execute.devices import resolve_device
 from kernelfuzz._execute.worker import Worker
@@ -18,6 +16,7 @@ from kernelfuzz._operation import Operation
 from kernelfuzz._operations import find_operation
 from kernelfuzz._report import text
 from kernelfuzz._report.model import Report
+from kernelfuzz._report.outputs import Outputs
 from kernelfuzz._report.progress import progress
 from kernelfuzz._search import campaign
 from kernelfuzz._search.budget import DEFAULT_ALPHA, Budget
@@ -35,7 +34,7 @@ def fuzz(
     seed: int | None,
     budget: Budget,
     corpus: Path,
-    json_path: Path | None,
+    outputs: Outputs,
     stop_at_first: bool,
 ) -> int:
     operation, device = find_operation(op), resolve_device(device)
@@ -44,8 +43,6 @@ def fuzz(
     with as_setup_error():
         tables = read_tables(path, family=family)
     seed = secrets.randbits(32) if seed is None else seed
-    if json_path:
-        prepare_folder(json_path.parent)
     with Worker(operation, target, device, DEFAULT_ALPHA) as worker:
         shapes = _shapes(tables, operation)
         largest = (stream.CPU if device == "cpu" else stream.GPU).largest
@@ -66,14 +63,13 @@ def fuzz(
                 budget,
                 corpus,
                 stop_at_first=stop_at_first,
+                extras=["checksums"] if outputs.json else [],
                 on_progress=on_progress,
-                on_finding=_print_finding,
+                on_finding=print_finding,
             )
-    for error in report.errors:
-        print(f"kernelfuzz: {text.printable(error)}", file=sys.stderr, flush=True)
     if report.cases:
         print(f"\ncases by family, shape and layout\n{text.coverage_text(report)}\n")
-    return _finish(report, json_path)
+    return finish(report, outputs)
 
 
 def _shapes(tables: Tables, op: Operation) -> list[tuple[int, int, int]]:
