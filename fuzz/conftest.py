@@ -11,4 +11,4 @@ def pytest_xdist_auto_num_workers():
     import torch
 
     cores = len(os.sched_getaffinity(0))
-    return min(cores, WORKERS_PER_GPU) if torch.cuda.is_available() else cores
+    return min(cores, WORKERS_PER_GPU * torch.cuda.device_count()) or cores

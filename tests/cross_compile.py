@@ -1,11 +1,12 @@
-"""Compiles a bundled kernel for a GPU that need not be there: cross_compile.py OP ARCH CASES.
+"""Compiles a bundled kernel for GPUs that need not be there: cross_compile.py OP CASES [ARCH...].
 
-It runs as a process of its own, because the interpreter and the compiler cannot share one.
-Prints each variant's name and bytes of shared memory.
+It runs as a process of its own, because the interpreter and the compiler cannot share one. Prints
+each variant's architecture, name and bytes of shared memory, and fails if one is over its limit.
 """
 
 import contextlib
 import itertools
+import multiprocessing
 import os
 import sys
 from types import SimpleNamespace
@@ -22,11 +23,13 @@ from kernelfuzz._generate import stream
 from kernelfuzz._operations import find_operation
 from kernelfuzz.kernels import _runtime
 
+# The most that one block may have, in KiB. Triton compiles a kernel that needs more all the same.
+SHARED_MEMORY = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx942": 64, "gfx950": 160}
+
 
 def compile_instead_of_launching(arch, compiled):
-    target = (
-        GPUTarget("hip", arch, 64) if arch.startswith("gfx") else GPUTarget("cuda", int(arch), 32)
-    )
+    amd = arch.startswith("gfx")
+    target = GPUTarget("hip", arch, 64) if amd else GPUTarget("cuda", int(arch[3:]), 32)
     triton.runtime.driver.set_active(
         SimpleNamespace(
             get_current_target=lambda: target,
@@ -44,22 +47,47 @@ def compile_instead_of_launching(arch, compiled):
     _runtime.launching_on = lambda device: contextlib.nullcontext()
 
 
-def main(name, arch, cases):
+def check(arch, launch):
     compiled = {}
     compile_instead_of_launching(arch, compiled)
+    launch()
+    for kernel in compiled.values():
+        print(arch, kernel.name, kernel.metadata.shared, flush=True)
+        if kernel.metadata.shared > SHARED_MEMORY[arch] * 1024:
+            sys.exit(f"{kernel.name} is over the {SHARED_MEMORY[arch]} KiB that {arch} has")
+
+
+def check_each(architectures, launch):
+    """Each in a fork, as Triton and the kernels remember what they run on."""
+    failed = False
+    for arch in architectures:
+        child = multiprocessing.get_context("fork").Process(target=check, args=(arch, launch))
+        child.start()
+        child.join()
+        failed |= child.exitcode != 0
+    sys.exit(failed)
+
+
+def launcher(name, cases):
     op, adapter = find_operation(name), adapters(name)["bundled"]
     groups = stream.drafts(op, adapter.contract, 0, lambda: stream.CPU)
-    for draft in itertools.islice((group[0] for group in groups if group), int(cases)):
-        args = dict(draft.expand(torch.device("cpu")))
-        with contextlib.ExitStack() as cleanup:
-            for key, value in args.items():
-                if isinstance(value, torch.Tensor):
-                    args[key] = place(key, value, draft.layouts[key], True, cleanup).view
-            adapter.function(**args)
-    for kernel in compiled.values():
-        print(kernel.name, kernel.metadata.shared)
-    return compiled
+    drafts = (group[0] for group in groups if group and group[0].shape.get(op.rows, 1))
+    # The largest tiles need the most memory, so the largest of many shapes come first.
+    pool = sorted(itertools.islice(drafts, 2 * cases + 14), key=lambda d: -op.work(d.shape))
+    chosen = pool[: -(-cases // 2)] + pool[len(pool) - cases // 2 :]
+
+    def launch():
+        for draft in chosen:
+            args = dict(draft.expand(torch.device("cpu")))
+            with contextlib.ExitStack() as cleanup:
+                for key, value in args.items():
+                    if isinstance(value, torch.Tensor):
+                        args[key] = place(key, value, draft.layouts[key], True, cleanup).view
+                adapter.function(*[args.pop(name) for name in op.positional], **args)
+
+    return launch
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    torch.set_num_threads(1)  # a pool of threads would not survive the fork
+    check_each(sys.argv[3:] or SHARED_MEMORY, launcher(sys.argv[1], int(sys.argv[2])))

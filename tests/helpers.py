@@ -18,6 +18,8 @@ from kernelfuzz._search.budget import DEFAULT_ALPHA, Budget
 from kernelfuzz._search.campaign import fuzz
 
 ROOT = Path(__file__).parents[1]
+MASKS, UNRULY = (str(ROOT / "tests" / "targets" / name) for name in ("masks.py", "unruly.py"))
+EXAMPLE = ROOT / "examples" / "my-kernels"
 DEVICE = resolve_device(None)
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 
@@ -56,11 +58,36 @@ def environment(**variables):
     return {**inherited, "PYTHONPATH": path, **variables}
 
 
-def python(*args, cwd=ROOT, **variables):
+def python(*args, cwd=ROOT, timeout=600, **variables):
     command = [sys.executable, *map(str, args)]
     return subprocess.run(
-        command, cwd=cwd, env=environment(**variables), capture_output=True, text=True, timeout=600
+        command,
+        cwd=cwd,
+        env=environment(**variables),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
+
+
+def git(*words, cwd=None):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    subprocess.run(["git", *identity, *map(str, words)], cwd=cwd, check=True, capture_output=True)
+
+
+def commit(cwd=None):
+    git("add", "-A", cwd=cwd)
+    git("commit", "-qm", "change", cwd=cwd)
+
+
+def edit(path, old, new):
+    text = Path(path).read_text()
+    assert old in text
+    Path(path).write_text(text.replace(old, new))
+
+
+def read_json(path):
+    return json.loads(Path(path).read_text())
 
 
 def write_case(path, op="top_k_top_p", **args):

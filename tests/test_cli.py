@@ -11,21 +11,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from click.testing import CliRunner
 
 import kernelfuzz
-from kernelfuzz._cli import main
 from kernelfuzz._errors import SetupError
 
-from helpers import ROOT, environment, python, write_case
-
-MASKS, UNRULY = (str(ROOT / "tests" / "targets" / name) for name in ("masks.py", "unruly.py"))
-
-
-@pytest.fixture
-def cli(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    return lambda *words: CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+from helpers import MASKS, UNRULY, environment, python, write_case
 
 
 def test_a_clean_run_reports_its_seed_and_what_it_covered(cli):

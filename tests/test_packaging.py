@@ -2,12 +2,11 @@
 
 import ast
 import shutil
-import subprocess
 import zipfile
 
 import pytest
 
-from helpers import ROOT, python, write_case
+from helpers import EXAMPLE, ROOT, commit, edit, git, python, read_json, write_case
 
 
 @pytest.fixture(scope="module")
@@ -18,16 +17,20 @@ def checkout(tmp_path_factory):
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=junk)
     for name in ("pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, folder)
-    for words in (
-        "init -q",
-        "add .",
-        "-c user.name=test -c user.email=test@localhost commit -qm tree",
-    ):
-        subprocess.run(["git", *words.split()], cwd=folder, check=True)
+    git("init", "-q", cwd=folder)
+    commit(folder)
     return folder
 
 
-def test_the_wheel_matches_the_tree(checkout, tmp_path):
+@pytest.fixture(scope="module")
+def wheel(checkout, tmp_path_factory):
+    folder, copy = tmp_path_factory.mktemp("wheel"), tmp_path_factory.mktemp("copy")
+    shutil.copytree(checkout, copy, symlinks=True, dirs_exist_ok=True)  # building litters
+    assert python("-m", "build", "--outdir", folder, copy).returncode == 0
+    return next(folder.glob("*.whl"))
+
+
+def test_the_wheel_matches_the_tree(checkout, wheel):
     package = checkout / "src" / "kernelfuzz"
     tree = {
         f"kernelfuzz/{path.relative_to(package)}"
@@ -35,9 +38,49 @@ def test_the_wheel_matches_the_tree(checkout, tmp_path):
         for path in (top, *top.rglob("*"))
         if path.is_file()
     }
-    assert python("-m", "build", "--outdir", tmp_path, checkout).returncode == 0
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == tree
+    with zipfile.ZipFile(wheel) as archive:
+        assert {name for name in archive.namelist() if ".dist-info/" not in name} == tree
+
+
+def test_the_gate_from_a_wheel_catches_a_fault_and_its_return(wheel, tmp_path):
+    site, repository = tmp_path / "site", tmp_path / "repository"
+    assert python("-m", "pip", "install", "--no-deps", "--target", site, wheel).returncode == 0
+    shutil.copytree(EXAMPLE, repository)
+    kernel, right, wrong = repository / "my_kernels/norm.py", "/ width + eps", "/ BLOCK + eps"
+    git("init", "-qb", "main", cwd=repository)
+    commit(repository)
+    git("switch", "-qc", "faster", cwd=repository)
+
+    def installed(*words):
+        return python(*words, cwd=repository, PYTHONPATH=str(site))
+
+    def gate():
+        words = ["--base", "main", "--device", "cpu", "--seed", 0, "--time", 3]
+        files = ["--json", tmp_path / "r.json", "--html", tmp_path / "r.html"]
+        status = installed(site / "bin/kernelfuzz", "gate", *words, *files).returncode
+        return status, read_json(tmp_path / "r.json")
+
+    assert installed("-c", "import kernelfuzz as k; print(k.__file__)").stdout.startswith(str(site))
+    edit(kernel, right, wrong)
+    commit(repository)
+    status, report = gate()
+    finding = report["findings"][0]
+    assert (status, finding["kind"], finding["replayed"]) == (1, "wrong", False)
+    assert read_json(repository / finding["case"])["args"]["x"]["shape"] == [1, 3]
+    assert "error map" in (tmp_path / "r.html").read_text()
+
+    edit(kernel, wrong, right)
+    commit(repository)  # with the case
+    status, report = gate()
+    assert (status, [run["name"] for run in report["runs"]]) == (0, ["rms_norm"])
+    assert report["cases"] > report["runs"][0]["replayed"] > 0
+
+    git("branch", "-f", "main", cwd=repository)
+    edit(kernel, right, wrong)
+    commit(repository)
+    status, report = gate()
+    assert status == 1
+    assert finding["case"] in [again["case"] for again in report["findings"] if again["replayed"]]
 
 
 def test_a_git_url_installs_and_runs_elsewhere(checkout, tmp_path):

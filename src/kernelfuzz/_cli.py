@@ -127,6 +127,35 @@ def report(**options: Any) -> None:
     _commands.write_page(**options)
 
 
+@main.command()
+@click.option("--base", metavar="REF", help="Check the targets that are touched since this commit.")
+@click.option("--all", "everything", is_flag=True, help="Check every target.")
+@click.option(
+    "--device",
+    "devices",
+    multiple=True,
+    metavar="D",
+    help="Default: one GPU of each model, if any.",
+)
+@click.option("--seed", type=click.IntRange(min=0), help="Default: one that follows from HEAD.")
+@shared.seconds("For fuzzing, in place of the budget in pyproject.toml.")
+@click.option("-n", "workers", type=click.IntRange(min=1), default=1, help="Local xdist workers.")
+@click.option("--tx", "hosts", multiple=True, metavar="SPEC", help="Check on this xdist host.")
+@click.option("--junit", "junit_path", type=shared.FILE, help="Write JUnit XML.")
+@click.option("--markdown", "markdown_path", type=shared.FILE, help="Write a summary.")
+@shared.outputs
+@shared.alpha
+def gate(everything: bool, **options: Any) -> None:
+    """Replay and fuzz the targets in pyproject.toml that a change touches."""
+    if everything == (options["base"] is not None):
+        raise click.UsageError("give --base REF, or else --all")
+    if options["hosts"] and (options["devices"] or options["workers"] > 1):
+        raise click.UsageError("each --tx host uses its own device, so leave out --device and -n")
+    from kernelfuzz._gate.command import gate
+
+    sys.exit(gate(**options))
+
+
 @main.command("import")
 @click.argument("op")
 @click.argument(

@@ -24,6 +24,7 @@ class Fault:
     traits: frozenset[str] = frozenset()  # what is special about the input there
     # If it was a later call that failed: `copies` of the case were its batch, with `seed`.
     call: Mapping[str, int] = field(default_factory=dict)
+    stray: tuple[str, int] | None = None  # an argument, and an offset outside it that was touched
 
 
 class Failure(Exception):
@@ -37,9 +38,10 @@ class Failure(Exception):
         *,
         row: int | None = None,
         traits: Iterable[str] = (),
+        stray: tuple[str, int] | None = None,
     ) -> None:
         super().__init__(message)
-        self.fault = Fault(kind, cause, message, row, frozenset(traits))
+        self.fault = Fault(kind, cause, message, row, frozenset(traits), stray=stray)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> SetupError:

@@ -1,8 +1,11 @@
 """What the plugin's fixtures do."""
 
+import base64
 import os
-import secrets
-from collections.abc import Callable, Iterator
+import random
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,15 +13,18 @@ from typing import Any, Self
 
 import pytest
 
-from kernelfuzz._corpus.folders import DEFAULT
+from kernelfuzz import _registry
+from kernelfuzz._collector import KEY
+from kernelfuzz._commands import open_operation
+from kernelfuzz._corpus.folders import saved_cases
 from kernelfuzz._errors import SetupError, unknown
-from kernelfuzz._execute.devices import resolve_device
+from kernelfuzz._execute.devices import available_devices, resolve_device
 from kernelfuzz._execute.worker import Worker
-from kernelfuzz._operations import find_operation
-from kernelfuzz._plugin import SUMMARY
+from kernelfuzz._plugin import RUNS, SETTINGS
 from kernelfuzz._report import text
+from kernelfuzz._report.documents import document
 from kernelfuzz._report.model import Report
-from kernelfuzz._search.budget import BUDGETS
+from kernelfuzz._search.budget import BUDGETS, WHOLE, Shard
 from kernelfuzz._search.campaign import fuzz
 from kernelfuzz._search.replay import Replayer
 from kernelfuzz._targets import Unavailable, name_of
@@ -32,13 +38,17 @@ class Session(ExitStack):
     def __init__(self, session: pytest.Session) -> None:
         super().__init__()
         self.options = session.config.option
+        self.settings = session.config.stash[SETTINGS]
+        self.worker = getattr(session.config, "workerinput", {}).get("workerid", "")
         with _as_test_outcome():
             self.device = resolve_device(self.options.fuzz_device)
+            if self.options.fuzz_device in (None, "cuda") and self.device != "cpu":
+                self.device = self.among(available_devices()[:-1])
             if not 0 < self.options.fuzz_alpha < 1:
                 raise SetupError("--fuzz-alpha should lie between 0 and 1")
-        self.corpus = Path(
-            os.path.relpath(self.options.fuzz_corpus or session.config.rootpath / DEFAULT)
-        )
+        self.corpus = self.saving_to = Path(self.settings["corpus"])
+        if self.settings.get("remote"):  # the corpus is on the host that collects the reports
+            self.saving_to = Path(self.enter_context(tempfile.TemporaryDirectory()))
         # Half of the false-alarm budget goes to the tests, which every xdist worker collects in
         # full, and half to the workers' replays.
         self.alpha_per_test = self.options.fuzz_alpha / 2 / len(session.items)
@@ -50,7 +60,12 @@ class Session(ExitStack):
     def __enter__(self) -> Self:
         return self
 
+    def among(self, devices: Sequence[str]) -> str:
+        """xdist numbers its workers host by host, so taking turns spreads each host's evenly."""
+        return devices[int(re.sub(r"\D", "", self.worker) or 0) % len(devices)]
+
     def for_test(self, item: pytest.Item) -> "Fixtures":
+        item.stash[RUNS] = []
         return Fixtures(self, item)
 
 
@@ -58,6 +73,7 @@ class Session(ExitStack):
 class Fixtures:
     session: Session
     item: pytest.Item
+    shard: Shard = WHOLE
     _runs: int = 0
 
     def fuzz(self, op: str, target: Target = "bundled", *, budget: str = "default") -> None:
@@ -65,16 +81,26 @@ class Fixtures:
         session, options = self.session, self.session.options
         self._runs += 1
         alpha = session.alpha_per_test / (self._runs * (self._runs + 1))
-        seed = secrets.randbits(32) if options.fuzz_seed is None else options.fuzz_seed
+        seed = self._own_seed() if options.fuzz_seed is None else options.fuzz_seed
         with _as_test_outcome():
             if budget not in BUDGETS:
                 raise unknown("budget", budget, BUDGETS)
-            with Worker(find_operation(op), _name(target), session.device, alpha) as worker:
-                report = fuzz(worker, seed, BUDGETS[options.fuzz_budget or budget], session.corpus)
+            name = _name(target)
+            with Worker(open_operation(op, name), name, session.device, alpha) as worker:
+                report = fuzz(
+                    worker,
+                    seed,
+                    BUDGETS[options.fuzz_budget or budget],
+                    session.saving_to,
+                    shard=self.shard,
+                    seed_cases=saved_cases(worker.op.name, session.corpus),
+                    extras=["checksums"] if options.fuzz_json else [],
+                )
+        self.send(report)
         lines = [text.heading(report), *(f"  {line}" for line in text.summary(report).splitlines())]
         if options.verbose > 0:
             lines.append(text.coverage_text(report))
-        self.item.user_properties.append((SUMMARY, "\n".join(lines)))
+        self.item.user_properties.append((KEY, "\n".join(lines)))
         if report.interrupted:
             print(*map(text.finding_text, report.findings), sep="\n\n")
             raise KeyboardInterrupt
@@ -86,10 +112,33 @@ class Fixtures:
         __tracebackhide__ = True
         with _as_test_outcome():
             report = Report(None, _name(target), self.session.device)
+            _registry.offer(report.target)
             self.session.replayer.replay(Path(case), report.target, report)
+        self.send(report)
         _fail_on_findings(report, f"{case} fails")
         if report.skipped:
             pytest.skip(next(iter(report.skipped)))
+
+    def send(self, report: Report) -> None:
+        """Put a run into the test's report, with the case files that only this host has."""
+        session, files = self.session, {}
+        for finding in report.findings:
+            if session.saving_to != session.corpus and not finding.replayed:
+                path = Path(finding.case)
+                # The tensors come first, so that a case never names a file that is not there.
+                for file in filter(Path.exists, (path.with_suffix(".safetensors"), path)):
+                    name = str(file.relative_to(session.saving_to))
+                    files[name] = base64.b64encode(file.read_bytes()).decode()
+                finding.case = str(session.corpus / path.relative_to(session.saving_to))
+        report.worker = session.worker
+        self.item.stash[RUNS].append({"report": document(report), "files": files})
+
+    def _own_seed(self) -> int:
+        """A new one for each run of pytest and each test, which its shards have in common."""
+        test = re.sub(r"\bshard\d+\b", "", self.item.nodeid)
+        return random.Random(f"{self.session.settings['entropy']}/{test}/{self._runs}").getrandbits(
+            32
+        )
 
 
 def _name(target: Target) -> str:

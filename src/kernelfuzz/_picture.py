@@ -5,7 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
 import torch
+
+from kernelfuzz._corpus.numbers import shortest
 
 State = Literal["good", "bad", "missing", "plain", "outside"]
 
@@ -63,12 +66,15 @@ def ranking(
             places.append(at - 1)
         state: State = "good" if taken[at] else "plain"
         state = "bad" if surplus[at] else "missing" if lacking[at] else state
+        text = f"{shortest(np.float32(scores[order[at]].item())):.9g}"
         height = (level + 1) / (int(levels.max()) + 1)
-        bars.append(Mark(state, str(first + int(order[at])), f"{scores[order[at]]:.9g}", height))
+        bars.append(Mark(state, str(first + int(order[at])), text, height))
         places.append(at)
     if shown and shown[-1] < len(order) - 1:
         bars.append(Mark("outside", f"+{len(order) - 1 - shown[-1]:,}"))
-    cuts = {"expected cut": fewest} if fewest == most else {"earliest": fewest, "latest cut": most}
+    cuts = (
+        {"expected cut": fewest} if fewest == most else {"earliest cut": fewest, "latest cut": most}
+    )
     return Picture(
         f"{what}, sorted, with each one's index. Heights keep the order but not the scale.",
         {

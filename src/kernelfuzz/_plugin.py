@@ -1,23 +1,26 @@
 """The pytest plugin. It is part of every pytest run, so the engine is imported only when used."""
 
-from collections.abc import Callable, Iterator
+import argparse
+from collections.abc import Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from kernelfuzz._search.budget import BUDGETS, DEFAULT_ALPHA
+from kernelfuzz._collector import KEY, Collector
+from kernelfuzz._search.budget import BUDGETS, DEFAULT_ALPHA, WHOLE, Shard
 
 if TYPE_CHECKING:
-    from kernelfuzz._fixtures import Session
+    from kernelfuzz._fixtures import Fixtures, Session
 
-SUMMARY = "kernelfuzz"  # the key of a test's summary among its user properties
+SETTINGS = pytest.StashKey[dict[str, Any]]()  # the collector's, on every worker too
+RUNS = pytest.StashKey[list[dict[str, Any]]]()  # a test's, until a report takes them
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("kernelfuzz")
     group.addoption("--fuzz-budget", choices=list(BUDGETS), help="how long each target is fuzzed")
     group.addoption("--fuzz-seed", type=int, help="default: a new one for each test")
-    group.addoption("--fuzz-device", help="cpu, cuda or cuda:N; default: the first GPU, if any")
+    group.addoption("--fuzz-device", help="cpu, cuda or cuda:N; workers share out the GPUs")
     group.addoption("--fuzz-corpus", help="where findings are saved; default: corpora in rootdir")
     group.addoption(
         "--fuzz-alpha",
@@ -25,6 +28,37 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=DEFAULT_ALPHA,
         help="the chance that the whole run accuses a correct sampler; default: 1e-6",
     )
+    group.addoption("--fuzz-shards", type=int, default=1, help="split each fuzz test into so many")
+    group.addoption("--fuzz-json", help="write a report of all runs")
+    group.addoption("--fuzz-html", help="write a page, with a picture of each finding")
+    group.addoption("--fuzz-gate", help=argparse.SUPPRESS)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.option.fuzz_shards < 1:
+        raise pytest.UsageError("--fuzz-shards should be at least 1")
+    if hasattr(config, "workerinput"):
+        config.stash[SETTINGS] = config.workerinput.get(KEY)
+    else:
+        collector = Collector(config)
+        config.pluginmanager.register(collector)
+        config.stash[SETTINGS] = collector.settings
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    count = metafunc.config.option.fuzz_shards
+    if count > 1 and "_kernelfuzz_shard" in metafunc.fixturenames:
+        shards = [Shard(number + 1, count) for number in range(count)]
+        metafunc.parametrize("_kernelfuzz_shard", shards, ids=lambda one: f"shard{one.number}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
+    report = yield
+    if RUNS in item.stash:
+        setattr(report, KEY, item.stash[RUNS])
+        item.stash[RUNS] = []
+    return report
 
 
 @pytest.fixture(scope="session")
@@ -36,27 +70,23 @@ def _kernelfuzz_session(request: pytest.FixtureRequest) -> Iterator["Session"]:
 
 
 @pytest.fixture
-def fuzz(_kernelfuzz_session: "Session", request: pytest.FixtureRequest) -> Callable[..., Any]:
-    """`fuzz(op, target="bundled", *, budget="default")` fails the test if it finds a fault."""
-    return _kernelfuzz_session.for_test(request.node).fuzz
+def _kernelfuzz(_kernelfuzz_session: "Session", request: pytest.FixtureRequest) -> "Fixtures":
+    return _kernelfuzz_session.for_test(request.node)
 
 
 @pytest.fixture
-def replay(_kernelfuzz_session: "Session", request: pytest.FixtureRequest) -> Callable[..., Any]:
+def _kernelfuzz_shard() -> Shard:
+    return WHOLE
+
+
+@pytest.fixture
+def fuzz(_kernelfuzz: "Fixtures", _kernelfuzz_shard: Shard) -> Callable[..., Any]:
+    """`fuzz(op, target="bundled", *, budget="default")` fails the test if it finds a fault."""
+    _kernelfuzz.shard = _kernelfuzz_shard
+    return _kernelfuzz.fuzz
+
+
+@pytest.fixture
+def replay(_kernelfuzz: "Fixtures") -> Callable[..., Any]:
     """`replay(case, target="bundled")` fails the test if the saved case does."""
-    return _kernelfuzz_session.for_test(request.node).replay
-
-
-def pytest_terminal_summary(terminalreporter: Any) -> None:
-    # Read from the reports, since those are what xdist brings back from its workers.
-    summaries = [
-        text
-        for outcome in ("passed", "failed")
-        for report in terminalreporter.stats.get(outcome, [])
-        for name, text in getattr(report, "user_properties", [])
-        if name == SUMMARY
-    ]
-    if summaries:
-        terminalreporter.section("kernelfuzz")
-        for text in summaries:
-            terminalreporter.line(text)
+    return _kernelfuzz.replay

@@ -146,12 +146,12 @@ def _check_argument(
     if stray.any():
         layout = f"shape {list(view.shape)}, strides {view.stride()}"
         where = f"offset {offsets[stray][0]} of {name} ({layout})"
-        raise _stray(f"{verb} outside {name}", where)
+        raise _stray(f"{verb} outside {name}", where, stray=(name, int(offsets[stray][0])))
     if window is not None and not (allowed := window.numpy()[tuple(index)]).all():
         element = [int(i[~allowed][0]) for i in index]
-        raise _stray(f"{verb} outside the window of {name}", f"{name}{element}", element[0])
+        raise _stray(f"{verb} outside the window of {name}", f"{name}{element}", row=element[0])
 
 
-def _stray(cause: str, where: str, row: int | None = None) -> Failure:
+def _stray(cause: str, where: str, **more: Any) -> Failure:
     place, source = own_line(traceback.extract_stack())
-    return Failure("memory", f"{cause} at {place}", f"{place} touches {where}: {source}", row=row)
+    return Failure("memory", f"{cause} at {place}", f"{place} touches {where}: {source}", **more)

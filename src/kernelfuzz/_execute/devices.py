@@ -37,6 +37,14 @@ def describe_device(device: str) -> str:
     )
 
 
+def devices_by_kind() -> list[list[str]]:
+    """The GPUs of each model, or else the CPU."""
+    kinds: dict[str, list[str]] = {}
+    for device in available_devices()[:-1]:
+        kinds.setdefault(describe_device(device), []).append(device)
+    return list(kinds.values()) or [["cpu"]]
+
+
 def environment(device: str) -> dict[str, str]:
     return {
         "device": describe_device(device),

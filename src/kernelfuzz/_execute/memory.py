@@ -114,6 +114,7 @@ def check_untouched(placed: Placed) -> None:
         f"writes outside {placed.name}",
         f"{int(changed.sum())} elements outside {placed.name} were overwritten, the first at "
         f"offset {distance} (shape {list(placed.view.shape)}, strides {placed.view.stride()})",
+        stray=(placed.name, distance),
     )
 
 

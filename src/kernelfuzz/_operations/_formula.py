@@ -121,7 +121,8 @@ def _traits(row: torch.Tensor) -> set[str]:
     """What tells one fault from another, when all that is known of either is a wrong value."""
     peak = float(row.double().abs().max()) if row.numel() else 1
     present = {"zeros": peak == 0, "tiny": 0 < peak < 2**-6, "huge": peak > 2**6}
-    return {dtype_name(row.dtype), *(name for name, found in present.items() if found)}
+    present[dtype_name(row.dtype)] = row.dtype != torch.float32
+    return {name for name, found in present.items() if found}
 
 
 def canonical(formula: Formula, names: Sequence[str], args: Args, output: Any, _: Any) -> Any:

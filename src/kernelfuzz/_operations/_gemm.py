@@ -10,6 +10,7 @@ from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
 from kernelfuzz._generate.sizes import FEW_ROWS, MANY_ROWS, TINY_WIDTHS, edges, option, size
 from kernelfuzz._operation import Argument, Cut
+from kernelfuzz._picture import Picture, error_map
 from kernelfuzz._report.values import literal
 from kernelfuzz.oracles._gemm import OUT_DTYPES, Answer, GemmContract
 
@@ -88,6 +89,13 @@ def simpler(args: Args, reorder: Reorder, one: int, unit_scale: int) -> Iterator
         ones = torch.full_like(args[name], one, dtype=torch.uint8).view(args[name].dtype)
         yield {**args, name: ones}
         yield {**args, f"{name}_scale": torch.full_like(args[f"{name}_scale"], unit_scale)}
+
+
+def picture(answers: Iterable[Answer], out: torch.Tensor) -> Picture:
+    parts = list(answers)
+    low, high = (torch.cat([getattr(part, end) for part in parts]) for end in ("low", "high"))
+    off = ~((out.double() >= low) & (out.double() <= high))
+    return error_map(out, (low + high) / 2, (high - low) / 2, torch.ones_like(off), off)
 
 
 def assertions(answers: Iterable[Answer]) -> str:

@@ -1,5 +1,6 @@
 """Makes a full record of the few things that a user says about an operation."""
 
+import keyword
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ __all__ = ["Formula", "record"]
 
 Family = Callable[..., Mapping[str, Any]]
 _WIDTHS = (TINY_WIDTHS, TILE_WIDTHS, TILE_WIDTHS, WIDE_WIDTHS)
+_IN_SCRIPTS = ("call", "device", "inf", "nan", "torch")
 # By operation. A recipe goes to another process, so it holds its family's number and no function.
 _families: dict[str, Sequence[Family]] = {}
 
@@ -65,8 +67,10 @@ def _name(family: Family) -> str:
 
 
 def _argument(name: str, kind: Tensor | type) -> Argument:
-    if not isinstance(name, str) or not name.isidentifier():
+    if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
         raise SetupError(f"an argument's name should be an identifier, not {name!r}")
+    if name in _IN_SCRIPTS:
+        raise SetupError(f"an argument cannot be called {name}, which reproducers need themselves")
     if isinstance(kind, Tensor):
         return Argument(name=name, axes=kind.axes, types=kind.dtypes, overwritten=kind.overwritten)
     if kind not in (int, float, bool):
@@ -74,6 +78,11 @@ def _argument(name: str, kind: Tensor | type) -> Argument:
             f"{name} is {kind!r}, but should be kernelfuzz.tensor(), int, float or bool"
         )
     return Argument(name=name, types=(kind,))
+
+
+def _in_float32(arguments: Sequence[Argument], args: Args) -> Iterator[Args]:
+    """A fault that survives this does not need its dtype."""
+    yield {**args, **{a.name: args[a.name].float() for a in arguments if torch.float32 in a.types}}
 
 
 def _shapes(
@@ -120,6 +129,7 @@ def record(
         judge=partial(_formula.judge, formula, names),
         canonical=partial(_formula.canonical, formula, names),
         cuts={axis: along(arguments, axis) for axis in axes},
+        simpler=partial(_in_float32, arguments),
         assertions=partial(_formula.assertions, formula, names),
         picture=partial(_formula.picture, formula, names),
     )

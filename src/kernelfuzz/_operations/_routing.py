@@ -13,7 +13,9 @@ from kernelfuzz._generate.experts import Experts, experts
 from kernelfuzz._generate.sizes import ROWS
 from kernelfuzz._operation import Argument, Shape
 from kernelfuzz._operations._scores import by_interest, simpler_scores
+from kernelfuzz._picture import Picture, error_map, ranking
 from kernelfuzz.oracles import _routing as oracle
+from kernelfuzz.oracles import _scoring
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 LOGITS = Argument(name="logits", axes=("T", "E"), types=DTYPES)
@@ -73,6 +75,41 @@ def canonical(args: Args, output: Sequence[torch.Tensor], contract: oracle.Route
         ids, order = ids.sort()
         weights = weights.gather(1, order)
     return weights, ids, *rest
+
+
+LEEWAY = "the tie rule, or rounding"
+
+
+def difference(args: Args, one: Any, other: Any) -> str | None:
+    """Nothing, if the same experts only weigh differently."""
+    (ids, order), (others, other_order) = one[1].long().sort(), other[1].long().sort()
+    sound = ~args["logits"].isnan().any(1)
+    if (ids != others)[sound].any():
+        return "the tie rule, among experts that rank alike in fp32"
+    if torch.equal(one[0].gather(1, order), other[0].gather(1, other_order)):
+        return "order" if (one[1] != other[1])[sound].any() else "the experts of NaN rows"
+    return None if torch.equal(one[1].long(), other[1].long()) else "order, and rounding"
+
+
+def picture(args: Args, output: Any, scoring: str, fault: Fault) -> Picture:
+    row = fault.row or 0
+    (routing,) = oracle.routings({**args, "logits": args["logits"][row : row + 1]}, scoring)
+    weights, ids = output[0][row : row + 1], output[1][row : row + 1].long()
+    if "weight" in fault.cause:
+        due = _scoring.weights(
+            routing.scores.gather(ids), args["renormalize"], args.get("scale", 1)
+        )
+        everywhere = torch.ones_like(ids, dtype=torch.bool)
+        return error_map(weights, (due.low + due.high) / 2, (due.high - due.low) / 2, everywhere)
+    ranks = ((routing.ranks.low + routing.ranks.high) / 2)[0].float()
+    chosen = torch.isin(torch.arange(len(ranks), device=ids.device), ids)
+    what = f"The experts of row {row} by score{' and bias' * ('bias' in args)}"
+    if routing.groups > 1:
+        kept = oracle.group_ranks(routing).high[0].topk(routing.top_groups).indices
+        group = torch.arange(len(ranks), device=ids.device) // (len(ranks) // routing.groups)
+        ranks = ranks.masked_fill(~torch.isin(group, kept), -torch.inf)
+        what += ", with -inf outside the best groups"
+    return ranking(what, ranks, chosen, args["k"], args["k"])
 
 
 _CHOICE = """\

@@ -79,4 +79,9 @@ OPERATION: Operation = Operation(
     standouts=_routing.standouts,
     simpler=_routing.simpler,
     assertions=assertions,
+    picture=lambda args, outputs, contract, fault: _routing.picture(
+        args, outputs[0], oracle.scoring(args), fault
+    ),
+    leeway=_routing.LEEWAY,
+    difference=_routing.difference,
 )

@@ -90,4 +90,7 @@ OPERATION = Operation(
     standouts=_gemm.standouts,
     simpler=lambda args: _gemm.simpler(args, oracle.reorder, _TWO_ONES, 127),
     assertions=lambda args, contract: _gemm.assertions(oracle.answers(args, contract)),
+    picture=lambda args, outputs, contract, fault: _gemm.picture(
+        oracle.answers(args, contract), outputs[0]
+    ),
 )

@@ -121,4 +121,5 @@ OPERATION = Operation(
     separable=lambda args: False,
     simpler=simpler,
     assertions=script.assertions,
+    leeway="the form of the answer",
 )

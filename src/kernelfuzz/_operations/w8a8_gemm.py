@@ -91,4 +91,7 @@ OPERATION: Operation = Operation(
     standouts=_gemm.standouts,
     simpler=simpler,
     assertions=lambda args, contract: _gemm.assertions(oracle.answers(args, contract)),
+    picture=lambda args, outputs, contract, fault: _gemm.picture(
+        oracle.answers(args, contract), outputs[0]
+    ),
 )

@@ -1,11 +1,14 @@
 """The picture of a finding that no operation draws: how the case's input lies in memory."""
 
-from kernelfuzz._case import PACKED, Case, tensors
+import torch
+
+from kernelfuzz._case import PACKED, Case, Layout, tensors
 from kernelfuzz._errors import Fault
 from kernelfuzz._picture import Mark, Picture
 from kernelfuzz._report.values import preview
 
 _ROWS, _COLUMNS, _PADDING = 6, 10, 2
+_BESIDE = 6  # cells on either side of a stray access
 
 
 def _ends(length: int, most: int) -> list[int | None]:
@@ -13,11 +16,35 @@ def _ends(length: int, most: int) -> list[int | None]:
     return [*range(length)] if length <= most else [*range(most - 2), None, length - 1]
 
 
+def _stray(name: str, tensor: torch.Tensor, layout: Layout, offset: int, verb: str) -> Picture:
+    strides = layout.strides(tuple(tensor.shape), tensor.itemsize)
+
+    def cell(rest: int) -> Mark:
+        if rest == offset:
+            return Mark("bad", verb)
+        index = [0] * tensor.ndim
+        for axis in sorted(range(tensor.ndim), key=lambda axis: -strides[axis]):
+            index[axis] = max(min(rest // strides[axis], tensor.shape[axis] - 1), 0)
+            rest -= index[axis] * strides[axis]
+        return Mark("plain", str(index)) if tensor.numel() and not rest else Mark("outside")
+
+    offsets = range(offset - _BESIDE, offset + _BESIDE + 1)
+    return Picture(
+        f"Memory by offset from {name}: shape {list(tensor.shape)}, strides {strides}.",
+        {"plain": f"an element of {name}", "outside": "not part of it", "bad": "the stray access"},
+        cells=[[cell(place) for place in offsets]],
+        columns=[str(place) for place in offsets],
+    )
+
+
 def layout_picture(case: Case, fault: Fault) -> Picture | None:
     given = tensors(case.args)
     if not given:
         return None
     layouts = {name: case.layouts.get(name, PACKED) for name in given}
+    if fault.stray:
+        name, offset = fault.stray
+        return _stray(name, given[name], layouts[name], offset, fault.cause.split()[0])
     name = max(given, key=lambda n: (n in fault.cause.split(), bool(layouts[n].kinds())))
     tensor, layout = given[name], layouts[name]
     strides = layout.strides(tuple(tensor.shape), tensor.itemsize)

@@ -74,6 +74,7 @@ class Report:
     compile_seconds: float = 0
     interrupted: bool = False
     shard: str = ""  # "I/N"
+    worker: str = ""  # of pytest-xdist
     name: str = ""  # of the gate's entry
     replayed: int = 0  # of the cases
     mended: list[str] = field(default_factory=list)  # known cases that no longer fail

@@ -89,7 +89,7 @@ def _target(op: Operation, name: str) -> str:
     folders, module = locate(source)
     return (
         f"import importlib\nimport sys\n\nsys.path[:0] = {list(map(str, folders))!r}\n"
-        f"target = getattr(importlib.import_module({module!r}), {attribute!r})"
+        f"{_callee(op)} = getattr(importlib.import_module({module!r}), {attribute!r})"
     )
 
 
@@ -106,6 +106,11 @@ def _value(value: object, path: Path, key: str) -> str:
     return f"torch.tensor({literal(value)}, dtype={value.dtype}, device=device)"
 
 
+def _callee(op: Operation) -> str:
+    """A user's operation may have an argument of the usual name, as a loss does."""
+    return "kernel_under_test" if "target" in op.positional else "target"
+
+
 def _call(op: Operation, case: Case, watch: bool) -> str:
     def passed(name: str) -> str:
         if name not in tensors(case.args):
@@ -118,7 +123,7 @@ def _call(op: Operation, case: Case, watch: bool) -> str:
     given = [argument for argument in op.arguments if argument.name in case.args]
     parameters = ", ".join(f"{argument.name}={argument.name}" for argument in given)
     arguments = ", ".join((f"{a.name}=" if a.keyword else "") + passed(a.name) for a in given)
-    return f"\ndef call({parameters}):\n    return target({arguments})\n"
+    return f"\ndef call({parameters}):\n    return {_callee(op)}({arguments})\n"
 
 
 def _laid_out(name: str, tensor: torch.Tensor, layout: Layout) -> str:

@@ -32,16 +32,16 @@ _LARGEST = 2**23  # elements, as a mutant goes to the worker whole
 
 
 def _resized(op: Operation, contract: Contract, args: Args, rng: random.Random) -> Args:
-    """Rows are drawn anew from the old ones. Now and then another axis loses or repeats some."""
+    """Rows are drawn anew from the old ones. Now and then another axis loses some positions."""
     if not op.cuts:
         return args
     axis = rng.choice([op.rows] * 2 * len(op.cuts) + [*op.cuts])
     count = sizes(op, args).get(axis, 0)
     if axis not in op.cuts or not count:
         return args
-    choices = _ROWS if axis == op.rows else (count // 2, count - 1, count + 1, 2 * count + 1)
+    choices = _ROWS if axis == op.rows else (count // 2, count - 1, count - 2)
     length = contract.nearest(axis, max(rng.choice(choices), 1))
-    if elements(args) * length // count > _LARGEST:
+    if elements(args) * length // count > _LARGEST or (axis != op.rows and length >= count):
         return args
     generator = torch.Generator().manual_seed(rng.getrandbits(32))
     index = torch.randperm(max(count, length), generator=generator)[:length] % count

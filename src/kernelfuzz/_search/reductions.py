@@ -28,6 +28,7 @@ def complexity(case: Case) -> tuple[float, ...]:
         elements(case.args),
         len(given),
         sum(int((bits(t) != bits(t)[:1]).any()) for t in tensors(case.args).values()),
+        sum(t.dtype in (torch.float16, torch.bfloat16) for t in tensors(case.args).values()),
         sum(map(len, layouts)),
         sum(v for changes in layouts for v in changes.values() if isinstance(v, int)),
         sum(_digits(torch.as_tensor(v)) for v in given if not isinstance(v, torch.dtype | str)),

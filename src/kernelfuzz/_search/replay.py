@@ -1,9 +1,11 @@
 """Runs stored cases again."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
+from kernelfuzz._case import Case
 from kernelfuzz._corpus.files import content_hash, load_case
 from kernelfuzz._errors import SetupError
 from kernelfuzz._execute.messages import Outcome
@@ -58,19 +60,28 @@ class Replayer:
             report.count(Outcome(skipped=str(error)), ())
             return None
         report.environment = worker.environment
-        fresh = not worker.history
-        outcome = run_case(worker, case)
-        if outcome.fault and not fresh:  # an earlier case may have left something behind
-            worker.stop()
-            again = run_case(worker, case)
-            if not again.fault:
-                report.notes[f"{path} failed after other cases, but not in a fresh process"] += 1
-            outcome = again if again.fault else outcome
-        report.count(outcome, [f"operation: {op.name}"], f"{op.name}/{content_hash(op, case)}")
-        report.replayed = report.cases
+        # A report of several operations' cases names none.
+        report.op = op.name if len(self._ops) < 2 else None
+        outcome = replay_case(worker, path, case, report)
         if outcome.fault is None:
             return None
-        finding = finding_of(op, worker, case, outcome)
-        finding.case, finding.replayed = str(path), True
-        report.findings.append(finding)
-        return finding
+        report.findings.append(replayed_finding(worker, path, case, outcome))
+        return report.findings[-1]
+
+
+def replay_case(worker: Worker, path: Path, case: Case, report: Report) -> Outcome:
+    op, fresh = worker.op, not worker.history
+    outcome = run_case(worker, case)
+    if outcome.fault and not fresh:  # an earlier case may have left something behind
+        worker.stop()
+        again = run_case(worker, case)
+        if not again.fault:
+            report.notes[f"{path} failed after other cases, but not in a fresh process"] += 1
+        outcome = again if again.fault else outcome
+    report.count(outcome, [f"operation: {op.name}"], f"{op.name}/{content_hash(op, case)}")
+    report.replayed += not outcome.skipped
+    return outcome
+
+
+def replayed_finding(worker: Worker, path: Path, case: Case, outcome: Outcome) -> Finding:
+    return replace(finding_of(worker.op, worker, case, outcome), case=str(path), replayed=True)

@@ -1,0 +1,23 @@
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from kernelfuzz import _registry
+from kernelfuzz._cli import main
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch):
+    """Runs commands in a new folder, in this process, and then forgets what they imported there."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    defined = dict(_registry.DEFINED)
+    yield lambda *words: CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
+    _registry.offer()
+    _registry.DEFINED.clear()
+    _registry.DEFINED.update(defined)
+    for name, module in list(sys.modules.items()):
+        if Path(vars(module).get("__file__") or "/").is_relative_to(tmp_path):
+            del sys.modules[name]
