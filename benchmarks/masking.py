@@ -1,24 +1,13 @@
-"""Times the masking kernel beside vLLM's, on the grid that vLLM's was published with.
-
-    PYTHONPATH=.peers/vllm-0.17.0 python benchmarks/masking.py
-
-Each time is the median of single calls between CUDA events, launch included, on a fresh copy of the
-logits. Every output is judged first.
-"""
+"""Masking and sampling, on the grid that vLLM's kernel was published with."""
 
 import itertools
-import statistics
-from collections import defaultdict
 
 import torch
-import vllm
-from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
+from peers import load
+from timing import Peer, eager, measure
 
-from kernelfuzz._errors import Failure
-from kernelfuzz._execute.devices import environment
+from kernelfuzz.kernels.sample import sample
 from kernelfuzz.kernels.top_k_top_p import top_k_top_p
-from kernelfuzz.oracles.filters import FilterContract
-from kernelfuzz.oracles.top_k_top_p import judge
 
 ROWS = (1, 4, 16, 24, 32, 48, 56, 64, 96, 128, 192, 256, 512, 1024)
 WIDTHS = (32768, 131072)
@@ -31,64 +20,56 @@ FILTERS = {
     "both": (range(6), range(6)),
     "mixed thirds": ((0, 2, 3, 5), (1, 2, 4, 5)),
 }
-REPEATS = 11
+_TRITON = "vllm.v1.sample.ops.topk_topp_triton"
 
 
-def setting(rows, on, value, off, dtype):
-    if not on:
-        return None
-    return torch.tensor(
-        [value if row % 6 in on else off for row in range(rows)], dtype=dtype
-    ).cuda()
+def language_like(rows, width):
+    """Zipf's law with noise, from flat to peaked, shuffled and rounded to bf16."""
+    slopes = torch.linspace(0.9, 2.0, 7, device="cuda")[torch.arange(rows) % 7, None]
+    ranks = torch.rand(rows, width, device="cuda").argsort() + 1
+    return (12 - slopes * ranks.log() + 0.3 * torch.randn_like(ranks.float())).bfloat16().float()
 
 
-def is_right(kernel, logits, k, p):
-    try:
-        judge({"logits": logits, "k": k, "p": p}, kernel(logits.clone(), k, p), FilterContract())
-    except Failure:
-        return False
-    return True
+LOGITS = {"randn": lambda *shape: torch.randn(shape, device="cuda"), "model-like": language_like}
 
 
-def milliseconds(kernel, logits, k, p):
-    times = []
-    for _ in range(REPEATS):
-        copy = logits.clone()
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda.synchronize()
-        start.record()
-        kernel(copy, k, p)
-        end.record()
-        end.synchronize()
-        times.append(start.elapsed_time(end))
-    return statistics.median(times)
+def settings(name, rows, width):
+    def one(on, value, off, dtype):
+        values = [value if row % 6 in on else off for row in range(rows)]
+        return torch.tensor(values, dtype=dtype, device="cuda") if on else None
+
+    k_on, p_on = FILTERS[name]
+    return one(k_on, 50, width, torch.int32), one(p_on, 0.9, 1.0, torch.float32)
 
 
-def main():
-    print(environment("cuda:0"), "vllm", vllm.__version__)
-    torch.manual_seed(0)
-    cells, peer_wrong = defaultdict(dict), 0
-    for width, rows, (name, (k_on, p_on)) in itertools.product(WIDTHS, ROWS, FILTERS.items()):
-        args = (
-            torch.randn(rows, width, device="cuda"),
-            setting(rows, k_on, 50, width, torch.int32),
-            setting(rows, p_on, 0.9, 1.0, torch.float32),
-        )
-        assert is_right(top_k_top_p, *args), (name, rows, width)
-        peer_wrong += not is_right(apply_top_k_top_p_triton, *args)
-        kernels = (top_k_top_p, apply_top_k_top_p_triton)
-        cells[name][rows, width] = [milliseconds(kernel, *args) for kernel in kernels]
-
-    print("| Filter | vLLM's time over ours | Worst cell | 1 × 131072, ms | 1024 × 131072, ms |")
-    for name, times in cells.items():
-        ratios = [peer / ours for ours, peer in times.values()]
-        corners = ["{:.2f} / {:.2f}".format(*times[rows, 131072]) for rows in (1, 1024)]
-        row = [name, f"{statistics.geometric_mean(ratios):.2f}", f"{min(ratios):.2f}", *corners]
-        print(f"| {' | '.join(row)} |")
-    ratios = [peer / ours for times in cells.values() for ours, peer in times.values()]
-    print(f"geometric mean {statistics.geometric_mean(ratios):.2f} over {len(ratios)} cells")
-    print(f"vLLM's answer was wrong in {peer_wrong} of them")
+def masking():
+    old, new = (load(f"vllm-{version}", _TRITON) for version in ("0.17.0", "0.35.0"))
+    by_sort = load("vllm-0.35.0", "vllm.v1.sample.ops.topk_topp_sampler")
+    flashinfer = load("flashinfer-0.7.8", "flashinfer.sampling")
+    peers = {
+        "vLLM 0.17.0": Peer(old.apply_top_k_top_p_triton),
+        "vLLM 0.35.0": Peer(new.apply_top_k_top_p_triton),
+        "PyTorch's sort": Peer(by_sort.apply_top_k_top_p_pytorch),
+    }
+    top_k = {"FlashInfer": Peer(lambda logits, k, p: flashinfer.top_k_mask_logits(logits, k))}
+    for family, width, rows in itertools.product(LOGITS, WIDTHS, ROWS):
+        logits = LOGITS[family](rows, width)
+        for name in FILTERS:
+            args = (logits, *settings(name, rows, width))
+            rivals = peers | top_k if name == "top-k" else peers
+            work = f"Masking, {family}: {name}"
+            yield measure(
+                work, f"{rows} × {width}", "top_k_top_p", top_k_top_p, args, rivals, eager
+            )
 
 
-if __name__ == "__main__":
-    main()
+def sampling():
+    flashinfer = load("flashinfer-0.7.8", "flashinfer.sampling")
+
+    def theirs(logits, k, p, seed):
+        return flashinfer.top_k_top_p_sampling_from_logits(logits, k, p, seed=seed, offset=0)
+
+    for family, width, rows in itertools.product(LOGITS, WIDTHS, (1, 16, 128, 1024)):
+        args = (LOGITS[family](rows, width), *settings("both", rows, width), 0)
+        case = f"{rows} × {width}, {family}"
+        yield measure("sample", case, "sample", sample, args, {"FlashInfer": Peer(theirs)}, eager)

@@ -6,6 +6,7 @@
 The pieces load under any recent torch. A library that is installed whole needs none of this.
 """
 
+import importlib
 import shutil
 import subprocess
 import sys
@@ -20,11 +21,14 @@ PIECES = {
     "vllm": (
         "vllm/v1/sample/ops/topk_topp_*.py",
         "vllm/_C_stable_libtorch.abi3.so",
+        "vllm/_moe_C_stable_libtorch.abi3.so",
+        "vllm/model_executor/layers/quantization/compressed_tensors/triton_scaled_mm.py",
         "vllm/third_party/deep_gemm/*",
         "vllm/v1/worker/gpu/sample/gumbel.py",
         "vllm/model_executor/warmup/jit_warmup.py",
         "vllm/model_executor/warmup/jit_warmup_triton_helper.py",
     ),
+    "sglang": ("sglang/kernels/ops/moe/moe_fused_gate.py",),
 }
 PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (28, 31, 34, 35)]
 
@@ -42,11 +46,25 @@ def unpack(requirement: str) -> Path:
             wanted = [f for f in wheel.namelist() if any(fnmatch(f, p) for p in PIECES[name])]
             wheel.extractall(folder, wanted)
     shutil.copytree(HERE / "standins" / name, folder / name, dirs_exist_ok=True)
+    shutil.copy(HERE / "standins" / "standin.py", folder)
     if (deep_gemm := folder / "vllm/third_party/deep_gemm").exists():
         shutil.copytree(deep_gemm, folder / "deep_gemm", dirs_exist_ok=True)
         shutil.rmtree(deep_gemm)
     (folder / name / "VERSION").write_text(version)
     return folder
+
+
+def load(release: str, module: str):
+    """A module of an unpacked peer. Another release of the same package is forgotten first."""
+    folder, package = PEERS / release, module.partition(".")[0]
+    if not folder.is_dir():
+        sys.exit(f"{folder} is missing; docs/benchmarks.md says how to get it")
+    loaded = sys.modules.get(package)
+    if loaded and not Path(loaded.__file__).is_relative_to(folder):
+        for name in [name for name in sys.modules if name.partition(".")[0] == package]:
+            del sys.modules[name]
+    sys.path.insert(0, str(folder))
+    return importlib.import_module(module)
 
 
 if __name__ == "__main__":

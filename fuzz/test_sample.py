@@ -3,9 +3,8 @@ import pytest
 import kernelfuzz
 
 
-@pytest.mark.parametrize("target", ["bundled", "bundled.invariant"])
-def test_fuzz(fuzz, target):
-    fuzz("sample", target)
+def test_fuzz(fuzz):
+    fuzz("sample")
 
 
 @pytest.mark.parametrize("case", kernelfuzz.saved_cases("sample"), ids=lambda path: path.stem)

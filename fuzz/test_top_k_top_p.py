@@ -3,9 +3,8 @@ import pytest
 import kernelfuzz
 
 
-@pytest.mark.parametrize("target", ["bundled", "bundled.invariant"])
-def test_fuzz(fuzz, target):
-    fuzz("top_k_top_p", target)
+def test_fuzz(fuzz):
+    fuzz("top_k_top_p")
 
 
 @pytest.mark.parametrize("case", kernelfuzz.saved_cases("top_k_top_p"), ids=lambda path: path.stem)

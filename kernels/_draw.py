@@ -7,7 +7,7 @@ the lane and one gather finds the column.
 import triton
 import triton.language as tl
 
-from kernelfuzz.kernels._rows import row_sum
+from kernelfuzz.kernels._rows import UNROLL, row_sum
 
 
 @triton.jit
@@ -40,7 +40,7 @@ def draw_column(
     """`WEIGHTS(source, columns)` gives the weights, 0 past the end. Negative if there are none."""
     offs_lane = tl.arange(0, BLOCK)[None, :]
     lanes = tl.zeros((u.shape[0], BLOCK), tl.float64)
-    for start in range(0, width, BLOCK):
+    for start in tl.range(0, width, BLOCK, loop_unroll_factor=UNROLL):
         lanes += WEIGHTS(source, start + offs_lane).to(tl.float64)
     lane, rest = _locate(lanes, u * row_sum(lanes))
     step, _ = _locate(WEIGHTS(source, tl.maximum(lane, 0) + offs_lane * BLOCK).to(tl.float64), rest)

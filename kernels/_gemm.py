@@ -80,15 +80,14 @@ def _sum_kernel(
 
 
 @triton.jit
-def tile(
+def tile_corner(
     m: tl.tensor, n: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tuple:
-    """This program's rows and columns. GROUP tiles down come first, so that they share the L2."""
+    """This program's first row and column. GROUP tiles in a column share the L2."""
     per_group = GROUP * tl.cdiv(n, BLOCK_N)
     first, place = tl.program_id(0) // per_group * GROUP, tl.program_id(0) % per_group
     height = tl.minimum(tl.cdiv(m, BLOCK_M) - first, GROUP)
-    offs_m = (first + place % height) * BLOCK_M + tl.arange(0, BLOCK_M)
-    return offs_m, place // height * BLOCK_N + tl.arange(0, BLOCK_N)
+    return (first + place % height) * BLOCK_M, place // height * BLOCK_N
 
 
 @triton.jit

@@ -22,3 +22,9 @@ def float_to_key(value: tl.tensor) -> tl.tensor:
 def key_to_float(key: tl.tensor) -> tl.tensor:
     key = key.to(tl.int32)
     return (key ^ ((key >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def midway(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """(low + high + 1) // 2, without overflow."""
+    return (low | high) - ((low ^ high) >> 1)

@@ -16,11 +16,9 @@ _NAMES = {FP8[0]: "e4m3fn", FP8[1]: "e4m3fnuz", torch.uint8: "mxfp4"}
 
 def format_of(dtype: torch.dtype, device: torch.device) -> str:
     """Its name, or "native" if the tensor cores take it as it is."""
-    arch = _runtime.architecture(device)
-    if arch.startswith("sm"):
-        native = FP8[0] if int(arch[2:]) >= 89 else None
-    else:
-        native = {"gfx942": FP8[1], "gfx950": FP8[0]}.get(arch)
+    native = {"gfx942": FP8[1], "gfx950": FP8[0]}.get(_runtime.architecture(device))
+    if _runtime.capability(device) >= 89:
+        native = FP8[0]
     return "native" if dtype in (native, torch.int8) else _NAMES[dtype]
 
 

@@ -15,10 +15,8 @@ from kernelfuzz.kernels._keys import float_to_key
 MAX_EXPERTS = 1024
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
-# Keys below that of -inf: an expert chosen for slot j gets _TAKEN + j.
-_TAKEN = tl.constexpr(-(2**31))
-_BARRED = tl.constexpr(-(2**31) + MAX_EXPERTS)
-_NO_LANE = tl.constexpr(2**20)
+_BARRED = tl.constexpr(-(2**31))  # a key below that of -inf
+_LANES = tl.constexpr(MAX_EXPERTS - 1)  # as a mask
 
 
 @triton.jit
@@ -28,14 +26,22 @@ def _keys(ranks: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _take_best(keys: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """Mark each row's `count` highest keys with their slots. The lowest lane wins a tie."""
-    offs_lane = tl.arange(0, keys.shape[1])[None, :]
-    for slot in range(count):
-        is_best = keys == tl.max(keys, 1, keep_dims=True)
-        winner = tl.min(tl.where(is_best, offs_lane, _NO_LANE), 1, keep_dims=True)
-        keys = tl.where(offs_lane == winner, _TAKEN + slot, keys)
-    return keys
+def _scores(logits: tl.tensor, softmax: tl.tuple) -> tl.tensor:
+    """`softmax` is (the largest logit, 1 / the sum), or None for a sigmoid."""
+    return tl.sigmoid(logits) if softmax is None else tl.exp(logits - softmax[0]) * softmax[1]
+
+
+@triton.jit
+def _take_best(keys: tl.tensor, TAGGED: tl.constexpr) -> tl.tuple:
+    """The lane of each row's highest key, the lowest on a tie, and the keys without it."""
+    best = _rows.row_max(keys)
+    if TAGGED:
+        winner, taken = ~best & _LANES, keys == best
+    else:
+        offs_lane = tl.arange(0, keys.shape[1])[None, :]
+        winner = _rows.row_min(tl.where(keys == best, offs_lane, keys.shape[1]))
+        taken = offs_lane == winner
+    return winner, tl.where(taken, _BARRED, keys)
 
 
 @triton.jit
@@ -50,7 +56,9 @@ def _in_best_groups(
     second = tl.max(tl.where(is_best, -float("inf"), grouped), 2)
     second = tl.where(tl.sum(is_best.to(tl.int32), 2) > 1, best, second)
     keys = tl.where(tl.arange(0, BLOCK_GROUPS)[None, :] < groups, _keys(best + second), _BARRED)
-    kept = _take_best(keys, top_groups) < _BARRED
+    for _ in range(top_groups):
+        keys = _take_best(keys, False)[1]
+    kept = keys == _BARRED
     return tl.reshape(tl.broadcast_to(kept[:, :, None], grouped.shape), ranks.shape)
 
 
@@ -74,6 +82,7 @@ def _route_kernel(
     ROWS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
     offs_row = _rows.tile_rows(ROWS)
     offs_lane = tl.arange(0, BLOCK_GROUPS * BLOCK_SIZE)[None, :]
@@ -81,30 +90,39 @@ def _route_kernel(
     if BLOCK_GROUPS > 1:
         group, place = offs_lane // BLOCK_SIZE, offs_lane % BLOCK_SIZE
         experts, mask_lane = group * size + place, (group < groups) & (place < size)
-    ptrs = logits_ptr + offs_row * stride_row + experts.to(tl.int64) * stride_col
-    logits = tl.load(ptrs, (offs_row < tokens) & mask_lane, -float("inf")).to(tl.float32)
-
+    row_ptrs, mask_row = logits_ptr + offs_row * stride_row, offs_row < tokens
+    ptrs = row_ptrs + experts.to(tl.int64) * stride_col
+    logits = tl.load(ptrs, mask_row & mask_lane, -float("inf")).to(tl.float32)
+    softmax = None
     if SOFTMAX:
-        scores = tl.exp(logits - tl.max(logits, 1, keep_dims=True))
-        scores *= 1 / _rows.row_sum(scores)
-    else:
-        scores = tl.sigmoid(logits)
+        peak = _rows.row_max(logits)
+        softmax = peak, 1 / _rows.row_sum(tl.exp(logits - peak))
+
     ranks = logits  # they order the scores even where those underflow
     if bias_ptr is not None:
-        ranks = scores + tl.load(bias_ptr + experts, mask_lane, -float("inf"))
+        ranks = _scores(logits, softmax) + tl.load(bias_ptr + experts, mask_lane, -float("inf"))
     if BLOCK_GROUPS > 1:
         mask_lane &= _in_best_groups(ranks, groups, top_groups, BLOCK_SIZE)
-    keys = _take_best(tl.where(mask_lane, _keys(ranks), _BARRED), k)
+    # A 16-bit logit leaves room for the lane in its key, which saves a reduction for each slot.
+    TAGGED: tl.constexpr = bias_ptr is None and logits_ptr.dtype.element_ty != tl.float32
+    keys = (_keys(ranks) | _LANES) - offs_lane if TAGGED else _keys(ranks)
+    keys = tl.where(mask_lane, keys, _BARRED)
+    offs_slot, ids = tl.arange(0, BLOCK_K)[None, :], tl.zeros((ROWS, BLOCK_K), tl.int32)
+    for slot in range(k):
+        winner, keys = _take_best(keys, TAGGED)
+        ids = tl.where(offs_slot == slot, winner, ids)
+    if BLOCK_GROUPS > 1:
+        ids = ids // BLOCK_SIZE * size + ids % BLOCK_SIZE
 
-    chosen = (keys < _BARRED) & (offs_row < tokens)
-    total = _rows.row_sum(tl.where(chosen, scores, 0.0)) + 1e-20
-    weights = scores * tl.where(renormalize != 0, scale / total, scale)
-    slots = keys - _TAKEN
-    offs_out = offs_row * k + slots
-    tl.store(weights_ptr + offs_out, weights, chosen)
-    tl.store(ids_ptr + offs_out, experts, chosen)
+    mask, offs_out = mask_row & (offs_slot < k), offs_row * k + offs_slot
+    chosen = tl.load(row_ptrs + ids.to(tl.int64) * stride_col, mask, -float("inf"))
+    weights = _scores(chosen.to(tl.float32), softmax)
+    if renormalize:
+        weights /= _rows.row_sum(weights) + 1e-20
+    tl.store(weights_ptr + offs_out, weights * scale, mask)
+    tl.store(ids_ptr + offs_out, ids, mask)
     if positions_ptr is not None:
-        tl.store(positions_ptr + offs_out, slots * tokens + offs_row, chosen)
+        tl.store(positions_ptr + offs_out, offs_slot * tokens + offs_row, mask)
 
 
 def route(
@@ -148,6 +166,7 @@ def route(
                 ROWS=rows,
                 BLOCK_GROUPS=block_groups,
                 BLOCK_SIZE=block_size,
+                BLOCK_K=_runtime.power_of_2(k),
                 num_warps=1,
             )
     return outputs

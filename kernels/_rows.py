@@ -6,10 +6,12 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelfuzz.kernels._runtime import INTERPRETED
+from kernelfuzz.kernels._runtime import INTERPRETED, power_of_2
 
 # Counts are summed in fp32.
 MAX_WIDTH = 2**24
+# Tiles in flight. One program has to keep its unit's share of the memory busy.
+UNROLL = tl.constexpr(4)
 
 
 def tiling(rows: int, width: int) -> dict[str, Any]:
@@ -21,7 +23,7 @@ def tiling(rows: int, width: int) -> dict[str, Any]:
     else:
         tile_rows, block, warps = 1, 4096, 16
     if INTERPRETED:  # its time goes by the number of tiles, hardly by their size
-        tile_rows = min(triton.next_power_of_2(rows), 2**17 // block)
+        tile_rows = min(power_of_2(rows), 2**17 // block)
     return {"ROWS": tile_rows, "BLOCK": block, "num_warps": warps}
 
 
@@ -51,3 +53,19 @@ def load_columns(rows: tl.tuple, offs_col: tl.tensor, other: tl.constexpr) -> tl
 @triton.jit
 def row_sum(tile: tl.tensor) -> tl.tensor:
     return tl.sum(tile, 1, keep_dims=True)
+
+
+@triton.jit
+def row_max(tile: tl.tensor) -> tl.tensor:
+    return tl.max(tile, 1, keep_dims=True)
+
+
+@triton.jit
+def row_min(tile: tl.tensor) -> tl.tensor:
+    return tl.min(tile, 1, keep_dims=True)
+
+
+@triton.jit
+def any_row(column: tl.tensor) -> tl.tensor:
+    """Axis by axis, since a reduction over all of them at once goes through shared memory."""
+    return tl.max(tl.max(column.to(tl.int32), 1), 0) > 0

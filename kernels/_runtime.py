@@ -70,6 +70,12 @@ def architecture(device: torch.device) -> str:
     return f"sm{target.arch}" if target.backend == "cuda" else str(target.arch)
 
 
+def capability(device: torch.device) -> int:
+    """NVIDIA's compute capability, such as 90; 0 for other GPUs."""
+    name = architecture(device)
+    return int(name[2:]) if name.startswith("sm") else 0
+
+
 # Triton's own two take microseconds on the host, which a small launch would notice.
 def cdiv(count: int, unit: int) -> int:
     return -(-count // unit)

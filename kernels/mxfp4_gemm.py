@@ -18,12 +18,38 @@ __all__ = ["mxfp4_gemm"]
 _GROUP_BYTES = 16
 
 
+# `_narrow.from_e2m1` and the scaling, for four bytes at once and two elements in each instruction.
+_WIDEN_PTX = tl.constexpr(
+    "{ .reg .b32 pair, big; mov.b32 big, 0x7E807E80;"
+    + "".join(
+        f"prmt.b32 pair, $4, 0, {select}; and.b32 ${out}, pair, {nibbles};"
+        f"mul.lo.u32 ${out}, ${out}, {copies}; and.b32 ${out}, ${out}, 0x81C081C0;"
+        f"mul.rn.bf16x2 ${out}, ${out}, big; mul.rn.bf16x2 ${out}, ${out}, ${5 + half};"
+        for odd, (nibbles, copies) in enumerate((("0x000F000F", "0x1040"), ("0x00F000F0", "0x104")))
+        for half, select in enumerate(("0x4140", "0x4342"))
+        for out in [2 * odd + half]
+    )
+    + "}"
+)
+
+
 @triton.jit
-def _widen(pairs: tl.tensor, exponents: tl.tensor) -> tl.tuple:
+def _widen(pairs: tl.tensor, exponents: tl.tensor, PTX: tl.constexpr) -> tl.tuple:
     """[R, 16·G] bytes and their [R, G] scales give the even and the odd elements."""
     scales = _narrow.from_e8m0(exponents)[:, :, None]
     scales = tl.reshape(tl.broadcast_to(scales, (pairs.shape[0], scales.shape[1], 16)), pairs.shape)
-    return _narrow.from_e2m1(pairs & 15) * scales, _narrow.from_e2m1(pairs >> 4) * scales
+    if PTX:
+        even, odd = tl.inline_asm_elementwise(
+            _WIDEN_PTX,
+            "=&r,=&r,=&r,=&r,r,r,r",
+            [pairs, scales],
+            (tl.bfloat16, tl.bfloat16),
+            True,
+            4,
+        )
+    else:
+        even, odd = _narrow.from_e2m1(pairs & 15) * scales, _narrow.from_e2m1(pairs >> 4) * scales
+    return even, odd
 
 
 @triton.jit(do_not_specialize=["m", "stride_sm", "stride_sg"])
@@ -44,7 +70,9 @@ def _widen_kernel(
     row, group = items // groups, items % groups
     offs_k = group * 16 + tl.arange(0, 16)[None, :]
     pairs = tl.load(a_ptr + row * stride_am + offs_k * stride_ak, row < m)
-    even, odd = _widen(pairs, tl.load(scale_ptr + row * stride_sm + group * stride_sg, row < m))
+    even, odd = _widen(
+        pairs, tl.load(scale_ptr + row * stride_sm + group * stride_sg, row < m), False
+    )
     wide_ptrs = wide_ptr + row * groups * 32 + offs_k
     tl.store(wide_ptrs, even, row < m)
     tl.store(wide_ptrs + groups * 16, odd, row < m)
@@ -80,6 +108,7 @@ def _mxfp4_kernel(
     stride_sg: tl.tensor,
     steps_each: tl.int32,
     SHUFFLED: tl.constexpr,
+    PTX: tl.constexpr,
     WHOLE_TILES: tl.constexpr,
     BLOCK_SIZE_M: tl.constexpr,
     BLOCK_SIZE_N: tl.constexpr,
@@ -88,7 +117,8 @@ def _mxfp4_kernel(
 ) -> None:
     BYTES: tl.constexpr = BLOCK_SIZE_K // 2
     GROUPS: tl.constexpr = BLOCK_SIZE_K // 32
-    offs_m, offs_n = _gemm.tile(m, n, BLOCK_SIZE_M, BLOCK_SIZE_N, GROUP_SIZE_M)
+    top, left = _gemm.tile_corner(m, n, BLOCK_SIZE_M, BLOCK_SIZE_N, GROUP_SIZE_M)
+    offs_m, offs_n = top + tl.arange(0, BLOCK_SIZE_M), left + tl.arange(0, BLOCK_SIZE_N)
     offs_k = tl.arange(0, BYTES)
     wide_ptrs = wide_ptr + _gemm.row_starts(offs_m, m, groups * 32) + offs_k[None, :]
     offs_b, step_b = _gemm.weight_offsets(offs_n, offs_k, n, (stride_bn, stride_bk), SHUFFLED)
@@ -102,6 +132,7 @@ def _mxfp4_kernel(
         b_even, b_odd = _widen(
             _gemm.load_tile(b_ptr + offs_b + start * step_b, mask_k, WHOLE_TILES),
             _gemm.load_tile(scale_ptr + offs_scale, offs_g[None, :] < groups, WHOLE_TILES),
+            PTX,
         )
         a_even = _gemm.load_tile(wide_ptrs + start, mask_k, WHOLE_TILES)
         a_odd = _gemm.load_tile(wide_ptrs + groups * 16 + start, mask_k, WHOLE_TILES)
@@ -155,6 +186,7 @@ def mxfp4_gemm(
         _mxfp4_kernel[grid](
             *(out, wide, b, b_scale, m, n, groups, *b.stride(), *b_scale.stride()),
             SHUFFLED=preshuffled,
+            PTX=_runtime.capability(device) >= 90 and not _runtime.INTERPRETED,
             **config,
         )
 

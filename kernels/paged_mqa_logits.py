@@ -8,23 +8,13 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelfuzz.kernels import _mqa, _runtime
+from kernelfuzz.kernels import _mqa, _narrow, _runtime
 
 __all__ = ["paged_mqa_logits"]
 
 _CHUNKS = (16, 32, 64, 128, 256)
-_PROGRAMS = 1024  # several for each compute unit of any present GPU
-
-
-@triton.jit
-def _sequence_of(ends_ptr: tl.tensor, batch: tl.tensor, item: tl.tensor) -> tl.tensor:
-    """The first sequence whose chunks end after `item`."""
-    low, high = batch * 0, batch - 1
-    while low < high:
-        middle = (low + high) // 2
-        later = tl.load(ends_ptr + middle) <= item
-        low, high = tl.where(later, middle + 1, low), tl.where(later, high, middle)
-    return low.to(tl.int64)
+# Many for each compute unit, so that contexts of unequal length even out.
+_PROGRAMS = 4 if _runtime.INTERPRETED else 4096
 
 
 @triton.jit
@@ -32,27 +22,38 @@ def _load_tokens(
     block_ptrs: tl.tensor,
     slots: tl.tensor,
     mask_token: tl.tensor,
-    block_size: tl.tensor,
     FORMAT: tl.constexpr,
     PRESHUFFLED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    PAGE: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tl.tuple:
-    offs_d, offs_byte = tl.arange(0, BLOCK_D)[None, :], tl.arange(0, 4)[None, :]
+    offs_d = tl.arange(0, BLOCK_D)[None, :]
     if PRESHUFFLED:
-        offs = slots // 16 * (16 * HEAD_SIZE) + slots % 16 * 16 + offs_d // 16 * 256 + offs_d % 16
+        starts, offs = (
+            slots // 16 * (16 * HEAD_SIZE) + slots % 16 * 16,
+            offs_d // 16 * 256 + offs_d % 16,
+        )
     else:
-        offs = slots * HEAD_SIZE + offs_d
-    keys = _mqa.widen_fp8(tl.load(block_ptrs + offs, mask_token & (offs_d < HEAD_SIZE), 0), FORMAT)
-    # Byte by byte, as a view of the cache need not be aligned.
-    parts = tl.load(block_ptrs + block_size * HEAD_SIZE + slots * 4 + offs_byte, mask_token, 0)
-    return keys, tl.sum(parts.to(tl.int32) << (8 * offs_byte), 1).to(tl.float32, bitcast=True)
+        starts, offs = slots * HEAD_SIZE, offs_d
+    mask = mask_token[:, None] & (offs_d < HEAD_SIZE)
+    keys = _narrow.from_fp8(tl.load((block_ptrs + starts)[:, None] + offs, mask, 0.0), FORMAT)
+    scale_ptrs = block_ptrs + PAGE * HEAD_SIZE + slots * 4
+    if ALIGNED:
+        scales = tl.load(scale_ptrs.to(tl.pointer_type(tl.float32)), mask_token, 0.0)
+    else:
+        offs_byte = tl.arange(0, 4)[None, :]
+        byte_ptrs = scale_ptrs.to(tl.pointer_type(tl.uint8))[:, None] + offs_byte
+        parts = tl.load(byte_ptrs, mask_token[:, None], 0).to(tl.int32)
+        scales = tl.sum(parts << (8 * offs_byte), 1).to(tl.float32, bitcast=True)
+    return keys, scales
 
 
 @triton.jit(
     do_not_specialize=[
-        *("weights_ptr", "lengths_ptr", "table_ptr", "batch", "next_n", "heads", "block_size"),
-        *("max_len", "stride_wm", "stride_wh", "stride_tb", "stride_tw"),
+        *("weights_ptr", "lengths_ptr", "table_ptr", "next_n", "shares", "max_len"),
+        *("stride_wm", "stride_wh", "stride_tb", "stride_tw"),
     ]
 )
 def _paged_kernel(
@@ -61,12 +62,9 @@ def _paged_kernel(
     cache_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
-    ends_ptr: tl.tensor,
     table_ptr: tl.tensor,
-    batch: tl.int32,
     next_n: tl.int32,
-    heads: tl.int32,
-    block_size: tl.int32,
+    shares: tl.int32,
     max_len: tl.int32,
     stride_qb: tl.tensor,
     stride_qn: tl.tensor,
@@ -79,44 +77,46 @@ def _paged_kernel(
     stride_tw: tl.int64,
     FORMAT: tl.constexpr,
     PRESHUFFLED: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    PAGE: tl.constexpr,
     CHUNK: tl.constexpr,
+    HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    # The chunks of all sequences form one list, which the programs share evenly.
-    offs_h = tl.arange(0, BLOCK_H).to(tl.int64)
-    for item in range(tl.program_id(0), tl.load(ends_ptr + batch - 1), tl.num_programs(0)):
-        sequence = _sequence_of(ends_ptr, batch, item)
-        length = tl.minimum(tl.load(lengths_ptr + sequence), max_len)
-        chunk = item - tl.load(ends_ptr + sequence) + tl.cdiv(length, CHUNK)
-        positions = chunk * CHUNK + tl.arange(0, CHUNK)
-        entries = (positions // block_size).to(tl.int64)
-        blocks = tl.load(
-            table_ptr + sequence * stride_tb + entries * stride_tw, positions < length, 0
-        )
-        keys, scales = _load_tokens(
-            cache_ptr + blocks[:, None].to(tl.int64) * stride_block,
-            positions[:, None] % block_size,
-            positions[:, None] < length,
-            block_size,
-            FORMAT,
-            PRESHUFFLED,
-            HEAD_SIZE,
-            BLOCK_D,
-        )
-        for step in range(next_n.to(tl.int64)):
-            row = sequence * next_n + step
-            q_ptrs = q_ptr + sequence * stride_qb + step * stride_qn + offs_h[:, None] * stride_qh
-            mask_head = offs_h[:, None] < heads
-            q = _mqa.load_vectors(q_ptrs, stride_qd, q_ptrs, mask_head, FORMAT, HEAD_SIZE, BLOCK_D)
-            weights = tl.load(
-                weights_ptr + row * stride_wm + offs_h * stride_wh, offs_h < heads, 0.0
+    # A sequence's rows are neighbours in the grid, so that they find their keys in the L2.
+    step, item = tl.program_id(0) % next_n, tl.program_id(0) // next_n
+    sequence, share = (item // shares).to(tl.int64), item % shares
+    visible = tl.minimum(tl.load(lengths_ptr + sequence), max_len) - next_n + step + 1
+    chunks = tl.cdiv(tl.maximum(visible, 0), CHUNK)
+    each = tl.cdiv(chunks, shares)
+    if share * each < chunks:
+        row, offs_h = sequence * next_n + step, tl.arange(0, BLOCK_H).to(tl.int64)
+        q_ptrs = q_ptr + sequence * stride_qb + step.to(tl.int64) * stride_qn
+        q_ptrs, mask_head = q_ptrs + offs_h[:, None] * stride_qh, offs_h[:, None] < HEADS
+        q = _mqa.load_vectors(q_ptrs, stride_qd, q_ptrs, mask_head, FORMAT, HEAD_SIZE, BLOCK_D)
+        weights = tl.load(weights_ptr + row * stride_wm + offs_h * stride_wh, offs_h < HEADS, 0.0)
+        entry_ptr = table_ptr + sequence * stride_tb
+        for chunk in range(share * each, tl.minimum(share * each + each, chunks)):
+            positions = chunk * CHUNK + tl.arange(0, CHUNK)
+            if PAGE % CHUNK == 0:  # one entry for the whole chunk
+                blocks = tl.load(entry_ptr + chunk // (PAGE // CHUNK) * stride_tw)
+            else:
+                blocks = tl.load(entry_ptr + positions // PAGE * stride_tw, positions < visible, 0)
+            keys, scales = _load_tokens(
+                cache_ptr + blocks.to(tl.int64) * stride_block,
+                positions % PAGE,
+                positions < visible,
+                FORMAT,
+                PRESHUFFLED,
+                ALIGNED,
+                PAGE,
+                HEAD_SIZE,
+                BLOCK_D,
             )
-            visible = positions <= length - next_n + step
-            tl.store(
-                out_ptr + row * max_len + positions, _mqa.score(keys, scales, q, weights), visible
-            )
+            logits = _mqa.score(keys, scales, q, weights)
+            tl.store(out_ptr + row * max_len + positions, logits, positions < visible)
 
 
 def paged_mqa_logits(
@@ -145,7 +145,7 @@ def paged_mqa_logits(
         chunk: Positions per step: 16, 32, 64, 128 or 256, and a divisor or a multiple of P.
     """
     device = q.device
-    _runtime.require("q", q, (None, None, None, None), _mqa.FP8, device)
+    _runtime.require("q", q, (None, None, None, None), _narrow.FP8, device)
     batch, next_n, heads, head_size = q.shape
     _runtime.require("kv_cache", kv_cache, (None, None, 1, head_size + 4), [torch.uint8], device)
     _runtime.require("weights", weights, (batch * next_n, heads), [torch.float32], device)
@@ -165,26 +165,30 @@ def paged_mqa_logits(
             f"chunk is {chunk}, but should be one of {_CHUNKS} "
             f"and a divisor or a multiple of the block size, {block_size}"
         )
-    chunk = chunk or (256 if _runtime.INTERPRETED else 64)
+    chunk = chunk or (1024 if _runtime.INTERPRETED else 64)
     tiling = _mqa.head_tiling(heads, head_size)
 
     out = torch.empty(batch * next_n, max_len, dtype=torch.float32, device=device)
     if clean_logits:
         out.fill_(-torch.inf)
     if out.numel():
-        ends = ((context_lens.clamp(0, max_len) + chunk - 1) // chunk).cumsum(0, dtype=torch.int32)
-        programs = min(
-            batch * triton.cdiv(max_len, chunk), 3 if _runtime.INTERPRETED else _PROGRAMS
-        )
+        name = _narrow.format_of(q.dtype, device)
+        cache = kv_cache.view(q.dtype) if name == "native" else kv_cache
+        places = (kv_cache.data_ptr(), kv_cache.stride(0), block_size * head_size)
+        # Each row's context is shared among several programs, whatever its length.
+        wanted = _runtime.cdiv(_PROGRAMS, batch * next_n)
+        shares = min(wanted, _runtime.cdiv(max_len, 2 * chunk))
         with _runtime.launching_on(device):
-            _paged_kernel[(programs,)](
-                *(out, q.view(torch.uint8), kv_cache, weights, context_lens.contiguous(), ends),
-                *(block_table, batch, next_n, heads, block_size, max_len),
+            _paged_kernel[(batch * next_n * shares,)](
+                *(out, _narrow.passed(q, name), cache, weights, context_lens.contiguous()),
+                *(block_table, next_n, shares, max_len),
                 *(*q.stride(), kv_cache.stride(0), *weights.stride(), *block_table.stride()),
-                FORMAT=_mqa.FORMATS[q.dtype],
+                FORMAT=name,
                 PRESHUFFLED=preshuffled,
+                ALIGNED=all(place % 4 == 0 for place in places),
+                PAGE=block_size,
                 CHUNK=chunk,
-                num_stages=1,
+                num_stages=2,
                 **tiling,
             )
     return out

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelfuzz.kernels import _cut, _draw, _rows, _runtime
+from kernelfuzz.kernels import _cut, _draw, _rows, _runtime, _tally
 
 __all__ = ["sample"]
 
@@ -13,7 +13,7 @@ __all__ = ["sample"]
 def _surviving_weights(source: tl.tuple, offs_col: tl.tensor) -> tl.tensor:
     rows, scale, cut, min_p = source
     logits = _rows.load_columns(rows, offs_col, -float("inf"))
-    weights = _cut.weigh(logits, scale, True)
+    weights = _tally.weigh(logits, scale, True)
     return tl.where((logits >= cut) & (weights >= min_p), weights, 0.0)
 
 
@@ -46,7 +46,11 @@ def _sample_kernel(
     width = vectors * VECTOR
     rows = (logits_ptr + offs_row * (stride_row * VECTOR), mask_row, stride_col, width)
 
-    sharpness, min_p = 1.0, 0.0
+    k, p, sharpness, min_p = None, None, 1.0, 0.0
+    if k_ptr is not None:
+        k = tl.load(k_ptr + offs_row, mask_row, 0)
+    if p_ptr is not None:
+        p = tl.load(p_ptr + offs_row, mask_row, 1.0)
     if temperature_ptr is not None:  # the floor makes 0 greedy
         sharpness = 1.0 / tl.maximum(tl.load(temperature_ptr + offs_row, mask_row, 1.0), 1e-30)
     if min_p_ptr is not None:
@@ -58,7 +62,7 @@ def _sample_kernel(
     else:
         u = _draw.uniform(seed, offs_row, 0)
 
-    cut, peak = _cut.find_cut(rows, offs_row, k_ptr, p_ptr, sharpness, BLOCK)
+    cut, peak = _cut.find_cut(rows, k, p, sharpness, BLOCK)
     source = (rows, (peak, sharpness), cut, min_p)
     token = _draw.draw_column(_surviving_weights, source, width, u, BLOCK)
     tl.store(ids_ptr + offs_row, tl.maximum(token, 0), mask_row)
@@ -106,7 +110,7 @@ def sample(
         raise ValueError("logits has no columns to draw from")
     tiling, vector = _rows.tiling(batch, width), _rows.vector_width(logits)
     with _runtime.launching_on(logits.device):
-        _sample_kernel[(triton.cdiv(batch, tiling["ROWS"]),)](
+        _sample_kernel[(_runtime.cdiv(batch, tiling["ROWS"]),)](
             ids,
             logits,
             *map(_runtime.packed, (k, p, temperature, min_p, row_seeds, uniforms)),

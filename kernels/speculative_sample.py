@@ -105,7 +105,7 @@ def speculative_sample(
         return out
     tiling = _rows.tiling(batch, width)
     with _runtime.launching_on(device):
-        _chain_kernel[(triton.cdiv(batch, tiling["ROWS"]),)](
+        _chain_kernel[(_runtime.cdiv(batch, tiling["ROWS"]),)](
             *(out, draft_probs, draft_ids, target_probs),
             *(seed % 2**63, batch, steps, width),
             *draft_probs.stride(),

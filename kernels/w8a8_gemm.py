@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelfuzz.kernels import _gemm, _narrow, _runtime
 
@@ -34,32 +35,44 @@ def _w8a8_kernel(
     stride_bs: tl.int64,
     steps_each: tl.int32,
     FORMAT: tl.constexpr,
+    SUMS: tl.constexpr,
     SHUFFLED: tl.constexpr,
+    TMA: tl.constexpr,
     WHOLE_TILES: tl.constexpr,
     BLOCK_SIZE_M: tl.constexpr,
     BLOCK_SIZE_N: tl.constexpr,
     BLOCK_SIZE_K: tl.constexpr,
     GROUP_SIZE_M: tl.constexpr,
     IMPRECISE: tl.constexpr = 128,
+    EVERY: tl.constexpr = 0,
 ) -> None:
-    offs_m, offs_n = _gemm.tile(m, n, BLOCK_SIZE_M, BLOCK_SIZE_N, GROUP_SIZE_M)
+    top, left = _gemm.tile_corner(m, n, BLOCK_SIZE_M, BLOCK_SIZE_N, GROUP_SIZE_M)
+    offs_m, offs_n = top + tl.arange(0, BLOCK_SIZE_M), left + tl.arange(0, BLOCK_SIZE_N)
     offs_k = tl.arange(0, BLOCK_SIZE_K)
-    a_ptrs = a_ptr + _gemm.row_starts(offs_m, m, stride_am) + offs_k.to(tl.int64) * stride_ak
+    offs_a = _gemm.row_starts(offs_m, m, stride_am) + offs_k.to(tl.int64) * stride_ak
     offs_b, step_b = _gemm.weight_offsets(offs_n, offs_k, n, (stride_bn, stride_bk), SHUFFLED)
-    b_ptrs = b_ptr + offs_b
 
-    SUMS: tl.constexpr = tl.int32 if a_ptr.dtype.element_ty == tl.int8 else tl.float32
     sums = tl.zeros((BLOCK_SIZE_M, BLOCK_SIZE_N), SUMS)
+    total = sums
     first = tl.program_id(1) * steps_each
     for step in range(first, tl.minimum(first + steps_each, tl.cdiv(k, BLOCK_SIZE_K))):
-        start = tl.cast(step, tl.int64) * BLOCK_SIZE_K
-        mask_k = offs_k[None, :] < k - step * BLOCK_SIZE_K
-        a = _narrow.from_fp8(
-            _gemm.load_tile(a_ptrs + start * stride_ak, mask_k, WHOLE_TILES), FORMAT
-        )
-        b = _narrow.from_fp8(_gemm.load_tile(b_ptrs + start * step_b, mask_k, WHOLE_TILES), FORMAT)
+        if TMA:
+            a = a_ptr.load([top, step * BLOCK_SIZE_K])
+            b = b_ptr.load([left, step * BLOCK_SIZE_K])
+        else:
+            start = tl.cast(step, tl.int64) * BLOCK_SIZE_K
+            mask_k = offs_k[None, :] < k - step * BLOCK_SIZE_K
+            a = _gemm.load_tile(a_ptr + offs_a + start * stride_ak, mask_k, WHOLE_TILES)
+            b = _gemm.load_tile(b_ptr + offs_b + start * step_b, mask_k, WHOLE_TILES)
+        a, b = _narrow.from_fp8(a, FORMAT), _narrow.from_fp8(b, FORMAT)
         # FP8 tensor cores keep few bits, so their sums move to fp32 every 128 terms.
         sums = tl.dot(a, tl.trans(b), sums, out_dtype=SUMS, max_num_imprecise_acc=IMPRECISE)
+        if EVERY:  # noqa: SIM102
+            if step % EVERY == EVERY - 1:
+                total += sums
+                sums = tl.zeros_like(sums)
+    if EVERY:
+        sums += total
 
     a_scale = tl.load(a_scale_ptr + offs_m * stride_as, offs_m < m)
     b_scale = tl.load(b_scale_ptr + offs_n * stride_bs, offs_n < n)
@@ -75,6 +88,11 @@ def _scale_stride(name: str, scale: torch.Tensor, rows: int, device: torch.devic
     shape = tuple(scale.shape) if per_tensor else (rows, 1)
     _runtime.require(name, scale, shape, [torch.float32], device)
     return 0 if per_tensor else scale.stride(0)
+
+
+def _copy_engine_takes(matrix: torch.Tensor) -> bool:
+    aligned = matrix.data_ptr() % 16 == matrix.stride(0) % 16 == 0 and matrix.stride(1) == 1
+    return aligned and matrix.stride(0) > 0 and _runtime.capability(matrix.device) >= 90
 
 
 def w8a8_gemm(
@@ -112,13 +130,24 @@ def w8a8_gemm(
     name = _narrow.format_of(a.dtype, device)
     left, right = _narrow.passed(a, name), _narrow.passed(b, name)
     right = right.contiguous() if preshuffled else right
+    # Describing the tensors takes longer on the host than a small batch gains by it.
+    tma = m > 256 and not preshuffled and _copy_engine_takes(left) and _copy_engine_takes(right)
 
     def launch(grid: tuple[int, int], out: torch.Tensor, **config: Any) -> None:
+        sources: list[Any] = [left, right]
+        if tma:
+            depth = config["BLOCK_SIZE_K"]
+            sources = [
+                TensorDescriptor.from_tensor(left, [config["BLOCK_SIZE_M"], depth]),
+                TensorDescriptor.from_tensor(right, [config["BLOCK_SIZE_N"], depth]),
+            ]
         _w8a8_kernel[grid](
-            *(out, left, right, a_scale, b_scale, _runtime.packed(bias), m, n, k),
+            *(out, *sources, a_scale, b_scale, _runtime.packed(bias), m, n, k),
             *(*left.stride(), *right.stride(), *strides),
             FORMAT=name,
+            SUMS=tl.int32 if a.dtype == torch.int8 else tl.float32,
             SHUFFLED=preshuffled,
+            TMA=tma,
             **config,
         )
 

@@ -1,83 +1,97 @@
-"""The k largest scores in each row's window, by radix select."""
+"""The k largest scores in each row's window: thin it out, find the cut, and list what survives."""
 
 import torch
 import triton
 import triton.language as tl
 
-from kernelfuzz.kernels import _runtime
-from kernelfuzz.kernels._keys import float_to_key
+from kernelfuzz.kernels import _candidates, _cut, _rows, _runtime, _tally
 
 __all__ = ["decode_windows", "window_top_k"]
 
-
-@triton.jit
-def _load_keys(window: tl.tuple, offs: tl.tensor) -> tl.tensor:
-    """Keys from 0 to 2^32 - 1 in the scores' order, with -0 as +0."""
-    window_ptr, stride_col, length = window
-    scores = tl.load(window_ptr + offs.to(tl.int64) * stride_col, offs < length, 0.0)
-    return float_to_key(tl.where(scores == 0, 0.0, scores)).to(tl.uint32, bitcast=True) ^ 0x80000000
+_ROOM = 4096  # for candidates
+_PROGRAMS = 2112  # each has scratch of its own; this is 16 for each of Hopper's units
 
 
 @triton.jit
-def _select(window: tl.tuple, k: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
-    """Settle the k-th key a byte at a time, from the top, until its bucket is needed whole.
+def _list_survivors(
+    ids_ptr: tl.tensor,
+    rows: tl.tuple,
+    positions_ptr: tl.tensor,
+    thinned: tl.tensor,
+    k: tl.tensor,
+    floor: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """All that lie above the cut, and as many of the first at it as make k; then -1."""
+    offs_lane, length = tl.arange(0, BLOCK)[None, :], rows[3]
+    shortlist, one = _tally.first_sweep(rows, 1, BLOCK), tl.full((1, 1), 1.0, tl.float32)
+    scale = (_rows.row_max(shortlist[0]), 1.0)
+    cut = _cut.raise_cut(
+        rows, shortlist, scale, floor * one, k * one, rows[1] & (k < length), False
+    )
+    lanes = tl.zeros((1, BLOCK), tl.int32)
+    for start in range(0, length, BLOCK):
+        lanes += (_rows.load_columns(rows, start + offs_lane, -float("inf")) > cut).to(tl.int32)
+    ties = tl.maximum(k - tl.sum(tl.sum(lanes, 1)), 0)
 
-    Returns the settled bytes, their mask, and how many of the keys that share them are needed.
-    """
-    length, offs_bin = window[2], tl.arange(0, 256)
-    prefix, settled = tl.zeros((), tl.uint32), tl.zeros((), tl.uint32)
-    needed, sharing, shift = k, length, tl.full((), 24, tl.int32)
-    while (sharing > needed) & (shift >= 0):
-        counts = tl.zeros((256,), tl.int32)
-        for start in range(0, length, BLOCK):
-            offs = start + tl.arange(0, BLOCK)
-            keys = _load_keys(window, offs)
-            digits = ((keys >> shift.to(tl.uint32)) & 255).to(tl.int32)
-            counts += tl.histogram(digits, 256, mask=(offs < length) & ((keys & settled) == prefix))
-        digit = tl.max(tl.where(tl.cumsum(counts, 0, reverse=True) >= needed, offs_bin, 0))
-        needed -= tl.sum(tl.where(offs_bin > digit, counts, 0))
-        sharing = tl.sum(tl.where(offs_bin == digit, counts, 0))
-        prefix |= digit.to(tl.uint32) << shift.to(tl.uint32)
-        settled |= tl.full((), 255, tl.uint32) << shift.to(tl.uint32)
-        shift -= 8
-    return prefix, settled, needed
+    above_before, tied_before = 0, 0
+    for start in range(0, length, BLOCK):
+        offs = start + offs_lane
+        scores = _rows.load_columns(rows, offs, -float("inf"))
+        above, tied = scores > cut, (scores == cut) & (offs < length) & (tied_before < ties)
+        # One scan counts both: | tied so far, 15 bits | above so far, 16 bits |
+        flags = above.to(tl.int32) + (tied.to(tl.int32) << 16)
+        total = tl.sum(tl.sum(flags, 1))
+        if total > 0:
+            counts = tl.cumsum(flags, 1)
+            tied_rank = tied_before + (counts >> 16)
+            slots = above_before + (counts & 0xFFFF) + tl.minimum(tied_rank, ties) - 1
+            chosen = (above | (tied & (tied_rank <= ties))) & (slots < k)
+            ids = tl.load(positions_ptr + 2 * offs, chosen & thinned)
+            tl.store(ids_ptr + slots, tl.where(thinned, ids, offs), chosen)
+        above_before, tied_before = above_before + (total & 0xFFFF), tied_before + (total >> 16)
+    for start in range(above_before + tl.minimum(tied_before, ties), k, BLOCK):
+        tl.store(ids_ptr + start + offs_lane, -1, start + offs_lane < k)
 
 
 @triton.jit(
-    do_not_specialize=["ids_ptr", "scores_ptr", "ks_ptr", "ke_ptr", "k", "width", "stride_row"]
+    do_not_specialize=[
+        *("ids_ptr", "scores_ptr", "ks_ptr", "ke_ptr", "batch", "k", "width", "stride_row")
+    ]
 )
 def _top_k_kernel(
     ids_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     ks_ptr: tl.tensor,
     ke_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
+    batch: tl.int32,
     k: tl.int32,
     width: tl.int32,
     stride_row: tl.int64,
     stride_col: tl.tensor,
+    ROOM: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    first = tl.maximum(tl.load(ks_ptr + row), 0)
-    length = tl.maximum(tl.minimum(tl.load(ke_ptr + row), width), first) - first
-    window = (scores_ptr + row * stride_row + first.to(tl.int64) * stride_col, stride_col, length)
-    prefix, settled, needed = _select(window, k, BLOCK)
-
-    ids_ptr += row * k
-    above_before, tied_before = 0, 0
-    for start in range(0, length, BLOCK):
-        offs = start + tl.arange(0, BLOCK)
-        keys = _load_keys(window, offs) & settled
-        above, tied = (offs < length) & (keys > prefix), (offs < length) & (keys == prefix)
-        # One scan counts both: | tied so far, 15 bits | above so far, 16 bits |
-        counts = tl.cumsum(above.to(tl.int32) + (tied.to(tl.int32) << 16), 0)
-        above_rank, tied_rank = above_before + (counts & 0xFFFF), tied_before + (counts >> 16)
-        slots = above_rank + tl.minimum(tied_rank, needed) - 1
-        tl.store(ids_ptr + slots, offs, above | (tied & (tied_rank <= needed)))
-        above_before, tied_before = tl.max(above_rank), tl.max(tied_rank)
-    for start in range(length, k, BLOCK):
-        offs = start + tl.arange(0, BLOCK)
-        tl.store(ids_ptr + offs, -1, offs < k)
+    list_ptr = scratch_ptr + tl.program_id(0) * ROOM
+    values_ptr = list_ptr.to(tl.pointer_type(tl.float32))
+    positions_ptr = list_ptr.to(tl.pointer_type(tl.int32)) + 1
+    for number in range(tl.program_id(0), batch, tl.num_programs(0)):
+        row = tl.cast(number, tl.int64)
+        first = tl.maximum(tl.load(ks_ptr + row), 0)
+        length = tl.maximum(tl.minimum(tl.load(ke_ptr + row), width), first) - first
+        source_ptr = scores_ptr + row * stride_row + first.to(tl.int64) * stride_col
+        count, floor = ROOM + 1, -float("inf")
+        if (length > ROOM) & (k <= ROOM * 9 // 16):
+            window = (source_ptr, stride_col, length)
+            floor = _candidates.floor_of_top_k(window, k, ROOM)
+            count = _candidates.gather(list_ptr, window, floor, ROOM, 2 * BLOCK)
+        thinned = count <= ROOM
+        if thinned:
+            source_ptr, length = values_ptr, count
+        rows = (source_ptr, tl.full((1, 1), 1, tl.int1), tl.where(thinned, 2, stride_col), length)
+        _list_survivors(ids_ptr + row * k, rows, positions_ptr, thinned, k, floor, BLOCK)
+        tl.debug_barrier()
 
 
 def window_top_k(scores: torch.Tensor, ks: torch.Tensor, ke: torch.Tensor, k: int) -> torch.Tensor:
@@ -90,17 +104,25 @@ def window_top_k(scores: torch.Tensor, ks: torch.Tensor, ke: torch.Tensor, k: in
         scores: [R, L] float32, with any strides.
         ks, ke: [R] int32.
     """
-    _runtime.require("scores", scores, (None, None), [torch.float32], scores.device)
+    device = scores.device
+    _runtime.require("scores", scores, (None, None), [torch.float32], device)
     rows, width = scores.shape
-    ks, ke = _runtime.require_windows(ks, ke, rows, scores.device)
+    ks, ke = _runtime.require_windows(ks, ke, rows, device)
     if k < 0:
         raise ValueError(f"k is {k}, but cannot be negative")
-    ids = torch.empty(rows, k, dtype=torch.int32, device=scores.device)
+    ids = torch.empty(rows, k, dtype=torch.int32, device=device)
     if ids.numel():
-        block = 256 if width <= 1024 else 16384 if _runtime.INTERPRETED else 2048
-        with _runtime.launching_on(scores.device):
-            _top_k_kernel[(rows,)](
-                ids, scores, ks, ke, k, width, *scores.stride(), BLOCK=block, num_warps=8
+        programs = min(rows, _PROGRAMS)
+        scratch = torch.empty(
+            programs * _ROOM * (width > _ROOM) + 1, dtype=torch.int64, device=device
+        )
+        with _runtime.launching_on(device):
+            _top_k_kernel[(programs,)](
+                *(ids, scores, ks, ke, scratch, rows, k, width, *scores.stride()),
+                ROOM=_ROOM,
+                BLOCK=8192 if _runtime.INTERPRETED and width > _ROOM else 1024,
+                # The rare long search would take registers that four programs on a unit need.
+                **({"maxnreg": 128} if _runtime.capability(device) else {}),
             )
     return ids
 

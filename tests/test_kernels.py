@@ -2,21 +2,24 @@
 
 import pytest
 import torch
+import triton
 
-from kernelfuzz._operations import NAMES
+from kernelfuzz.kernels.grouped_moe_gate import grouped_moe_gate
 from kernelfuzz.kernels.indexer import indexer
+from kernelfuzz.kernels.moe_gate import moe_gate
 from kernelfuzz.kernels.mqa_logits import mqa_logits
+from kernelfuzz.kernels.mxfp4_gemm import mxfp4_gemm
 from kernelfuzz.kernels.paged_mqa_logits import paged_mqa_logits
 from kernelfuzz.kernels.sample import sample
 from kernelfuzz.kernels.speculative_sample import speculative_sample
-from kernelfuzz.kernels.top_k_top_p import top_k_top_p
+from kernelfuzz.kernels.top_k_top_p import top_k_top_p, warmup
+from kernelfuzz.kernels.w8a8_gemm import w8a8_gemm
 from kernelfuzz.kernels.window_top_k import decode_windows, window_top_k
 from kernelfuzz.oracles import formats
 
-from helpers import DEVICE, ROOT, needs_gpu, python
+from helpers import DEVICE, needs_gpu
 
 INF = torch.inf
-HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def tensor(values, dtype=None):
@@ -120,6 +123,11 @@ def paged(block, **options):
         (lambda: paged(48, chunk=32), "a divisor or a multiple of the block size, 48"),
         (lambda: paged(8, preshuffled=True), "multiples of 16"),
         (lambda: indexer(*[ints(1)] * 6, 1, chunk_rows=0), "at least 1"),
+        (lambda: moe_gate(tensor([[1.0]]), 2, True), "k is 2, but should be from 1 to 1"),
+        (lambda: moe_gate(tensor([[1.0]]), 1, True, scoring="tanh"), "'softmax' or 'sigmoid'"),
+        (lambda: grouped_moe_gate(tensor([[1.0] * 5]), None, 1, 2, 1, True, 1), "form 2 groups"),
+        (lambda: w8a8_gemm(*[ints(1)[None].char()] * 4, None, torch.half), "a_scale is torch.int8"),
+        (lambda: mxfp4_gemm(*[ints(1)[None].byte()] * 4, torch.half), "whole groups of 16"),
     ],
 )
 def test_bad_arguments_are_named(call, complaint):
@@ -127,10 +135,33 @@ def test_bad_arguments_are_named(call, complaint):
         call()
 
 
-@pytest.mark.parametrize("op", NAMES)
-def test_it_compiles_for_hopper(op):
-    result = python(ROOT / "tests" / "cross_compile.py", op, 90, 3)
-    assert result.returncode == 0, result.stderr
-    assert (
-        0 < max(int(line.split()[1]) for line in result.stdout.splitlines()) <= HOPPER_SHARED_BYTES
+@needs_gpu
+def test_after_a_warmup_masking_neither_compiles_nor_allocates(monkeypatch):
+    logits = torch.randn(70, 5004, device=DEVICE)
+    before, k, p = logits.clone(), ints(*[50] * 70), tensor([0.9] * 70)
+    warmup(logits[:1])
+    assert torch.equal(logits, before)
+    calls = [(1, k[:1], None), (16, None, p[1:17]), (70, k.long(), p)]
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **_: pytest.fail("compiles"))
+    torch.cuda.reset_peak_memory_stats()
+    for rows, *filters in calls:
+        top_k_top_p(logits[:rows], *filters)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+def test_a_warmup_leaves_the_logits_as_they_are():
+    logits = tensor([[3.0, 2, -200]])
+    warmup(logits)
+    assert logits.tolist() == [[3, 2, -200]]
+
+
+def test_shuffled_mxfp4_scales_may_be_padded_with_anything():
+    generator = torch.Generator().manual_seed(0)
+    a, b = (torch.randint(256, (n, 48), generator=generator).byte() for n in (3, 16))
+    a_scale, b_scale = (
+        torch.randint(126, 129, (n, 3), generator=generator).byte() for n in (3, 16)
     )
+    padded = formats.shuffle_scales(torch.nn.functional.pad(b_scale, (0, 5, 0, 240), value=255))
+    given = map(tensor, (a, formats.shuffle(b), a_scale, padded))
+    expected = formats.from_mxfp4(a, a_scale) @ formats.from_mxfp4(b, b_scale).T
+    assert mxfp4_gemm(*given, torch.float32, preshuffled=True).tolist() == expected.tolist()

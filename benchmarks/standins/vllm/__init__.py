@@ -2,26 +2,15 @@
 
 import contextlib
 import logging
-import sys
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import torch
 import triton
 import triton.language as tl
+from standin import module
 
 __version__ = (Path(__file__).parent / "VERSION").read_text()
-
-
-def _module(name: str, **contents: object) -> None:
-    """Modules stay packages, so that the real files below them are still found."""
-    parent, _, last = name.rpartition(".")
-    if parent not in sys.modules:
-        _module(parent)
-    module = sys.modules.setdefault(name, ModuleType(name))
-    module.__path__ = [str(Path(__file__).parents[1].joinpath(*name.split(".")))]
-    vars(module).update(contents)
-    setattr(sys.modules[parent], last, module)
 
 
 def _compute_units(index: int | None = None) -> int:
@@ -42,22 +31,22 @@ _platform = SimpleNamespace(
     is_cpu=lambda: False,
     is_rocm=lambda: False,
 )
-_module("vllm.envs", VLLM_TRITON_JIT_WARMUP_NUM_THREADS=1)
-_module("vllm.logger", init_logger=logging.getLogger)
-_module("vllm.config.model", LogprobsMode=str, PROCESSED_LOGPROBS_MODES=())
-_module("vllm.platforms", current_platform=_platform, CpuArchEnum=None)
-_module("vllm.platforms.interface", DeviceCapability=object)
-_module("vllm._aiter_ops", rocm_aiter_ops=None)
-_module(
+module("vllm.envs", VLLM_TRITON_JIT_WARMUP_NUM_THREADS=1)
+module("vllm.logger", init_logger=logging.getLogger)
+module("vllm.config.model", LogprobsMode=str, PROCESSED_LOGPROBS_MODES=())
+module("vllm.platforms", current_platform=_platform, CpuArchEnum=None)
+module("vllm.platforms.interface", DeviceCapability=object)
+module("vllm._aiter_ops", rocm_aiter_ops=None)
+module(
     "vllm.triton_utils",
     tl=tl,
     triton=triton,
     HAS_TRITON=True,
     use_tensor_descriptor=lambda *_: False,
 )
-_module("vllm.triton_utils.allocation", set_triton_allocator=lambda *_: None)
-_module("vllm.utils.flashinfer", has_flashinfer=lambda: False)
-_module("vllm.utils.gpu_sync_debug", gpu_sync_allowed=contextlib.nullcontext)
-_module("vllm.utils.math_utils", next_power_of_2=triton.next_power_of_2, cdiv=triton.cdiv)
-_module("vllm.utils.platform_utils", num_compute_units=_compute_units)
-_module("vllm.v1.worker.gpu.spec_decode.draft_logits", draft_logits_row=_no_draft_cache)
+module("vllm.triton_utils.allocation", set_triton_allocator=lambda *_: None)
+module("vllm.utils.flashinfer", has_flashinfer=lambda: False)
+module("vllm.utils.gpu_sync_debug", gpu_sync_allowed=contextlib.nullcontext)
+module("vllm.utils.math_utils", next_power_of_2=triton.next_power_of_2, cdiv=triton.cdiv)
+module("vllm.utils.platform_utils", num_compute_units=_compute_units)
+module("vllm.v1.worker.gpu.spec_decode.draft_logits", draft_logits_row=_no_draft_cache)

@@ -8,10 +8,8 @@ from kernelfuzz._adapters import Adapter
 from kernelfuzz._contract import ALL_LAYOUTS
 from kernelfuzz._declare import target
 
-# What the bundled indexer kernels all promise. They multiply in 16 bits and add in fp32 on tensor
-# cores, which cut off where others round: that costs a bit.
+# What the bundled indexer kernels all promise.
 BUNDLED: dict[str, Any] = {
-    "accumulator_bits": 22,
     "deterministic": True,
     "batch_invariant": True,
     "graph_capture": True,

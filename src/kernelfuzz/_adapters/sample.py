@@ -5,8 +5,7 @@ from typing import Any
 import torch
 
 from kernelfuzz._adapters import Adapter
-from kernelfuzz._adapters.top_k_top_p import BUNDLED, STEADY_LAYOUTS
-from kernelfuzz._contract import ALL_LAYOUTS
+from kernelfuzz._adapters.top_k_top_p import BUNDLED
 from kernelfuzz._declare import target
 
 _BUNDLED: dict[str, Any] = {
@@ -18,15 +17,8 @@ _BUNDLED: dict[str, Any] = {
 }
 
 
-@target("sample", layouts=ALL_LAYOUTS, **_BUNDLED)
+@target("sample", **_BUNDLED)
 def bundled(logits: Any, k: Any, p: Any, seed: int, **options: Any) -> Any:
-    from kernelfuzz.kernels.sample import sample
-
-    return sample(logits, k, p, seed, **options)
-
-
-@target("sample", layouts=STEADY_LAYOUTS, batch_invariant=True, **_BUNDLED)
-def bundled_invariant(logits: Any, k: Any, p: Any, seed: int, **options: Any) -> Any:
     from kernelfuzz.kernels.sample import sample
 
     return sample(logits, k, p, seed, **options)
@@ -120,7 +112,7 @@ def multinomial(logits: Any, k: Any, p: Any, seed: int) -> Any:
 
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.sample", "run on an H200"),
-    Adapter("bundled.invariant", bundled_invariant, "kernelfuzz.kernels.sample", "run on an H200"),
+    Adapter("bundled.invariant", bundled, "kernelfuzz.kernels.sample", "the same as bundled"),
     Adapter("flashinfer", flashinfer, "flashinfer.sampling", "run on an H200 at 0.7.8"),
     Adapter("flashinfer.joint", flashinfer_joint, "flashinfer.sampling", "run on an H200 at 0.7.8"),
     Adapter("flashinfer.min_p", flashinfer_min_p, "flashinfer.sampling", "run on an H200 at 0.7.8"),

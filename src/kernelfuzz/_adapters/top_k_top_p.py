@@ -14,21 +14,13 @@ BUNDLED: dict[str, Any] = {
     "nan_rows": True,
     "deterministic": True,
     "graph_capture": True,
+    "batch_invariant": True,
+    "layouts": ALL_LAYOUTS,
 }
-# The order of the fp32 sums follows the strides and the alignment. In these layouts neither changes
-# with the number of rows; in a transposed one, the cut can move within its band.
-STEADY_LAYOUTS = ("offset", "padded", "strided", "far", "strided_vectors")
 
 
-@target("top_k_top_p", layouts=ALL_LAYOUTS, **BUNDLED)
+@target("top_k_top_p", **BUNDLED)
 def bundled(logits: Any, k: Any, p: Any) -> Any:
-    from kernelfuzz.kernels.top_k_top_p import top_k_top_p
-
-    return top_k_top_p(logits, k, p)
-
-
-@target("top_k_top_p", layouts=STEADY_LAYOUTS, batch_invariant=True, **BUNDLED)
-def bundled_invariant(logits: Any, k: Any, p: Any) -> Any:
     from kernelfuzz.kernels.top_k_top_p import top_k_top_p
 
     return top_k_top_p(logits, k, p)
@@ -78,9 +70,7 @@ def transformers(logits: Any, k: Any, p: Any) -> Any:
 
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.top_k_top_p", "run on an H200"),
-    Adapter(
-        "bundled.invariant", bundled_invariant, "kernelfuzz.kernels.top_k_top_p", "run on an H200"
-    ),
+    Adapter("bundled.invariant", bundled, "kernelfuzz.kernels.top_k_top_p", "the same as bundled"),
     Adapter(
         "vllm.triton",
         vllm_triton,

@@ -61,7 +61,7 @@ def cut_experts(args: Args, index: torch.Tensor) -> Iterator[Args]:
     """To fewer groups or smaller ones, or to the best experts of every group."""
     groups, experts, count = args["groups"], args["logits"].shape[1], len(index)
     choices = [(index, n) for n in dict.fromkeys((count * groups // experts, groups, 2, 1))]
-    if count % groups == 0 and len(args["logits"]):
+    if count % groups == 0 and count < experts and len(args["logits"]):
         ranks = (args["logits"][0].float().sigmoid() + args["bias"]).view(groups, -1)
         best = ranks.topk(count // groups).indices.sort().values
         choices.append(

@@ -1,0 +1,113 @@
+"""Three ways to time a call, and one measurement of ours beside its peers."""
+
+import functools
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+
+from kernelfuzz._errors import Failure
+from kernelfuzz._operations import find_operation
+
+REPEATS = 15
+_FLUSH_BYTES = 2**28  # five times Hopper's L2
+
+
+def _median(call, before):
+    times = []
+    for _ in range(REPEATS):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        given = before()
+        start.record()
+        call(given)
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end))
+    return statistics.median(times)
+
+
+def eager(kernel, args):
+    """One call on an idle GPU, launch included, with a fresh copy of the first argument."""
+
+    def before():
+        copy = args[0].clone()
+        torch.cuda.synchronize()
+        return copy
+
+    return _median(lambda copy: kernel(copy, *args[1:]), before)
+
+
+def cold(kernel, args):
+    """The GPU's time alone: the call is queued behind writes that also empty the L2."""
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+    return _median(lambda _: kernel(*args), lambda: [flush.zero_() for _ in range(4)])
+
+
+def replayed(kernel, args, calls=20):
+    """A call's share of a CUDA graph that holds several."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            kernel(*args)
+    return _median(lambda _: graph.replay(), graph.replay) / calls
+
+
+@dataclass(frozen=True)
+class Peer:
+    call: Callable
+    # From its output to the operation's, for the verdict; it is not timed.
+    adapt: Callable = lambda output: output
+    judged: bool = True
+
+
+@dataclass(frozen=True)
+class Measurement:
+    work: str
+    case: str
+    ours: float  # ms, like the rest
+    floor: float  # to move the inputs and outputs once, at the speed of a large copy
+    extra_mib: float  # at its peak, beyond inputs and outputs
+    peers: dict[str, float] = field(default_factory=dict)
+    wrong: tuple[str, ...] = ()  # the peers whose output failed the verdict
+
+
+def _fault(op, args, output):
+    operation = find_operation(op)
+    try:
+        operation.judge(
+            dict(zip(operation.positional, args, strict=True)), output, operation.contract()
+        )
+    except Failure as failure:
+        return failure.fault.message
+    return None
+
+
+def _bytes(values):
+    return sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
+
+
+@functools.cache
+def bytes_per_ms():
+    large = torch.empty(2**30, dtype=torch.uint8, device="cuda")
+    return 2 * large.nbytes / cold(torch.clone, [large])
+
+
+def measure(work, case, op, kernel, args, peers, timer, moved=None):
+    """Every output is judged before it is timed. `moved` counts bytes, if not all are read."""
+    kernel(args[0].clone(), *args[1:])
+    first = args[0].clone()
+    torch.cuda.reset_peak_memory_stats()
+    output = kernel(first, *args[1:])
+    extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    fault = _fault(op, args, output)
+    assert fault is None, f"{work}, {case}: {fault}"
+    moved = moved or _bytes(args) + _bytes(output if isinstance(output, tuple) else [output])
+    wrong = []
+    for name, peer in peers.items():
+        theirs = peer.call(args[0].clone(), *args[1:])
+        if peer.judged and _fault(op, args, peer.adapt(theirs)):
+            wrong.append(name)
+    times = {name: timer(peer.call, args) for name, peer in peers.items()}
+    floor = moved / bytes_per_ms()
+    return Measurement(work, case, timer(kernel, args), floor, extra / 2**20, times, tuple(wrong))
