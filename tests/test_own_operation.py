@@ -1,5 +1,6 @@
 """An operation defined through the public API: the example's RMSNorm."""
 
+import shlex
 import shutil
 from pathlib import Path
 
@@ -82,9 +83,11 @@ def test_layouts_isolation_shrinking_and_replay_come_free(cli, run, name, kinds)
         assert cli("replay", finding["case"], "--target", f"mine.py:{function}").exit_code == status
 
 
-def test_a_script_needs_only_torch_and_the_target(cli, run):
+def test_its_replay_command_and_its_script_work_in_a_new_process(cli, run):
     assert run("squares_in_its_dtype").exit_code == 1
-    script = cli("show", read_json("r.json")["findings"][0]["case"], "--script").stdout
+    (finding,) = read_json("r.json")["findings"]
+    assert python("-m", *shlex.split(finding["replay"]), cwd=Path.cwd()).returncode == 1
+    script = cli("show", finding["case"], "--script").stdout
     assert "kernelfuzz" not in script
     Path("script.py").write_text(script)
     assert "AssertionError: out[0" in python("script.py", cwd=Path.cwd()).stderr

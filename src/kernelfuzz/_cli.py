@@ -67,6 +67,7 @@ def run(**options: Any) -> None:
 
 @main.command()
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
+@shared.operations
 @shared.target
 @shared.device
 @shared.outputs
@@ -82,6 +83,7 @@ def replay(**options: Any) -> None:
 @click.argument("case", type=click.Path(path_type=Path))
 @click.option("--script", is_flag=True, help="Print a stand-alone reproducer instead.")
 @click.option("--target", metavar="T", help="For the script. Default: the one that failed.")
+@shared.operations
 def show(case: Path, script: bool, target: str | None) -> None:
     """Describe a saved case."""
     from kernelfuzz import _commands

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from kernelfuzz._corpus.folders import DEFAULT
+from kernelfuzz._imports import import_source
 from kernelfuzz._report.outputs import Outputs
 from kernelfuzz._search.budget import BUDGETS, DEFAULT_ALPHA, Budget, Shard
 
@@ -30,6 +31,11 @@ def _a_shard(context: click.Context, parameter: click.Parameter, value: str) -> 
     return Shard(int(match[1]), int(match[2]))
 
 
+def _imported(context: click.Context, parameter: click.Parameter, sources: list[str]) -> None:
+    for source in sources:
+        import_source(source)
+
+
 def assignments(context: click.Context, parameter: click.Parameter, values: list[str]) -> Any:
     for value in values:
         if "=" not in value:
@@ -43,6 +49,14 @@ target = click.option(
     show_default=True,
     metavar="T",
     help="A name from `kernelfuzz list`, module:function or file.py:function.",
+)
+operations = click.option(
+    "--operations",
+    multiple=True,
+    callback=_imported,
+    expose_value=False,
+    metavar="FILE",
+    help="A file or module that defines your own operations.",
 )
 device = click.option("--device", metavar="cpu|cuda[:N]", help="Default: the first GPU, if any.")
 seed = click.option(

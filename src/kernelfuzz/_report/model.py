@@ -4,6 +4,7 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from statistics import median
 
 from kernelfuzz._case import Case
@@ -12,6 +13,7 @@ from kernelfuzz._execute.messages import Outcome, Result
 from kernelfuzz._execute.worker import Worker
 from kernelfuzz._operation import Operation, Power
 from kernelfuzz._picture import Picture
+from kernelfuzz._registry import DEFINED
 from kernelfuzz._report.layout_picture import layout_picture
 from kernelfuzz._report.values import describe_args
 
@@ -36,12 +38,13 @@ class Finding:
     replayed: bool = False  # a stored case showed it
     known: str = ""  # why the gate tolerates it
     picture: Picture | None = None
+    definition: str = ""  # the module that defines the operation, if it is a user's
 
     @property
     def replay(self) -> str:
         case = f"./{self.case}" if self.case.startswith("-") else self.case
         words = ["kernelfuzz", "replay", case, "--target", self.target, "--device", self.device]
-        return shlex.join(words)
+        return shlex.join([*words, *["--operations", self.definition] * bool(self.definition)])
 
 
 def finding_of(op: Operation, worker: Worker, case: Case, outcome: Outcome) -> Finding:
@@ -50,8 +53,10 @@ def finding_of(op: Operation, worker: Worker, case: Case, outcome: Outcome) -> F
     where = (op.name, worker.target, worker.device)
     inputs = describe_args(case, fault.row)
     what = (fault.kind, fault.cause, fault.message)
+    source = DEFINED[op.name].source if op.name in DEFINED else ""
+    source = source.removeprefix(f"{Path.cwd()}/")
     picture = outcome.picture or layout_picture(case, fault)
-    return Finding(*what, *where, inputs, outcome.output, picture=picture)
+    return Finding(*what, *where, inputs, outcome.output, picture=picture, definition=source)
 
 
 @dataclass

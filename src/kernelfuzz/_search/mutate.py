@@ -56,22 +56,20 @@ def _edited(args: Args, rng: random.Random) -> tuple[str, Args]:
     if tensor.numel() == 0 or edit == "only resized":
         return "only resized", args
     flat, width = bits(tensor).view(-1), tensor.shape[-1]
-    for _ in range(rng.choice((1, 4, 64))):
-        start = rng.randrange(0, len(flat), width)
-        row = tensor.view(-1)[start : start + width].double()
-        # The largest values decide most answers.
-        best = row.nan_to_num(-torch.inf).argsort(descending=True, stable=True)[:64].tolist()
-        one, other = start + rng.choice(best), start + rng.randrange(width)
+    if edit == "coarser" and tensor.dtype == torch.float32:
+        flat &= -(2**16)  # as if it had been through bfloat16
+    start = rng.randrange(0, len(flat), width)
+    row = tensor.view(-1)[start : start + width].double()
+    # The largest values decide most answers.
+    best = row.nan_to_num(-torch.inf).argsort(descending=True, stable=True)[:64].tolist()
+    for place in rng.sample(best, min(rng.choice((1, 4, 64)), len(best))):
+        one, other = start + place, start + rng.randrange(width)
         if edit == "ties":
             flat[other] = flat[one]
         elif edit == "swaps":
             flat[[one, other]] = flat[[other, one]]
-        elif edit == "nudges" and row[one - start].isfinite() and row[one - start] != 0:
+        elif edit == "nudges" and row[place].isfinite() and row[place] != 0:
             flat[one] -= 1  # the next value towards zero
-        elif edit == "coarser":
-            if tensor.dtype == torch.float32:
-                flat &= -(2**16)  # as if it had been through bfloat16
-            break
     return edit, {**args, name: tensor}
 
 
@@ -99,9 +97,10 @@ def with_mutants(
         if (chosen := parent(rng.choice(paths))) is None:
             return []
         name, args = f"{seed}/{number}/{chosen[0]}", _resized(op, contract, chosen[1], rng)
-        if not is_legal(op, contract, Case(args)):
+        try:
+            shape = sizes(op, args)
+        except SetupError:  # a cut may propose what is not legal
             return []
-        shape = sizes(op, args)
         placement = draw(layouts(op.arguments, shape, contract), f"{name}/layouts")
         drafts = []
         for index in range(min(stream.share(op, shape, elements(args), pace(), name), _MUTANTS)):
