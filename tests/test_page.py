@@ -26,6 +26,7 @@ PICTURES = [
     ("mqa_logits", "logits:skips_an_unaligned_first_key", "error map"),
     ("paged_mqa_logits", "pages:takes_one_token_per_page", "error map"),
     ("indexer", "indexers:selects_on_bfloat16_logits", "sorted"),
+    ("grouped_moe_gate", "grouped_routers:ranks_groups_by_their_best", "best groups"),
     ("w8a8_gemm", "w8a8:one_element_lacks_its_last_term", "error map"),
     ("mxfp4_gemm", "mxfp4:swaps_the_weights_nibbles", "error map"),
     ("moe_gate", "routers:pads_the_experts_with_zero", "error map"),

@@ -91,4 +91,9 @@ OPERATION: Operation = Operation(
     standouts=_routing.standouts,
     simpler=_routing.simpler,
     assertions=lambda args, contract: _routing.assertions(args, "sigmoid"),
+    picture=lambda args, outputs, contract, fault: _routing.picture(
+        args, outputs[0], "sigmoid", fault
+    ),
+    leeway=_routing.LEEWAY,
+    difference=_routing.difference,
 )
