@@ -43,8 +43,6 @@ def _w8a8_kernel(
     BLOCK_SIZE_N: tl.constexpr,
     BLOCK_SIZE_K: tl.constexpr,
     GROUP_SIZE_M: tl.constexpr,
-    IMPRECISE: tl.constexpr = 128,
-    EVERY: tl.constexpr = 0,
 ) -> None:
     top, left = _gemm.tile_corner(m, n, BLOCK_SIZE_M, BLOCK_SIZE_N, GROUP_SIZE_M)
     offs_m, offs_n = top + tl.arange(0, BLOCK_SIZE_M), left + tl.arange(0, BLOCK_SIZE_N)
@@ -53,7 +51,6 @@ def _w8a8_kernel(
     offs_b, step_b = _gemm.weight_offsets(offs_n, offs_k, n, (stride_bn, stride_bk), SHUFFLED)
 
     sums = tl.zeros((BLOCK_SIZE_M, BLOCK_SIZE_N), SUMS)
-    total = sums
     first = tl.program_id(1) * steps_each
     for step in range(first, tl.minimum(first + steps_each, tl.cdiv(k, BLOCK_SIZE_K))):
         if TMA:
@@ -66,13 +63,7 @@ def _w8a8_kernel(
             b = _gemm.load_tile(b_ptr + offs_b + start * step_b, mask_k, WHOLE_TILES)
         a, b = _narrow.from_fp8(a, FORMAT), _narrow.from_fp8(b, FORMAT)
         # FP8 tensor cores keep few bits, so their sums move to fp32 every 128 terms.
-        sums = tl.dot(a, tl.trans(b), sums, out_dtype=SUMS, max_num_imprecise_acc=IMPRECISE)
-        if EVERY:  # noqa: SIM102
-            if step % EVERY == EVERY - 1:
-                total += sums
-                sums = tl.zeros_like(sums)
-    if EVERY:
-        sums += total
+        sums = tl.dot(a, tl.trans(b), sums, out_dtype=SUMS, max_num_imprecise_acc=128)
 
     a_scale = tl.load(a_scale_ptr + offs_m * stride_as, offs_m < m)
     b_scale = tl.load(b_scale_ptr + offs_n * stride_bs, offs_n < n)

@@ -19,12 +19,14 @@ EVERY_SHAPE = stream.Pace(drafts=1, allowance=2**40, largest=2**40, deepest=1)
     "entry", bundled_tables().entries, ids=lambda entry: f"{entry.path.stem}-{entry.bucket}"
 )
 def test_an_entry_gives_right_answers(entry):
+    if entry.n and DEVICE == "cpu":
+        pytest.skip("one case of a real shape takes the interpreter most of a minute")
     op, dtype = ("mxfp4_gemm", "mxfp4") if entry.bits == 4 else ("w8a8_gemm", "int8")
     n, k = entry.n or 161, entry.k_elements or 608
     key = {"arch": entry.arch, "dtype": dtype, "n": n, "k_elements": k}
     shapes = [(m, n, k) for m in ROWS if bundled_tables().find(m=m, **key) == entry]
     assert shapes
-    cases = 8 if DEVICE != "cpu" else 1 if entry.n else 3
+    cases = 8 if DEVICE != "cpu" else 2
     with worker(op, "bundled", DEVICE) as running:
         contract = replace(running.contract, shapes=shapes, options=())
         for draft in itertools.islice(drafts(op, contract, pace=EVERY_SHAPE), cases):

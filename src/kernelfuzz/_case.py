@@ -70,6 +70,10 @@ class Case:
     after: tuple["Case", ...] = ()  # calls that must come first, in the same process
     repeats: int = 1  # how often to try a failure that comes and goes
 
+    @property
+    def size(self) -> int:
+        return elements(self.args)
+
     def expand(self, device: torch.device) -> Args:
         return {
             name: value.to(device) if isinstance(value, torch.Tensor) else value

@@ -24,7 +24,7 @@ class Placed:
     view: torch.Tensor  # what the target gets
     writable: bool
     watched: torch.Tensor  # the view and the poison around it, as bits; far rows each have a row
-    before: torch.Tensor  # a copy of `watched`
+    before: torch.Tensor  # a copy of `watched`, on the device where the case is judged
     lead: int  # elements of `watched` ahead of the view
 
 
@@ -48,9 +48,15 @@ def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
 
 
 def place(
-    name: str, tensor: torch.Tensor, layout: Layout, writable: bool, cleanup: ExitStack
+    name: str,
+    tensor: torch.Tensor,
+    layout: Layout,
+    writable: bool,
+    cleanup: ExitStack,
+    device: torch.device | None = None,
 ) -> Placed:
-    shape, itemsize, device = tuple(tensor.shape), tensor.itemsize, tensor.device
+    """On `device`, if that is not the tensor's own."""
+    shape, itemsize, device = tuple(tensor.shape), tensor.itemsize, device or tensor.device
     strides = layout.strides(shape, itemsize)
     span, margin = extent(shape, strides), MARGIN // itemsize
     lead = layout.offset + (0 if layout.fence == "start" else margin)
@@ -75,11 +81,13 @@ def place(
         buffer = fenced_bytes(size, used, device, cleanup).view(tensor.dtype)
 
     watched = bits(buffer).as_strided((pieces, length), (pitch, 1), start)
-    watched.fill_(poison(layout.fill, tensor.dtype))
+    fill = poison(layout.fill, tensor.dtype)
+    before = torch.full((pieces, length), fill, dtype=watched.dtype, device=tensor.device)
     view = buffer.as_strided(shape, strides, start + lead)
-    bits(view).copy_(bits(tensor))
-    before = watched.clone(memory_format=torch.contiguous_format)
-    return Placed(name, view, writable, watched, before, lead)
+    placed = Placed(name, view, writable, watched, before, lead)
+    _inside(placed, before).copy_(bits(tensor))
+    watched.copy_(before)
+    return placed
 
 
 def _inside(placed: Placed, copy: torch.Tensor) -> torch.Tensor:
@@ -87,16 +95,23 @@ def _inside(placed: Placed, copy: torch.Tensor) -> torch.Tensor:
     strides = placed.view.stride()
     if len(copy) > 1:
         strides = (copy.stride(0), *strides[1:])
-    return copy.as_strided(placed.view.shape, strides, placed.lead)
+    return copy.as_strided(placed.view.shape, strides, copy.storage_offset() + placed.lead)
+
+
+def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    if one.device.type == "cpu":  # numpy compares many times faster there
+        return bool((one.numpy() == other.numpy()).all())
+    return torch.equal(one, other)
 
 
 def check_untouched(placed: Placed) -> None:
     """The poison must be as it was, and so must the elements of a read-only argument."""
+    now = placed.watched.to(placed.before.device).contiguous()
     if placed.writable:
-        _inside(placed, placed.before).copy_(bits(placed.view))
-    if torch.equal(placed.watched, placed.before):
+        _inside(placed, placed.before).copy_(_inside(placed, now))
+    if _same(now, placed.before):
         return
-    changed = (placed.watched != placed.before).contiguous()
+    changed = now != placed.before
     inside = _inside(placed, changed)
     if inside.any():
         index = first_index(inside)

@@ -26,6 +26,9 @@ class Source(Protocol):
     @property
     def layouts(self) -> Layouts: ...
 
+    @property
+    def size(self) -> int: ...
+
     def expand(self, device: torch.device) -> Args: ...
 
 

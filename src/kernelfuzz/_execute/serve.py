@@ -15,14 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelfuzz._case import Args, elements
+from kernelfuzz._case import Args, Case, elements, tensors
 from kernelfuzz._errors import Failure, Fault, SetupError, one_line
 from kernelfuzz._execute.addresses import Interpreter
 from kernelfuzz._execute.checksums import checksum
 from kernelfuzz._execute.devices import environment
 from kernelfuzz._execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._execute.fences import NoRoom
-from kernelfuzz._execute.messages import Extra, Job, Outcome, Ready, Result, Start, send
+from kernelfuzz._execute.messages import Extra, Job, Outcome, Ready, Result, Source, Start, send
 from kernelfuzz._execute.probe import check_hooks
 from kernelfuzz._execute.pulse import keep_looking, open_pulse
 from kernelfuzz._execute.state import check_state
@@ -34,6 +34,8 @@ from kernelfuzz._report.values import preview_output
 from kernelfuzz._targets import load_target
 
 _LARGEST_ANSWER = 2**21  # elements of input, for an output that is sent back whole
+# An oracle may allow a CPU more on long sums, so those stay on the device however few they are.
+_HOST_ELEMENTS, _HOST_AXIS = 2**14, 2**13
 
 
 def serve(device: str, channel: int, pulse: int, log: int) -> None:
@@ -84,7 +86,7 @@ def _set_up(start: Start, device: torch.device, pulse: np.ndarray) -> Bench:
 def examine(bench: Bench, job: Job) -> Outcome:
     trial = Trial(bench, job.source.layouts, job.alpha, job.effort, job.patience)
     try:
-        args = job.source.expand(bench.device)
+        args = _expand(bench, job.source)
         if reason := trial.why_outside(args):
             return Outcome(skipped=reason)
         outcome = _judge(trial, args, job.extras)
@@ -98,6 +100,15 @@ def examine(bench: Bench, job: Job) -> Outcome:
     except torch.OutOfMemoryError:
         return Outcome(skipped=OUT_OF_MEMORY)
     return replace(outcome, interpreted=trial.steps > 0)
+
+
+def _expand(bench: Bench, source: Source) -> Args:
+    """A small case is made and judged on the host, where a step costs a tenth of a launch."""
+    if bench.device.type == "cpu" or bench.op.study or source.size > _HOST_ELEMENTS:
+        return source.expand(bench.device)
+    args = source.expand(torch.device("cpu"))
+    longest = max((size for tensor in tensors(args).values() for size in tensor.shape), default=0)
+    return args if longest <= _HOST_AXIS else Case(args).expand(bench.device)
 
 
 def _judge(trial: Trial, args: Args, extras: Collection[Extra]) -> Outcome:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from kernelfuzz._case import PACKED, Args, bits, elements, first_index, tensors
 from kernelfuzz._errors import Failure
@@ -107,7 +107,7 @@ def _check_graph(trial: Trial, args: Args, output: Any) -> None:
                 graph.replay()
             for argument in placed:
                 check_untouched(argument)
-        replayed = tree_map_only(torch.Tensor, torch.clone, captured)
+        replayed = trial.fetched(captured, placed)
     if any(bool((canary != 7).any()) for canary in canaries):
         raise Failure("memory", "graph replay writes to freed memory", "a later tensor was changed")
     try:

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kernelfuzz._case import MOST_FAR_ROWS, PACKED, Args, Layouts, elements, tensors
+from kernelfuzz._errors import Failure
 from kernelfuzz._execute.addresses import Interpreter, Watch
 from kernelfuzz._execute.devices import synchronize
 from kernelfuzz._execute.exceptions import explain
@@ -63,10 +64,22 @@ class Trial:
             for argument in placed:
                 check_untouched(argument)
             # The output may be a view of memory that is about to be unmapped.
-            output = tree_map_only(torch.Tensor, _detached_copy, output) if placed else output
+            output = self.fetched(output, placed) if placed else output
         if self.outputs is not None and len(self.outputs) < _KEPT_OUTPUTS:
             self.outputs.append(output)
         return output
+
+    def fetched(self, output: Any, placed: list[Placed]) -> Any:
+        """A copy of the output, on the device where the case is judged."""
+
+        def copy(tensor: torch.Tensor) -> torch.Tensor:
+            if tensor.device != self.bench.device:
+                message = f"an output is on {tensor.device}, but should be on {self.bench.device}"
+                raise Failure("invalid", "returns a tensor on another device", message)
+            home = placed[0].before.device
+            return tensor.detach().to(home, copy=True, memory_format=torch.contiguous_format)
+
+        return tree_map_only(torch.Tensor, copy, output)
 
     def why_outside(self, args: Args) -> str | None:
         reason = outside(self.bench.op, self.contract, args, self.layouts)
@@ -97,7 +110,9 @@ class Trial:
                 layout = layouts.get(name, PACKED)
                 if layout.reach and len(tensor) > MOST_FAR_ROWS:
                     layout = replace(layout, reach=0)
-                placed.append(place(name, tensor, layout, name in writable, cleanup))
+                placed.append(
+                    place(name, tensor, layout, name in writable, cleanup, self.bench.device)
+                )
             yield placed
 
     @contextmanager
@@ -138,7 +153,3 @@ class Trial:
 
     def _beat(self) -> None:
         self.bench.pulse["beats"] += 1
-
-
-def _detached_copy(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format)

@@ -7,7 +7,8 @@ A draft's key means the same input on every device; a slower device only takes f
 import itertools
 import random
 from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any
 
 import torch
 
@@ -19,6 +20,8 @@ from kernelfuzz._operation import Operation, Recipe, Shape, sizes
 from kernelfuzz._search.budget import WHOLE, Shard
 
 _GROUPS_AT_ONCE = 8
+# Drawing a recipe takes longer than judging a small case, so the rest of a group reseeds these.
+_DRAWN_RECIPES = 6
 _STUDIED_DRAFTS = 6  # each takes as long as dozens of others
 
 
@@ -45,9 +48,36 @@ class Draft:
     layouts: Layouts
     recipe: Recipe
     effort: float  # most drafts are studied briefly, so that there can be many
+    size: int  # about the number of elements
+
+    @property
+    def recipe_key(self) -> str:
+        return _drawn_as(self.key)[0]
 
     def expand(self, device: torch.device) -> Args:
-        return self.recipe.expand(device)
+        turn = _drawn_as(self.key)[1]
+        recipe: Recipe = _reseeded(self.recipe, turn) if turn else self.recipe
+        return recipe.expand(device)
+
+
+def _drawn_as(key: str) -> tuple[str, int]:
+    """The key of a draft's recipe, and how often the group has used that before."""
+    name, _, index = key.rpartition("/")
+    if not index.isdigit():
+        return key, 0
+    turn, place = divmod(int(index), _DRAWN_RECIPES)
+    return f"{name}/{place}", turn
+
+
+def _reseeded(part: Any, turn: int) -> Any:
+    if isinstance(part, list):
+        return [_reseeded(item, turn) for item in part]
+    if not is_dataclass(part) or isinstance(part, type | Given):
+        return part
+    values = {field.name: _reseeded(getattr(part, field.name), turn) for field in fields(part)}
+    if "seed" in values:
+        values["seed"] = (values["seed"] + turn * 0x9E3779B1) % 2**30
+    return replace(part, **values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +97,7 @@ class Given:
 def as_draft(op: Operation, case: Case, key: str, family: str, effort: float = 1) -> Draft:
     axes = {axis for argument in op.arguments for axis in argument.axes}
     shape = {axis: size for axis, size in sizes(op, case.args).items() if axis in axes}
-    return Draft(key, shape, case.layouts, Given(case, family), effort)
+    return Draft(key, shape, case.layouts, Given(case, family), effort, case.size)
 
 
 def drafts(
@@ -85,8 +115,10 @@ def drafts(
         placement = draw(layouts(op.arguments, shape, contract), f"{name}/layouts")
         recipes = op.recipes(shape, contract)
         keys = [f"{name}/{index}" for index in range(count)]
+        drawn = [draw(recipes, key) for key in keys[:_DRAWN_RECIPES]]
         return [
-            Draft(key, shape, placement, draw(recipes, key), _effort(key, pace())) for key in keys
+            Draft(key, shape, placement, recipe, _effort(key, pace()), op.work(shape))
+            for key, recipe in zip(keys, itertools.cycle(drawn))
         ]
 
     yield from each_group(shard, group)

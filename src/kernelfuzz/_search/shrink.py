@@ -124,7 +124,9 @@ class Shrinker:
                 simplest = (candidate, *failed)
             return failed is not None
 
-        shrink_drawn(self.worker.op.recipes(draft.shape, self.worker.contract), draft.key, fails)
+        shrink_drawn(
+            self.worker.op.recipes(draft.shape, self.worker.contract), draft.recipe_key, fails
+        )
         if simplest:
             self.best = Witness(as_case(simplest[0]), *simplest[1:])
 

@@ -1,0 +1,159 @@
+"""Times the fuzzer itself: python benchmarks/fuzzer.py [SECTION...] [--device D] [--minutes M]"""
+
+import argparse
+import itertools
+import multiprocessing
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from kernelfuzz._execute.devices import environment, resolve_device
+from kernelfuzz._execute.worker import Worker
+from kernelfuzz._generate import stream
+from kernelfuzz._operations import find_operation
+from kernelfuzz._search.budget import DEFAULT_ALPHA, Budget, Shard
+from kernelfuzz._search.campaign import fuzz
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from test_detection import SUITES
+
+_WORKERS = 6
+_ANY_SIZE = stream.Pace(drafts=6, allowance=2**40, largest=2**40, deepest=1)
+
+
+def _worker(target, device, op="top_k_top_p"):
+    return Worker(find_operation(op), target, device, DEFAULT_ALPHA)
+
+
+def _small_rate(device, shard, together):
+    with _worker("subjects:small", device) as worker, tempfile.TemporaryDirectory() as corpus:
+        # The same cases twice: the first time compiles.
+        for _ in range(2):
+            together.wait()
+            report = fuzz(worker, 0, Budget(cases=1500), Path(corpus), shard=shard)
+    assert not report.findings
+    return report.cases, report.seconds
+
+
+def small(options):
+    for count in (1, _WORKERS):
+        context = multiprocessing.get_context("spawn")
+        with context.Manager() as manager, context.Pool(count) as pool:
+            barrier = manager.Barrier(count)
+            jobs = [(options.device, Shard(n + 1, count), barrier) for n in range(count)]
+            cases, seconds = zip(*pool.starmap(_small_rate, jobs, chunksize=1), strict=True)
+        yield f"small cases, {count} worker(s): {sum(cases) / max(seconds):.0f} a second"
+
+
+def production(options):
+    for target, count in (("production", 30), ("ten_times", 3)):
+        with tempfile.NamedTemporaryFile("r") as peak:
+            os.environ["PEAK_FILE"] = peak.name
+            with _worker(f"subjects:{target}", options.device) as worker:
+                groups = stream.drafts(worker.op, worker.contract, 0, lambda: _ANY_SIZE)
+                drafts = list(itertools.islice((group[0] for group in groups), count))
+                for draft in {draft.shape["filters"]: draft for draft in drafts}.values():
+                    worker.run(draft)
+                started = time.monotonic()
+                for draft in drafts:
+                    outcome = worker.run(draft)
+                    assert (outcome.fault, outcome.skipped) == (None, None)
+                rate = count * draft.size / (time.monotonic() - started)
+            times = int(peak.read()) / (4 * draft.size)
+        shape = f"{draft.shape['B']} × {draft.shape['V']}"
+        yield f"{shape}: {rate:.2g} logits a second, at most {times:.1f} times the input in memory"
+
+
+def restart(options):
+    with _worker("subjects:small", options.device) as worker:
+        draft = next(g[0] for g in stream.drafts(worker.op, worker.contract, 0, lambda: _ANY_SIZE))
+        times = []
+        for _ in range(6):
+            started = time.monotonic()
+            worker.stop()
+            worker.run(draft)
+            times.append(time.monotonic() - started)
+    yield f"from ending a worker to the next verdict: {statistics.median(times[1:]):.2f} s"
+
+
+def _shrink_seconds(op, target, device):
+    begun = {}
+
+    def note(report, activity):
+        if activity == "shrinking":
+            begun.setdefault("at", time.monotonic() - worker.compile_seconds)
+
+    with _worker(target, device, op) as worker, tempfile.TemporaryDirectory() as corpus:
+        fuzz(worker, 0, Budget(seconds=10), Path(corpus), stop_at_first=True, on_progress=note)
+        return time.monotonic() - worker.compile_seconds - begun["at"] if begun else None
+
+
+def shrinking(options):
+    """The first faulty kernel of each operation in the tests."""
+    times = [
+        _shrink_seconds(op, f"{module.__name__}:{next(iter(module.FAULTY))}", options.device)
+        for op, module in SUITES.items()
+    ]
+    found = [seconds for seconds in times if seconds is not None]
+    yield (
+        f"shrinking and confirming {len(found)} faults, compiling aside: "
+        f"median {statistics.median(found):.1f} s, longest {max(found):.1f} s"
+    )
+
+
+def startup(options):
+    times = []
+    for _ in range(5):
+        started = time.monotonic()
+        subprocess.run(
+            [sys.executable, "-m", "kernelfuzz", "--help"], capture_output=True, check=True
+        )
+        times.append(time.monotonic() - started)
+    yield f"kernelfuzz --help: {statistics.median(times):.2f} s"
+
+
+def endurance(options):
+    """The memory of this process and its worker, as the least of each tenth of the run."""
+    tenths, started, seconds = {}, time.monotonic(), 60 * options.minutes
+
+    def note(report, activity):
+        if report.cases % 50 == 0:
+            family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+            used = sum(process.memory_info().rss for process in family) >> 20
+            tenth = int(10 * (time.monotonic() - started) / seconds)
+            tenths[tenth] = min(tenths.get(tenth, used), used)
+
+    with (
+        _worker("subjects:small", options.device) as worker,
+        tempfile.TemporaryDirectory() as corpus,
+    ):
+        report = fuzz(worker, 0, Budget(wall_seconds=seconds), Path(corpus), on_progress=note)
+    yield f"{report.cases} cases in {options.minutes} minutes, MiB: {list(tenths.values())}"
+
+
+SECTIONS = {f.__name__: f for f in (small, production, restart, shrinking, startup, endurance)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all")
+    parser.add_argument("--device")
+    parser.add_argument("--minutes", type=float, default=10, help="for endurance")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"there is no section {unknown.pop()}")
+    options.device = resolve_device(options.device)
+    print(environment(options.device))
+    for name in options.sections or SECTIONS:
+        for line in SECTIONS[name](options):
+            print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
