@@ -176,7 +176,7 @@ def _judge_rows(
             f"{float(due.low[row, slot]):.9g} to {float(due.high[row, slot]):.9g}"
         )
     else:
-        message += f": it {cause} (E={experts})"
+        message = f"row {number} {cause}: slot {slot} holds {int(ids[row, slot])}, of E={experts}"
     special = traits(routing.logits[row], float(routing.logits[row, safe[row]].min()))
     special |= set() if sound[row] else {"NaN"}
     raise Failure(kind, cause, message, row=number, traits=special & {"ties", "-inf", "NaN"})

@@ -16,8 +16,8 @@ class Range:
         return Range(self.low.gather(1, ids), self.high.gather(1, ids))
 
     def rounded(self, times: int = 1) -> "Range":
-        slack = times * ROUNDOFF * torch.maximum(self.low.abs(), self.high.abs())
-        return Range(self.low - slack, self.high + slack)
+        slack = times * ROUNDOFF
+        return Range(self.low - slack * self.low.abs(), self.high + slack * self.high.abs())
 
 
 def _around(value: torch.Tensor, roundings: torch.Tensor, absolute: float) -> Range:

@@ -16,9 +16,9 @@ def bundled(*args: Any) -> Any:
     return grouped_moe_gate(*args)
 
 
+# It computes the scores in the logits' dtype, so only fp32 has ours.
 @target(
     "grouped_moe_gate",
-    dtypes=BUNDLED["dtypes"],
     sizes={"T": TOKENS, "k": range(1, 33), "groups": range(1, 33)},
     devices=("cuda",),
     layouts=("fenced",),
@@ -58,8 +58,8 @@ def aiter(
 
 
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.grouped_moe_gate", "run on an H100"),
-    Adapter("vllm", vllm, "vllm._custom_ops:grouped_topk", "run on an H100 at 0.35.0"),
-    Adapter("sglang", sglang, "sglang.kernels.ops.moe.moe_fused_gate", "run on an H100 at 0.5.23"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.grouped_moe_gate", "run on an H200"),
+    Adapter("vllm", vllm, "vllm._custom_ops:grouped_topk", "run on an H200 at 0.35.0"),
+    Adapter("sglang", sglang, "sglang.kernels.ops.moe.moe_fused_gate", "run on an H200 at 0.5.23"),
     Adapter("aiter", aiter, "aiter:biased_grouped_topk", "only checked against source"),
 ]

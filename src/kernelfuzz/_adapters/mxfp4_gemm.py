@@ -45,7 +45,7 @@ def aiter_preshuffled(a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: Any
 
 _MODULE = "aiter.ops.triton.gemm.basic.gemm_afp4wfp4"
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.mxfp4_gemm", "run on an H100"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.mxfp4_gemm", "run on an H200"),
     Adapter("aiter", aiter, _MODULE, "only checked against source"),
     Adapter("aiter.preshuffled", aiter_preshuffled, _MODULE, "only checked against source"),
 ]

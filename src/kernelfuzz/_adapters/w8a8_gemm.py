@@ -113,13 +113,13 @@ def aiter_triton(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, out_dtyp
 _VLLM_TRITON = "vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm"
 _KERNEL = "kernelfuzz.kernels.w8a8_gemm"
 ADAPTERS = [
-    Adapter("bundled", bundled, _KERNEL, "run on an H100"),
-    Adapter("bundled.per_tensor", bundled_per_tensor, _KERNEL, "run on an H100"),
-    Adapter("torch.scaled_mm", scaled_mm, "torch:_scaled_mm", "run on an H100 at 2.11.0"),
-    Adapter("torch.scaled_mm.fast", scaled_mm_fast, "torch:_scaled_mm", "run on an H100 at 2.11.0"),
-    Adapter("torch.int_mm", int_mm, "torch:_int_mm", "run on an H100 at 2.11.0"),
-    Adapter("vllm.cutlass", vllm_cutlass, "vllm._custom_ops", "run on an H100 at 0.35.0"),
-    Adapter("vllm.triton", vllm_triton, _VLLM_TRITON, "run on an H100 at 0.35.0"),
+    Adapter("bundled", bundled, _KERNEL, "run on an H200"),
+    Adapter("bundled.per_tensor", bundled_per_tensor, _KERNEL, "run on an H200"),
+    Adapter("torch.scaled_mm", scaled_mm, "torch:_scaled_mm", "run on an H200 at 2.11.0"),
+    Adapter("torch.scaled_mm.fast", scaled_mm_fast, "torch:_scaled_mm", "run on an H200 at 2.11.0"),
+    Adapter("torch.int_mm", int_mm, "torch:_int_mm", "run on an H200 at 2.11.0"),
+    Adapter("vllm.cutlass", vllm_cutlass, "vllm._custom_ops", "run on an H200 at 0.35.0"),
+    Adapter("vllm.triton", vllm_triton, _VLLM_TRITON, "run on an H200 at 0.35.0"),
     Adapter("aiter.ck", aiter_ck, "aiter:gemm_a8w8", "only checked against source"),
     Adapter(
         "aiter.triton",
