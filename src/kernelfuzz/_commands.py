@@ -4,6 +4,7 @@ import contextlib
 import secrets
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from kernelfuzz import _registry
@@ -87,12 +88,16 @@ def run(
     outputs: Outputs,
     alpha: float,
     stop_at_first: bool,
+    narrow: Callable[[Worker], None] | None = None,
 ) -> int:
+    """With `narrow`, which changes the worker's contract, the corpus gives no seeds."""
     operation, device = open_operation(op, target), resolve_device(device)
     seed = secrets.randbits(32) if seed is None else seed
     with Worker(operation, target, device, alpha / shard.count) as worker:
         heading = Report(operation.name, target, device, worker.environment, seed)
         print(text.heading(heading), flush=True)
+        if narrow:
+            narrow(worker)
         with progress(budget) as on_progress:
             report = fuzz(
                 worker,
@@ -100,7 +105,7 @@ def run(
                 budget,
                 corpus,
                 shard=shard,
-                seed_cases=folders.saved_cases(operation.name, corpus),
+                seed_cases=() if narrow else folders.saved_cases(operation.name, corpus),
                 stop_at_first=stop_at_first,
                 extras=["checksums"] if outputs.json else [],
                 on_progress=on_progress,
