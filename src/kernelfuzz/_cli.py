@@ -9,6 +9,7 @@ import click
 
 from kernelfuzz import _options as shared
 from kernelfuzz._errors import SetupError
+from kernelfuzz._mutation.cli import mutate
 from kernelfuzz._tuned.cli import tuned
 
 
@@ -36,6 +37,7 @@ def main() -> None:
     """
 
 
+main.add_command(mutate)
 main.add_command(tuned)
 
 

@@ -1,0 +1,111 @@
+"""Runs a seed's cases on the target as it is, and then the most promising on each mutant."""
+
+import pickle
+import tempfile
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from kernelfuzz._errors import Fault, SetupError
+from kernelfuzz._execute.worker import Worker
+from kernelfuzz._generate import stream
+from kernelfuzz._mutation.kernels import Site
+from kernelfuzz._mutation.marks import Trace
+from kernelfuzz._mutation.mutants import Mutant
+from kernelfuzz._mutation.planting import Mutated, Traced
+from kernelfuzz._search.confirm import PATIENT
+
+Status = Literal["killed", "survived", "unreached", "invalid"]
+
+# After this many groups in a row without a case, a contract is taken to accept nothing more.
+_BARREN = 2000
+
+
+@dataclass(frozen=True, eq=False)
+class Passed:
+    """A case that the unmutated target got right."""
+
+    draft: stream.Draft
+    trace: Trace
+
+    def features(self) -> set[Hashable]:
+        draft = self.draft
+        sizes = {(axis, n.bit_length() if type(n) is int else n) for axis, n in draft.shape.items()}
+        layouts = {(name, kind) for name, one in draft.layouts.items() for kind in one.kinds()}
+        return {*draft.recipe.families(), *sizes, *layouts, *self.trace.sites}
+
+
+@dataclass(frozen=True)
+class Fate:
+    mutant: Mutant
+    status: Status
+    tried: int  # cases, of those that are `reaching` it
+    reaching: int
+    fault: Fault | None = None
+    case: str | None = None  # the key of the draft that showed the fault
+
+
+def passing_cases(worker: Worker, seed: int) -> Iterator[Passed]:
+    """The fuzzer's own stream. A case that launches no kernel has an empty trace."""
+    barren = 0
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "trace")
+        for group in stream.drafts(worker.op, worker.contract, seed, lambda: stream.INTERPRETER):
+            if (barren := barren + 1) > _BARREN:
+                return
+            for draft in group:
+                file.write_bytes(pickle.dumps(Trace()))
+                outcome = worker.run(Traced(draft, file), effort=draft.effort, patience=PATIENT)
+                if fault := outcome.fault:
+                    raise SetupError(
+                        f"{worker.target} fails unmutated, as `kernelfuzz run` shows with "
+                        f"--device cpu --seed {seed}: {fault.kind}: {fault.message}"
+                    )
+                if not outcome.skipped:
+                    barren = 0
+                    yield Passed(draft, pickle.loads(file.read_bytes()))
+
+
+class Hunt:
+    """Remembers which cases have killed, as they are the likeliest to kill again."""
+
+    def __init__(self, worker: Worker, cases: Sequence[Passed]) -> None:
+        self._worker = worker
+        self._cases = sorted(cases, key=lambda case: case.trace.seconds)
+        self._victims: defaultdict[Passed, set[Site]] = defaultdict(set)
+
+    def fate(self, mutant: Mutant, seconds: float) -> Fate:
+        """`seconds` count what the cases took unmutated, so a busy machine tries no fewer."""
+        reaching = [case for case in self._cases if mutant.site in case.trace.sites]
+        tried = 0
+        for case in self._most_promising_first(reaching, mutant.site):
+            if tried and case.trace.seconds > seconds:
+                continue
+            seconds, tried = seconds - case.trace.seconds, tried + 1
+            fault = self._fault(mutant, case)
+            if fault and fault.kind == "crash":  # it may be an earlier mutant's doing
+                fault = self._fault(mutant, case)
+            if fault and fault.kind == "error":  # it takes no fuzzer to find that
+                return Fate(mutant, "invalid", tried, len(reaching), fault, case.draft.key)
+            if fault:
+                self._victims[case].add(mutant.site)
+                return Fate(mutant, "killed", tried, len(reaching), fault, case.draft.key)
+        return Fate(mutant, "survived" if reaching else "unreached", tried, len(reaching))
+
+    def _fault(self, mutant: Mutant, case: Passed) -> Fault | None:
+        source = Mutated(case.draft, mutant, case.trace)
+        return self._worker.run(source, effort=case.draft.effort, patience=PATIENT).fault
+
+    def _most_promising_first(self, cases: Sequence[Passed], site: Site) -> list[Passed]:
+        """Cases are cheapest first, and stay so within each rank."""
+        killers = [case for case in cases if case in self._victims]
+        here = [case for case in killers if site in self._victims[case]]
+        # Without these, the budget would go on many small cases that are much alike.
+        novel, seen = [], set[Hashable]()
+        for case in (*killers, *cases):
+            if not (features := case.features()) <= seen:
+                novel.append(case)
+                seen |= features
+        return list(dict.fromkeys([*cases[:1], *here, *killers, *novel, *cases]))
