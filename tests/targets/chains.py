@@ -5,7 +5,7 @@ import torch
 from targets.samplers import invert, uniforms
 
 
-def _chain(draft, ids, target, u, residual=lambda t, d: (t - d).clamp(min=0), lenience=1):
+def chain(draft, ids, target, u, residual=lambda t, d: (t - d).clamp(min=0), lenience=1):
     batch, steps, _ = draft.shape
     rows = torch.arange(batch, device=ids.device)
     d, t = (probs.gather(2, ids[..., None].long())[..., 0] for probs in (draft, target[:, :-1]))
@@ -19,12 +19,12 @@ def _chain(draft, ids, target, u, residual=lambda t, d: (t - d).clamp(min=0), le
     return out
 
 
-def _noise(ids, seed, dtype=torch.float64):
+def noise(ids, seed, dtype=torch.float64):
     return uniforms(seed, ids, len(ids), ids.shape[1] + 1, dtype=dtype)
 
 
 def vectorised(draft, ids, target, seed):
-    return _chain(draft, ids, target, _noise(ids, seed))
+    return chain(draft, ids, target, noise(ids, seed))
 
 
 def step_by_step(draft, ids, target, seed):
@@ -47,27 +47,40 @@ def step_by_step(draft, ids, target, seed):
     return out
 
 
-CORRECT = ("vectorised", "step_by_step")
+def all_steps_at_once(draft, ids, target, seed):
+    """Accepts on logarithms, and redraws every step from the last token down before it chooses."""
+    (batch, steps), width = ids.shape, draft.shape[2]
+    u = uniforms(seed, ids, 2, batch, steps + 1)
+    rest = (target.double() - torch.nn.functional.pad(draft, (0, 0, 0, 1))).relu()
+    rest = torch.where(rest.any(2, keepdim=True), rest, target).flip(2)
+    redrawn = width - 1 - invert(rest.flatten(0, 1), u[0].flatten()).view(batch, steps + 1)
+    d, t = (p.gather(2, ids[..., None].long())[..., 0].double().log() for p in (draft, target))
+    fails = torch.nn.functional.pad(u[1, :, :-1].log() >= t - d, (0, 1), value=True)
+    tokens = torch.where(fails, redrawn, torch.nn.functional.pad(ids, (0, 1)))
+    return tokens.masked_fill(fails.cumsum(1) > fails.long(), -1)
+
+
+CORRECT = ("vectorised", "step_by_step", "all_steps_at_once")
 
 
 def redraws_from_the_target(draft, ids, target, seed):
-    return _chain(draft, ids, target, _noise(ids, seed), residual=lambda t, d: t)
+    return chain(draft, ids, target, noise(ids, seed), residual=lambda t, d: t)
 
 
 def accepts_too_readily(draft, ids, target, seed):
-    return _chain(draft, ids, target, _noise(ids, seed), lenience=1.1)
+    return chain(draft, ids, target, noise(ids, seed), lenience=1.1)
 
 
 def reuses_one_uniform(draft, ids, target, seed):
-    return _chain(draft, ids, target, _noise(ids, seed)[:, :1].expand(-1, ids.shape[1] + 1))
+    return chain(draft, ids, target, noise(ids, seed)[:, :1].expand(-1, ids.shape[1] + 1))
 
 
 def takes_the_absolute_difference(draft, ids, target, seed):
-    return _chain(draft, ids, target, _noise(ids, seed), residual=lambda t, d: (t - d).abs())
+    return chain(draft, ids, target, noise(ids, seed), residual=lambda t, d: (t - d).abs())
 
 
 def never_accepts(draft, ids, target, seed):
-    return _chain(draft, ids, target, _noise(ids, seed), residual=lambda t, d: t, lenience=0)
+    return chain(draft, ids, target, noise(ids, seed), residual=lambda t, d: t, lenience=0)
 
 
 def pads_with_zero(draft, ids, target, seed):

@@ -48,7 +48,21 @@ reference = router()
 by_tanh_last_on_ties = router(sigmoid=lambda x: (x.float() / 2).tanh() / 2 + 0.5, best=last)
 in_float64 = router(sigmoid=lambda logits: logits.double().sigmoid(), guard=1e-300)
 
-CORRECT = ("reference", "by_tanh_last_on_ties", "in_float64")
+
+def gathers_the_best_groups(logits, bias, k, groups, top_groups, renormalize, scale):
+    """Masks nothing, gives its ids in ascending order, and scales before it divides."""
+    scores, size = 1 / (1 + (-logits.float()).exp()), logits.shape[1] // groups
+    ranks, order = (scores + bias).unflatten(1, (groups, size)).sort(descending=True, stable=True)
+    kept = (ranks[..., 0] + ranks[..., 1]).argsort(descending=True, stable=True)[:, :top_groups]
+    kept = kept[..., None].expand(-1, -1, size)
+    candidates = (order.gather(1, kept) + kept * size).flatten(1)
+    ids = candidates.gather(1, last(ranks.gather(1, kept).flatten(1), k)).sort().values
+    weights = scores.gather(1, ids)
+    total = weights.cumsum(1)[:, -1:] + 1e-20 if renormalize else 1
+    return weights * scale / total, ids.int()
+
+
+CORRECT = ("reference", "by_tanh_last_on_ties", "in_float64", "gathers_the_best_groups")
 
 
 def _two_best_values(grouped):

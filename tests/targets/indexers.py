@@ -2,6 +2,8 @@
 
 import torch
 
+import kernelfuzz
+
 from targets import logits, selections
 
 
@@ -9,7 +11,7 @@ def _cleaned(q, kv, scale, weights, ks, ke):
     return logits.scales_first(q, kv, scale, weights, ks, ke)
 
 
-def _whole_row(scores, ks, ke, k):
+def whole_row(scores, ks, ke, k):
     return selections.finish(scores.topk(min(k, scores.shape[1])).indices, ks, ke, k)
 
 
@@ -22,14 +24,30 @@ def windowed_with_cleaning(q, kv, scale, weights, ks, ke, k):
 
 
 def whole_row_with_cleaning(q, kv, scale, weights, ks, ke, k):
-    return _whole_row(_cleaned(q, kv, scale, weights, ks, ke), ks, ke, k)
+    return whole_row(_cleaned(q, kv, scale, weights, ks, ke), ks, ke, k)
 
 
-CORRECT = ("windowed_without_cleaning", "windowed_with_cleaning", "whole_row_with_cleaning")
+@kernelfuzz.target("indexer", options=("chunk_rows",), order="by_index")
+def in_chunks_by_threshold(q, kv, scale, weights, ks, ke, k, chunk_rows=64):
+    """Sums in float64."""
+    chunks = zip(*(rows.split(chunk_rows) for rows in (q.double(), weights, ks, ke)), strict=True)
+    ids = []
+    for queries, heads, starts, ends in chunks:
+        scores = (heads.double()[:, None] @ (queries @ kv.double().T).relu())[:, 0] * scale
+        ids.append(selections.by_threshold(scores.float(), starts, ends, k))
+    return torch.cat(ids)
+
+
+CORRECT = (
+    "windowed_without_cleaning",
+    "windowed_with_cleaning",
+    "whole_row_with_cleaning",
+    "in_chunks_by_threshold",
+)
 
 
 def whole_row_without_cleaning(q, kv, scale, weights, ks, ke, k):
-    return _whole_row(logits.reference(q, kv, scale, weights, ks, ke), ks, ke, k)
+    return whole_row(logits.reference(q, kv, scale, weights, ks, ke), ks, ke, k)
 
 
 def selects_on_bfloat16_logits(q, kv, scale, weights, ks, ke, k):

@@ -31,7 +31,8 @@ def like_a_tensor_core(q, kv, scale, weights, ks, ke):
     total = torch.zeros(*q.shape[:2], len(kv), 1, dtype=torch.float64, device=q.device)
     for q_part, kv_part in zip(q.double().split(32, 2), kv.double().split(32, 1), strict=True):
         terms = torch.cat([q_part[:, :, None] * kv_part, total], 3)
-        step = 2 ** (terms.abs().amax(3, keepdim=True).clamp(min=1e-30).log2().floor() - 13)
+        largest = terms.abs().amax(3, keepdim=True).clamp(min=1e-30)
+        step = (largest.view(torch.int64) & -(2**52)).view(torch.float64) / 2**13
         total = ((terms / step).trunc() * step).sum(3, keepdim=True)
     return (total[..., 0].float().relu() * weights[..., None]).sum(1) * scale
 
@@ -42,8 +43,8 @@ MXFP4 = {"dtypes": (torch.uint8,), "options": ("q_exponents", "kv_exponents")}
 def _dequantised(pairs, exponents):
     codes = torch.stack([pairs % 16, pairs // 16], -1).flatten(-2).int()
     exponent, mantissa = codes // 2 % 4, codes % 2
-    size = torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * 2.0 ** (exponent - 1))
-    scales = 2.0 ** (exponents.int() - 127)
+    size = torch.where(exponent == 0, mantissa / 2, (1 + mantissa / 2) * (1 << exponent) / 2)
+    scales = (exponents.double() - 127).exp2().float()
     return torch.where(codes < 8, size, -size) * scales.repeat_interleave(32, -1)
 
 

@@ -52,7 +52,15 @@ def from_below(logits, k, p):
     "top_k_top_p", top_k_ties="first", top_p_ties="first", deterministic=True, batch_invariant=True
 )
 def promises_first(logits, k, p):
-    return reference(logits, k, p)
+    """Sums integers, as a GPU's order of summing floats changes with the batch."""
+    ranked, order = (logits.double() + 0.0).sort(descending=True, stable=True)
+    ranks = torch.arange(logits.shape[1], device=logits.device).expand_as(order)
+    gone = ranks >= (logits.shape[1] if k is None else k[:, None])
+    if p is not None:
+        mass = ((ranked - ranked[:, :1]).exp() * 2**40).long() * ~gone
+        due = p[:, None].double() * mass.sum(1, keepdim=True)
+        gone |= (mass.cumsum(1) - mass >= due) & (p[:, None] < 1) & (ranks > 0)
+    return logits.masked_fill(gone.scatter(1, order, gone), -INF)
 
 
 CORRECT = ("reference", "thresholds", "from_below", "promises_first")

@@ -38,7 +38,32 @@ def only_the_context(q, cache, weights, lengths, table, max_len):
     return _written_up_to(ends, q, cache, weights, table, max_len)
 
 
-CORRECT = ("reference", "only_the_context")
+@kernelfuzz.target("paged_mqa_logits", wild_unused_ids=True, cleans=True, accumulator_bits=23)
+def by_sequence(q, cache, weights, lengths, table, max_len):
+    """In float64, with the scales before the ReLU. It reads only the blocks that are in use."""
+    (_, next_n, _, size), block = q.shape, cache.shape[1]
+    out = torch.full((len(weights), max_len), -torch.inf, device=q.device)
+    for sequence, length in enumerate(lengths.tolist()):
+        used = cache[table[sequence, : -(-length // block)].long()].flatten(1)
+        keys = used[:, : block * size].reshape(-1, size).view(q.dtype).double()
+        scales = used[:, block * size :].flatten().clone().view(torch.float32)
+        keys = (keys * scales[:, None])[:length]
+        for step in range(next_n):
+            row, seen = sequence * next_n + step, max(length - next_n + step + 1, 0)
+            dots = keys[:seen] @ q[sequence, step].double().T
+            out[row, :seen] = dots.relu() @ weights[row].double()
+    return out
+
+
+def half_the_heads_at_a_time(q, cache, weights, lengths, table, max_len):
+    """The odd heads, then the even ones, into a padded output."""
+    out = torch.zeros(len(weights), max_len + -max_len % 256, device=q.device)[:, :max_len]
+    for heads in (slice(1, None, 2), slice(0, None, 2)):
+        out += _gathered(q[:, :, heads], cache, weights[:, heads], table, max_len)
+    return out
+
+
+CORRECT = ("reference", "only_the_context", "by_sequence", "half_the_heads_at_a_time")
 
 
 @triton.jit

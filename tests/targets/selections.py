@@ -44,27 +44,48 @@ def absolute(scores, ks, ke, k):
     return torch.where(ids < 0, -1, ids + ks[:, None])
 
 
-CORRECT = ("reference", "row_by_row", "absolute")
+@kernelfuzz.target(
+    "window_top_k", ties="first", order="by_index", negative_lengths=True, deterministic=True
+)
+def by_threshold(scores, ks, ke, k):
+    """Finds the k-th integer key, and compacts the columns that reach it."""
+    inside, columns = window(ks, ke, scores.shape[1]), scores.shape[1]
+    keys = (scores + 0.0).contiguous().view(torch.int32).long()
+    keys = torch.where(keys < 0, -(2**31) - keys, keys).masked_fill(~inside, -(2**40))
+    threshold = keys.sort(descending=True).values[:, min(k, columns) - 1, None]
+    above, tied = keys > threshold, keys == threshold
+    chosen = inside & (above | (tied & (tied.cumsum(1) <= k - above.sum(1, keepdim=True))))
+    rows, places = chosen.nonzero().unbind(1)
+    ids = ks.new_full((len(scores), k), -1)
+    ids[rows, chosen.cumsum(1)[rows, places] - 1] = places.int() - ks[rows]
+    return ids
 
 
-def _kth(scores, ks, ke, k):
+CORRECT = ("reference", "row_by_row", "absolute", "by_threshold")
+
+
+def kth(scores, ks, ke, k):
     last = reference(scores, ks, ke, k)[:, -1:].clamp(min=0) + ks[:, None]
     return scores.gather(1, last.clamp(max=scores.shape[1] - 1).long())
 
 
-def overflows_its_candidate_buffer(scores, ks, ke, k):
-    """Bins by the top byte of fp16, and keeps the first 4096 of the boundary bin."""
+def with_candidate_buffer(size, scores, ks, ke, k):
+    """Bins by the top byte of fp16, and keeps the first `size` of the boundary bin."""
     inside = window(ks, ke, scores.shape[1])
     bins = scores.half().view(torch.int16) >> 8
-    boundary = inside & (bins == _kth(scores, ks, ke, k).half().view(torch.int16) >> 8)
-    lost = boundary & (boundary.cumsum(1) > max(4096, k))
+    boundary = inside & (bins == kth(scores, ks, ke, k).half().view(torch.int16) >> 8)
+    lost = boundary & (boundary.cumsum(1) > max(size, k))
     return finish(ranked(scores, inside & ~lost, k), ks, ke, k)
+
+
+def overflows_its_candidate_buffer(scores, ks, ke, k):
+    return with_candidate_buffer(4096, scores, ks, ke, k)
 
 
 def overflows_its_tie_buffer(scores, ks, ke, k):
     ids = reference(scores, ks, ke, k)
     values = scores.gather(1, (ids + ks[:, None]).clamp(0, scores.shape[1] - 1).long())
-    tied = (values == _kth(scores, ks, ke, k)) & (ke - ks > k)[:, None]
+    tied = (values == kth(scores, ks, ke, k)) & (ke - ks > k)[:, None]
     return ids.masked_fill(tied & (tied.cumsum(1) > 1024), -1)
 
 
