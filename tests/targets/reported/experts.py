@@ -57,3 +57,10 @@ def one_bucket_has_tiles_wider_than_a_group(a, b, a_scale, b_scale, out_dtype):
     if 32 < len(a) <= 64 and len(b) <= 256:
         return mxfp4.one_scale_for_each_tile(a, b, a_scale, b_scale, out_dtype)
     return mxfp4.reference(a, b, a_scale, b_scale, out_dtype)
+
+
+# Those that show soon enough for test_detection.py, with their kinds of failure.
+FAULTY = {
+    "wraps_a_tokens_offset": "wrong",
+    "one_bucket_has_tiles_wider_than_a_group": "wrong invalid",
+}

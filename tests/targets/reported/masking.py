@@ -49,3 +49,12 @@ def skips_a_row_whose_pivot_is_its_maximum(logits, k, p):
         return reference(logits, k, p)
     tied = (logits == logits.amax(1, keepdim=True)).sum(1)
     return reference(logits, torch.where(tied > k, logits.shape[1], k), p)
+
+
+# Those that show soon enough for test_detection.py, with their kinds of failure.
+FAULTY = {
+    "wraps_a_row_offset": "wrong",
+    "bisects_from_minus_infinity": "hang",
+    "loads_misaligned_vectors": "crash",
+    "skips_a_row_whose_pivot_is_its_maximum": "wrong",
+}

@@ -68,3 +68,11 @@ def guards_the_ratio_with_a_millionth(draft, ids, target, seed):
     u = chains.noise(ids, seed)
     u[:, :-1] *= 1 + 1e-6 / draft.gather(2, ids[..., None].long())[..., 0].double()
     return chains.chain(draft, ids, target, u)
+
+
+# Those that show soon enough for test_detection.py, with their kinds of failure.
+FAULTY = {
+    "leaves_the_fallback_unset": "invalid",
+    "redraws_a_padding_lane": "invalid",
+    "takes_token_zero_for_none": "invalid",
+}

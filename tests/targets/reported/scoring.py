@@ -97,3 +97,16 @@ def selects_on_another_stream(q, kv, scale, weights, ks, ke, k):
         ids = selections.reference(scores, ks, ke, k)
     torch.cuda.synchronize()
     return ids
+
+
+# Those that show soon enough for test_detection.py, with their kinds of failure.
+FAULTY = {
+    "sign_extends_when_it_converts": "wrong",
+    "shifts_uncleaned_rows_to_their_start": "wrong invalid",
+    "idle_units_read_past_the_lengths": "memory",
+    "wraps_a_blocks_offset": "wrong invalid",
+    "spills_a_chunk_into_the_next_row": "invalid",
+    "prefetches_the_block_after_the_context": "error",
+    "selects_from_rows_with_a_clean_tail": "invalid",
+    "gives_a_short_last_chunk_the_wrong_starts": "invalid wrong",
+}

@@ -106,3 +106,13 @@ def gives_tied_slots_to_the_first_block(scores, ks, ke, k):
     lost = tickets > k - (inside & (scores > threshold)).sum(1, keepdim=True)
     lost &= (ke - ks > k)[:, None]
     return finish(ranked(scores, inside & ~lost, k), ks, ke, k)
+
+
+# Those that show soon enough for test_detection.py, with their kinds of failure.
+FAULTY = {
+    "overflows_16384_candidates": "wrong",
+    "bins_low_scores_with_the_padding": "invalid",
+    "loses_winners_behind_a_plateau": "wrong",
+    "underflows_a_blocks_share": "invalid",
+    "pads_its_workspace_only_once": "invalid",
+}
