@@ -45,6 +45,8 @@ ARGUMENTS = (
 )
 _BLOCK_SIZES = (1, 2, 4, 8, 16, 16, 32, 64, 64, 64, 128, 256)
 _CONTEXTS = ("any", "any", "full", "full", "a block ±1", "a block ±1", "1", "0")
+# Warm-up and graph capture run whole batches of dummy requests.
+_DUMMY_BATCHES = (["0"], ["0"], ["1"], ["0", "1"])
 _TABLES = ("in order", "shuffled", "shuffled", "shared", "high ids")
 _MOST_TOKENS = 2**17  # in a cache; sequences that need more share blocks
 
@@ -132,7 +134,8 @@ def shapes(draw: st.DrawFn, contract: oracle.PagedContract) -> Shape:
 
 
 def recipes(shape: Shape, contract: oracle.PagedContract) -> st.SearchStrategy[Recipe]:
-    contexts = st.lists(st.sampled_from(_CONTEXTS), min_size=1, max_size=4)
+    mixed = st.lists(st.sampled_from(_CONTEXTS), min_size=1, max_size=4)
+    contexts = st.sampled_from([mixed] * 3 + [st.sampled_from(_DUMMY_BATCHES)]).flatmap(lambda s: s)
     wild = st.booleans() if contract.wild_unused_ids else st.just(False)
     return st.builds(
         Recipe, st.just(shape), OPERANDS, contexts, st.sampled_from(_TABLES), wild, SEEDS

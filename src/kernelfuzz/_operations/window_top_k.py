@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
 from kernelfuzz._generate.rows import FLOAT, LOGIT_EDITS, Row, rows
-from kernelfuzz._generate.sizes import ROWS, WIDE_WIDTHS, WIDTHS, size
+from kernelfuzz._generate.sizes import ROWS, SOME_ROWS, WIDE_WIDTHS, WIDTHS, edges, size
 from kernelfuzz._generate.windows import Windows, top_k, windows
 from kernelfuzz._operation import Argument, Operation, Shape, along
 from kernelfuzz._operations import _windows
@@ -24,6 +24,13 @@ ARGUMENTS = (
     Argument(name="k", types=(int,)),
 )
 _OUTSIDE = {"winners": float(FLOAT.max), "NaN": np.nan, "+inf": np.inf}
+# A decode step in service: a batch of long contexts, under a k that models use. Libraries keep
+# paths for this alone, and three sizes that are drawn apart would seldom meet there.
+_SERVING = {
+    "R": (SOME_ROWS[1:], (40, 48, 64, 65, 96, 128)),
+    "L": ((*edges(16384, 32768), 20000, 24576), (65536, 65537, 100000, 131072, 163840)),
+    "k": ((512, 1024, 2048),),
+}
 
 
 @dataclass(frozen=True)
@@ -54,13 +61,15 @@ class Recipe:
 
 @st.composite
 def shapes(draw: st.DrawFn, contract: oracle.TopKContract) -> Shape:
+    if draw(st.integers(0, 4)) == 4:
+        return {axis: draw(size(contract, axis, *classes)) for axis, classes in _SERVING.items()}
     width = draw(size(contract, "L", *WIDTHS, WIDE_WIDTHS))
     return {"R": draw(size(contract, "R", *ROWS)), "L": width, "k": draw(top_k(contract, width))}
 
 
 @st.composite
 def recipes(draw: st.DrawFn, shape: Shape, contract: oracle.TopKContract) -> Recipe:
-    edits = (*LOGIT_EDITS, "crowded at the cut", "+inf", *["NaN"] * contract.nan_rows)
+    edits = (*LOGIT_EDITS, "crowded at the cut", "+inf", *["NaN", "NaN"] * contract.nan_rows)
     distinct = draw(st.lists(rows(edits), min_size=1, max_size=min(max(shape["R"], 1), 4)))
     outside = draw(st.sampled_from(list(_OUTSIDE)))
     return Recipe(shape, distinct, draw(windows(contract, len(distinct))), outside)
