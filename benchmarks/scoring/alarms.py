@@ -10,7 +10,7 @@ from scoring.jobs import chosen, run_all, table
 
 from targets.catalogue import MODULES
 
-_LONGEST_TURN = 20  # seconds
+_SHORTEST_TURN, _LONGEST_TURN = 2, 20  # seconds
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,8 @@ def measure(run, given):
         before, share = total, -(-given.cases // len(kernels))
         waves = -(-len(kernels) // given.jobs)
         # The rest of the time goes into starting processes.
-        seconds = min(0.7 * (run.deadline - time.time()) / waves, _LONGEST_TURN)
+        seconds = 0.7 * (run.deadline - time.time()) / waves
+        seconds = min(max(seconds, _SHORTEST_TURN), _LONGEST_TURN)
         first_seed = 1 + max((result["seed"] for result in everything), default=-1)
         neediest = sorted(kernels, key=lambda kernel: _cases(results, [kernel]))
         turns = [
