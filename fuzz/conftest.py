@@ -3,7 +3,7 @@ import os
 import pytest
 
 # More workers only queue for the card, and each holds a context and its largest case there.
-WORKERS_PER_GPU = 6
+WORKERS_PER_GPU = 12
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -67,7 +67,7 @@ def prefix_mass(values: Values, k: int) -> np.ndarray:
 
 
 def filtered_rows(nan_rows: bool) -> st.SearchStrategy[FilteredRow]:
-    edits = (*LOGIT_EDITS, "NaN") if nan_rows else LOGIT_EDITS
+    edits = (*LOGIT_EDITS, *["NaN"] * 3 * nan_rows)
     return st.builds(FilteredRow, rows(edits), st.sampled_from(_K_RULES), st.sampled_from(_P_RULES))
 
 

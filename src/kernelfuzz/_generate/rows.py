@@ -142,7 +142,7 @@ def _infinite(rng: Generator, values: Values, rank: int) -> None:
 
 
 def _nan(rng: Generator, values: Values, rank: int) -> None:
-    values[rng.random(len(values)) < pick(rng, (1, 1, 0.5, 0.05))] = pick(rng, (np.nan, -np.nan))
+    values[rng.random(len(values)) < pick(rng, (1, 1, 0.5, 0.05))] = np.nan
 
 
 _EDITS: dict[str, Callable[[Generator, Values, int], None]] = {
@@ -211,6 +211,8 @@ class Row:
                     ranked[0] = ranked[0] if ranked.max() > -np.inf else 0
         values = np.empty_like(ranked)
         values[_ORDERS[self.order](rng, width)] = -np.sort(-ranked)
+        # Sorting gives every NaN one sign, and a radix key puts the two at opposite ends.
+        values[np.isnan(values)] = pick(rng, (np.nan, -np.nan))
         return values
 
     def families(self) -> Iterator[str]:

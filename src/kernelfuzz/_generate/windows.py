@@ -43,6 +43,8 @@ class Windows:
             which, short_by = which[place // group], group - 1 - place % group
             place = place // group
         length = np.array(lengths, int)[which]
+        if self.negative:  # a padded slot has length 0, less the tokens that are still to come
+            short_by = short_by + (length == 0) * rng.integers(4, size=rows)
         ks = np.zeros(rows, int)
         if self.pattern not in _FROM_ZERO:
             room = width - length
