@@ -21,7 +21,7 @@ from kernelfuzz._search.budget import DEFAULT_ALPHA, Budget, Shard
 from kernelfuzz._search.campaign import fuzz
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from test_detection import SUITES
+from test_detection import SUITES, listed
 
 _WORKERS = 6
 _ANY_SIZE = stream.Pace(drafts=6, allowance=2**40, largest=2**40, deepest=1)
@@ -97,7 +97,9 @@ def _shrink_seconds(op, target, device):
 def shrinking(options):
     """The first faulty kernel of each operation in the tests."""
     times = [
-        _shrink_seconds(op, f"{module.__name__}:{next(iter(module.FAULTY))}", options.device)
+        _shrink_seconds(
+            op, f"targets.{module}:{next(iter(listed(module, 'FAULTY')))}", options.device
+        )
         for op, module in SUITES.items()
     ]
     found = [seconds for seconds in times if seconds is not None]
@@ -130,7 +132,7 @@ def endurance(options):
             tenths[tenth] = min(tenths.get(tenth, used), used)
 
     with (
-        _worker("subjects:small", options.device) as worker,
+        _worker("targets.masks:reference", options.device) as worker,
         tempfile.TemporaryDirectory() as corpus,
     ):
         report = fuzz(worker, 0, Budget(wall_seconds=seconds), Path(corpus), on_progress=note)

@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -12,3 +13,14 @@ def pytest_xdist_auto_num_workers():
 
     cores = len(os.sched_getaffinity(0))
     return min(cores, WORKERS_PER_GPU * torch.cuda.device_count()) or cores
+
+
+def pytest_configure(config):
+    config.option.maxschedchunk = 1
+
+
+def pytest_collection_modifyitems(items):
+    """A worker holds two tests at a time, so a short one follows each of the long ones."""
+    long = [item for item in items if item.name.startswith("test_fuzz")]
+    short = [item for item in items if item not in long]
+    items[:] = [item for pair in itertools.zip_longest(long, short) for item in pair if item]

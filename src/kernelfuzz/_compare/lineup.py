@@ -100,7 +100,8 @@ def compare(*, paths: tuple[Path, ...], outputs: Outputs) -> int:
     for title, line in lines.items():
         print(f"\n{text.printable(title)}, {text.counted(line.counts.total(), 'shared case')}")
         for outcome, count in line.counts.most_common():
-            examples = f" (as in {', '.join(line.examples[outcome])})" * (outcome in line.examples)
+            named = ", ".join(line.examples[outcome])
+            examples = f" (as in {named})" if named else ""
             print(f"  {count:>7,}  {text.printable(outcome + examples)}")
             total[outcome.partition(":")[0]] += count
     reports = [report for side in sides for report in side.reports]

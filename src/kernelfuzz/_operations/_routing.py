@@ -139,6 +139,10 @@ _GROUPED = """\
         f"row {t} chooses {mine.tolist()}, but the best groups are {kept.tolist()}"
     )
 """
+_ORDER = """\
+    rising = (ranks - blur)[mine] > (ranks + blur)[mine].cummin(0)[0]
+    assert not rising.any(), f"row {t} gives the ranks {ranks[mine].tolist()}, out of order"
+"""
 _WEIGHTS = """\
     total = scores[mine].sum() if renormalize else 1
     due = scores[mine] / total * {scale}
@@ -150,7 +154,7 @@ _WEIGHTS = """\
 """
 
 
-def assertions(args: Args, scoring: str) -> str:
+def assertions(args: Args, contract: oracle.RouterContract, scoring: str) -> str:
     softmax, biased = scoring == "softmax", "bias" in args
     spread = "row.max() - row + row.max().abs()" if softmax else "row.abs()"
     choice = _CHOICE.format(
@@ -161,4 +165,5 @@ def assertions(args: Args, scoring: str) -> str:
         blur="error" + " + ranks.abs() * 2**-24" * biased,
     )
     weights = _WEIGHTS.format(scale="scale" if "scale" in args else 1)
-    return choice + (_GROUPED if "groups" in args else _UNGROUPED) + weights
+    order = _ORDER if contract.order == "by_score" else ""
+    return choice + (_GROUPED if "groups" in args else _UNGROUPED) + order + weights

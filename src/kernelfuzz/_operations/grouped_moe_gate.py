@@ -90,7 +90,7 @@ OPERATION: Operation = Operation(
     cuts={"T": along(ARGUMENTS, "T"), "E": cut_experts},
     standouts=_routing.standouts,
     simpler=_routing.simpler,
-    assertions=lambda args, contract: _routing.assertions(args, "sigmoid"),
+    assertions=lambda args, contract: _routing.assertions(args, contract, "sigmoid"),
     picture=lambda args, outputs, contract, fault: _routing.picture(
         args, outputs[0], "sigmoid", fault
     ),

@@ -55,7 +55,7 @@ def cut_experts(args: Args, index: torch.Tensor) -> Iterator[Args]:
 
 
 def assertions(args: Args, contract: RouterContract) -> str:
-    code = _routing.assertions(args, oracle.scoring(args))
+    code = _routing.assertions(args, contract, oracle.scoring(args))
     if args.get("token_expert_indices"):
         code += "assert out[2].T.flatten().tolist() == list(range(ids.numel())), out[2]\n"
     return code

@@ -132,5 +132,6 @@ def _laid_out(name: str, tensor: torch.Tensor, layout: Layout) -> str:
     offset = 256 + layout.offset
     size = offset + extent(shape, strides) + 256
     fill = torch.tensor([poison(layout.fill, tensor.dtype)], dtype=bits(tensor).dtype)
-    fill_text = literal(fill.view(tensor.dtype))[1:-1]
-    return f"lay_out({name}, {shape}, {strides}, {offset}, {size}, {fill_text})"
+    # In full: the shortest decimal for the largest fp32 lies above it, and torch.full refuses that.
+    exact = fill.view(tensor.dtype).item()
+    return f"lay_out({name}, {shape}, {strides}, {offset}, {size}, {exact!r})"
