@@ -3,10 +3,10 @@
 import pickle
 import tempfile
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from kernelfuzz._errors import Fault, SetupError
 from kernelfuzz._execute.worker import Worker
@@ -21,6 +21,7 @@ Status = Literal["killed", "survived", "unreached", "invalid"]
 
 # After this many groups in a row without a case, a contract is taken to accept nothing more.
 _BARREN = 2000
+_OVERHEAD = 0.01  # seconds that a case takes beyond its trace's
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,12 +30,6 @@ class Passed:
 
     draft: stream.Draft
     trace: Trace
-
-    def features(self) -> set[Hashable]:
-        draft = self.draft
-        sizes = {(axis, n.bit_length() if type(n) is int else n) for axis, n in draft.shape.items()}
-        layouts = {(name, kind) for name, one in draft.layouts.items() for kind in one.kinds()}
-        return {*draft.recipe.families(), *sizes, *layouts, *self.trace.sites}
 
 
 @dataclass(frozen=True)
@@ -99,13 +94,32 @@ class Hunt:
         return self._worker.run(source, effort=case.draft.effort, patience=PATIENT).fault
 
     def _most_promising_first(self, cases: Sequence[Passed], site: Site) -> list[Passed]:
-        """Cases are cheapest first, and stay so within each rank."""
+        """`cases` are cheapest first."""
         killers = [case for case in cases if case in self._victims]
         here = [case for case in killers if site in self._victims[case]]
         # Without these, the budget would go on many small cases that are much alike.
-        novel, seen = [], set[Hashable]()
-        for case in (*killers, *cases):
-            if not (features := case.features()) <= seen:
-                novel.append(case)
-                seen |= features
-        return list(dict.fromkeys([*cases[:1], *here, *killers, *novel, *cases]))
+        code, geometry, values = (_novel(cases, kind) for kind in (_code, _geometry, _values))
+        return list(dict.fromkeys([*cases[:1], *here, *killers, *code, *geometry, *values, *cases]))
+
+
+def _novel(cases: Sequence[Passed], features: Callable[[Passed], set[Any]]) -> Iterator[Passed]:
+    """The few that have every feature between them, by the most new ones for their time."""
+    left = {case: features(case) for case in cases}
+    while any(left.values()):
+        best = max(left, key=lambda case: len(left[case]) / (case.trace.seconds + _OVERHEAD))
+        yield best
+        left = {case: unseen - left[best] for case, unseen in left.items()}
+
+
+def _code(case: Passed) -> set[Any]:
+    return {*case.trace.sites, case.trace.longest_loop.bit_length()}
+
+
+def _geometry(case: Passed) -> set[Any]:
+    shape, layouts = case.draft.shape.items(), case.draft.layouts.items()
+    sizes = {(axis, n.bit_length() // 2 if type(n) is int else n) for axis, n in shape}
+    return sizes | {(name, kind) for name, layout in layouts for kind in layout.kinds()}
+
+
+def _values(case: Passed) -> set[Any]:
+    return set(case.draft.recipe.families())

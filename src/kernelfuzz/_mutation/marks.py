@@ -55,12 +55,13 @@ class Marks:
         site, trace, unmutated = self._sites[loop], self.trace, self.unmutated
         trace.longest_loop = max(trace.longest_loop, passes + 1)
         now = _dtypes(variables)
-        trace.retyped |= {(site, name) for name in dtypes if now.get(name) != dtypes[name]}
+        retyped = {(site, name) for name in dtypes if now.get(name) != dtypes[name]}
+        trace.retyped |= retyped
         if unmutated is None:
             return
         where = f"the loop at {site.path.name}:{site.line}"
         # The interpreter lets this pass, but the compiler does not.
-        for _, name in trace.retyped - unmutated.retyped:
+        for _, name in retyped - unmutated.retyped:
             raise Failure("error", "does not compile", f"{name} changes its type in {where}")
         if passes > _TIMES_LONGER * unmutated.longest_loop + _PASSES_MORE:
             raise Failure("hang", "does not return", f"{where} goes on after {passes} passes")
