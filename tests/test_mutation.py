@@ -3,9 +3,12 @@
 import ast
 import contextlib
 import itertools
+import json
+import runpy
 from dataclasses import replace
 
 import pytest
+from click.testing import CliRunner
 
 from kernelfuzz._mutation.hunt import Hunt, passing_cases
 from kernelfuzz._mutation.kernels import functions_in, is_jitted
@@ -186,3 +189,28 @@ def test_set_up_errors(cli, target, words, message):
     assert result.exit_code == 2
     (line,) = result.stderr.splitlines()
     assert message in line
+
+
+def test_the_bundled_score_leaves_out_only_the_invalid_and_the_equivalent(tmp_path, monkeypatch):
+    score = runpy.run_path(str(ROOT / "benchmarks" / "mutation.py"))["score"]
+    names = score.callback.__globals__
+    five = mutants()[:5]
+    labels = {five[3].id: "equivalent", five[4].id: "gap"}
+    monkeypatch.setitem(names, "all_mutants", lambda: five)
+    monkeypatch.setitem(names, "read_labels", lambda: labels)
+    statuses = ("killed", "killed", "invalid", "survived", "survived")
+    (tmp_path / "1.jsonl").write_text(
+        "\n".join(
+            json.dumps({"id": m.id, "status": status, "fault": status != "survived"})
+            for m, status in zip(five, statuses, strict=True)
+        )
+    )
+    result = CliRunner().invoke(score, [str(tmp_path)])
+    assert result.exit_code == 0
+    assert "killed 2 of the 3 not equivalent" in result.stdout
+
+    labels[five[0].id] = labels.pop(five[3].id)
+    result = CliRunner().invoke(score, [str(tmp_path)])
+    assert result.exit_code == 1
+    assert f"unexplained: {five[3].id}" in result.stderr
+    assert f"killed, though labelled equivalent: {five[0].id}" in result.stderr

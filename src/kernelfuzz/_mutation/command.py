@@ -66,7 +66,7 @@ def mutate(
         hunt, fates = Hunt(worker, passed), list[Fate]()
         about = {
             **{"op": operation.name, "target": target, "environment": worker.environment},
-            **{"seed": seed, "shard": str(shard), "cases": len(passed), "seconds_each": seconds},
+            **{"seed": seed, "shard": str(shard), "cases": len(passed)},
             **{"reach": files, "all_mutants": len(every), "chosen": len(chosen)},
         }
         try:

@@ -27,7 +27,7 @@ class Trace:
 
 
 class Marks:
-    """What marked code calls, under the name `_marks`. It knows sites by their numbers."""
+    """What marked code calls, under the name `_kernelfuzz`. It knows sites by their numbers."""
 
     def __init__(self) -> None:
         self.trace = Trace()
@@ -75,22 +75,22 @@ def add_marks(kernel: Kernel, marks: Marks) -> None:
     """Changes the kernel's tree in place."""
 
     def reach(statement: ast.stmt) -> list[ast.stmt]:
-        return ast.parse(f"_marks.reach({marks.number(kernel.site(statement))})").body
+        return ast.parse(f"_kernelfuzz.reach({marks.number(kernel.site(statement))})").body
 
     def marked(statement: ast.stmt) -> list[ast.stmt]:
         before = reach(statement)
         unrolled = isinstance(statement, ast.For) and called(statement.iter) == "static_range"
         if isinstance(statement, ast.For | ast.While) and not unrolled:
             loop = marks.number(kernel.site(statement))
-            before += ast.parse(f"_marks.enter({loop}, locals())").body
-            statement.body += ast.parse(f"_marks.repeat({loop}, locals())").body
+            before += ast.parse(f"_kernelfuzz.enter({loop}, locals())").body
+            statement.body += ast.parse(f"_kernelfuzz.repeat({loop}, locals())").body
         return [*before, statement]
 
     # Inner blocks come first, so that marks are not marked in their turn.
     for node in reversed(list(ast.walk(kernel.tree))):
         if isinstance(node, ast.If | ast.IfExp | ast.While):
             ways = [marks.number(kernel.site(node.test, way)) for way in (True, False)]
-            method = ast.Attribute(ast.Name("_marks", ast.Load()), "test", ast.Load())
+            method = ast.Attribute(ast.Name("_kernelfuzz", ast.Load()), "test", ast.Load())
             node.test = ast.Call(method, [*map(ast.Constant, ways), node.test], [])
         for block in ("body", "orelse"):
             if isinstance(statements := getattr(node, block, None), list):

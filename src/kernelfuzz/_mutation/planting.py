@@ -94,7 +94,8 @@ class _Planter:
             tree = copy.deepcopy(kernel.tree)
         tree.decorator_list = []
         add_marks(Kernel(kernel.path, ast.fix_missing_locations(tree)), self._marks)
-        rewriter.fn.__globals__.update(_marks=self._marks, _narrowed=_narrowed)
+        rewriter.fn.__globals__["_kernelfuzz"] = self._marks
+        rewriter.fn.__globals__.setdefault("_narrowed", _narrowed)
         body: list[ast.stmt] = [tree]
         module = ast.Module(body, [])
         return ast.fix_missing_locations(rewriter.ast_transformer.visit(module))
