@@ -4,11 +4,12 @@ import os
 
 import pytest
 
-from kernelfuzz._operations import NAMES, find_operation
+from kernelfuzz._operations import NAMES
 
 from helpers import ROOT, python
 
 CASES = os.environ.get("KERNELFUZZ_COMPILE_CASES", 1)  # `tox -e compile` takes more
+WITHOUT_A_KERNEL = ("indexer", "tuned_lookup")  # the first launches those of two others
 GREEDY = """
 from cross_compile import check_each, torch, triton
 import triton.language as tl
@@ -24,7 +25,7 @@ check_each(["sm_90"], lambda: square[(1,)](torch.zeros(1).half(), 128, 512, num_
 """
 
 
-@pytest.mark.parametrize("op", [op for op in NAMES if find_operation(op).rows])
+@pytest.mark.parametrize("op", [op for op in NAMES if op not in WITHOUT_A_KERNEL])
 def test_a_kernel_compiles_and_fits(op):
     result = python(ROOT / "tests" / "cross_compile.py", op, CASES, timeout=3600)
     assert result.returncode == 0, result.stderr

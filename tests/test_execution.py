@@ -199,3 +199,34 @@ running.run(TOP_2, patience=100)
     assert len(family) == 2
     alive = psutil.wait_procs(family, timeout=10)[1]
     assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
+
+
+WATCHED_WHILE_COLLECTING = """
+import gc, sys, threading, time
+from kernelfuzz._execute import pulse
+
+class Garbage:
+    def __del__(self):  # run by the watcher, it lets the main thread go on
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(1e-4)
+
+def descend(depth):
+    if depth:
+        return through(depth - 1)
+    cycle = [Garbage()]
+    cycle.append(cycle)
+
+def through(depth, *, larger=0, frame=0):
+    return descend(depth)
+
+pulse.TICK = 4e-4
+pulse.keep_looking({})
+sys.setswitchinterval(1e-4)
+gc.set_threshold(50)
+for turn in range(60_000):
+    descend(turn % 400)
+"""
+
+
+def test_watching_the_stack_does_not_crash_a_process_that_collects_garbage():
+    assert python("-c", WATCHED_WHILE_COLLECTING).returncode == 0

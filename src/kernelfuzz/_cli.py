@@ -14,6 +14,10 @@ from kernelfuzz._tuned.cli import tuned
 
 
 class _Commands(click.Group):
+    def add_command(self, command: click.Command, name: str | None = None) -> None:
+        command.short_help = (command.help or "").partition("\n")[0]  # click would cut it short
+        super().add_command(command, name)
+
     def invoke(self, context: click.Context) -> Any:
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI timeout is a Ctrl-C
         try:

@@ -1,10 +1,12 @@
 """Signs of life that the worker shares with its parent, to tell a hang from a compiler."""
 
+import gc
 import mmap
 import sys
 import threading
 import time
 import traceback
+from types import CodeType
 
 import numpy as np
 
@@ -40,6 +42,19 @@ def open_pulse(descriptor: int) -> np.ndarray:
     return np.ndarray((), _FIELDS, mmap.mmap(descriptor, SIZE))
 
 
+def _stack_of(thread: int) -> list[tuple[CodeType, int]]:
+    # In Python 3.11, making a frame object can start a collection, which can let the other thread
+    # run on and free that frame. The crash would be blamed on the target.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        frames = traceback.walk_stack(sys._current_frames()[thread])
+        return [(frame.f_code, line) for frame, line in frames]
+    finally:
+        if collecting:
+            gc.enable()
+
+
 def keep_looking(pulse: np.ndarray) -> None:
     """Note, from a thread, what the main thread is doing. If that holds the GIL, the note stays."""
     main = threading.get_ident()
@@ -47,9 +62,7 @@ def keep_looking(pulse: np.ndarray) -> None:
     def look() -> None:
         while True:
             time.sleep(TICK / 2)
-            stack = [
-                (f.f_code, line) for f, line in traceback.walk_stack(sys._current_frames()[main])
-            ]
+            stack = _stack_of(main)
             pulse["compiling"] = any(
                 builder in code.co_filename and code.co_name != _AUTOTUNER_AT_REST
                 for code, _ in stack
