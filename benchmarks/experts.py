@@ -5,7 +5,7 @@ import itertools
 import torch
 from indexing import fp8
 from peers import load
-from timing import Peer, cold, measure, replayed
+from timing import cold, measure, replayed
 
 from kernelfuzz._adapters.moe_gate import vllm
 from kernelfuzz.kernels.moe_gate import moe_gate
@@ -21,7 +21,7 @@ def router():
     load("vllm-0.35.0", "vllm._custom_ops")
     for (experts, k), tokens in itertools.product(ROUTERS, (1, 64, 1024, 16384)):
         args = (torch.randn(tokens, experts, device="cuda").bfloat16(), k, True)
-        case, peers = f"{tokens} × {experts}, k={k}", {"vLLM 0.35.0": Peer(vllm)}
+        case, peers = f"{tokens} × {experts}, k={k}", {"vLLM 0.35.0": vllm}
         yield measure("moe_gate", case, "moe_gate", moe_gate, args, peers, replayed)
 
 
@@ -35,7 +35,7 @@ def scaled_mm(a, b, a_scale, b_scale, bias, out_dtype):
 
 
 def w8a8():
-    args, peers = w8a8_case(4096, 4096, 4096), {"torch._scaled_mm": Peer(scaled_mm)}
+    args, peers = w8a8_case(4096, 4096, 4096), {"torch._scaled_mm": scaled_mm}
     yield measure("w8a8_gemm", "4096³", "w8a8_gemm", w8a8_gemm, args, peers, cold)
 
 
@@ -51,5 +51,5 @@ def mxfp4():
     for (n, k), m in itertools.product(WEIGHTS, (1, 16, 64)):
         args = mxfp4_case(m, n, k)
         a, b = (from_mxfp4(args[side], args[2 + side]).bfloat16() for side in (0, 1))
-        peers = {"bf16 matmul": Peer(lambda *_, a=a, b=b: a @ b.T)}
+        peers = {"bf16 matmul": lambda *_, a=a, b=b: a @ b.T}
         yield measure("mxfp4_gemm", f"{m} × {n} × {k}", "mxfp4_gemm", mxfp4_gemm, args, peers, cold)

@@ -1,8 +1,10 @@
 """The sparse-attention indexer's kernels."""
 
+from functools import partial
+
 import torch
 from peers import load
-from timing import Peer, cold, measure
+from timing import cold, measure
 
 from kernelfuzz._adapters.window_top_k import vllm_prefill
 from kernelfuzz.kernels.mqa_logits import mqa_logits
@@ -27,8 +29,8 @@ def fp8(*shape):
 def window():
     load("vllm-0.35.0", "vllm._custom_ops")
     peers = {
-        "torch.topk": Peer(lambda scores, ks, ke, k: scores.topk(k, sorted=False).indices),
-        "vLLM 0.35.0": Peer(vllm_prefill),
+        "torch.topk": lambda scores, ks, ke, k: scores.topk(k, sorted=False).indices,
+        "vLLM 0.35.0": vllm_prefill,
     }
     for rows, width in ((4096, 8192), (4096, 32768), (2048, 131072)):
         args = (torch.randn(rows, width, device="cuda"), *windows(rows, width, False), 2048)
@@ -42,8 +44,8 @@ def dense():
     def theirs(q, kv, scale, weights, ks, ke):
         return deep_gemm.fp8_fp4_mqa_logits((q, None), (kv, scale), weights, ks, ke, len(kv))
 
-    cleaned = Peer(lambda *args: mqa_logits(*args, clean_logits=True))
-    peers = {"DeepGEMM": Peer(theirs), "ours with the clean pass": cleaned}
+    cleaned = partial(mqa_logits, clean_logits=True)
+    peers = {"DeepGEMM": theirs, "ours with the clean pass": cleaned}
     for rows, width, causal in ((2048, 8192, False), (4096, 4096, True), (2048, 65536, True)):
         args = (
             *(fp8(rows, HEADS, HEAD_SIZE), fp8(width, HEAD_SIZE)),
@@ -77,8 +79,8 @@ def paged():
                 (q, None), cache, weights, ends, table, schedule, max_len
             )
 
-        cleaned = Peer(lambda *args: paged_mqa_logits(*args, clean_logits=True))
-        peers = {"DeepGEMM": Peer(theirs), "ours with the clean pass": cleaned}
+        cleaned = partial(paged_mqa_logits, clean_logits=True)
+        peers = {"DeepGEMM": theirs, "ours with the clean pass": cleaned}
         moved = int(args[3].sum()) * (HEAD_SIZE + 4 + 4 * next_n)
         op, case = "paged_mqa_logits", f"{batch} × {mean}, next_n={next_n}"
         yield measure(op, case, op, paged_mqa_logits, args, peers, cold, moved)

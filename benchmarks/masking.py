@@ -4,7 +4,7 @@ import itertools
 
 import torch
 from peers import load
-from timing import Peer, eager, measure
+from timing import eager, measure
 
 from kernelfuzz.kernels.sample import sample
 from kernelfuzz.kernels.top_k_top_p import top_k_top_p
@@ -47,11 +47,11 @@ def masking():
     by_sort = load("vllm-0.35.0", "vllm.v1.sample.ops.topk_topp_sampler")
     flashinfer = load("flashinfer-0.7.8", "flashinfer.sampling")
     peers = {
-        "vLLM 0.17.0": Peer(old.apply_top_k_top_p_triton),
-        "vLLM 0.35.0": Peer(new.apply_top_k_top_p_triton),
-        "PyTorch's sort": Peer(by_sort.apply_top_k_top_p_pytorch),
+        "vLLM 0.17.0": old.apply_top_k_top_p_triton,
+        "vLLM 0.35.0": new.apply_top_k_top_p_triton,
+        "PyTorch's sort": by_sort.apply_top_k_top_p_pytorch,
     }
-    top_k = {"FlashInfer": Peer(lambda logits, k, p: flashinfer.top_k_mask_logits(logits, k))}
+    top_k = {"FlashInfer": lambda logits, k, p: flashinfer.top_k_mask_logits(logits, k)}
     for family, width, rows in itertools.product(LOGITS, WIDTHS, ROWS):
         logits = LOGITS[family](rows, width)
         for name in FILTERS:
@@ -72,4 +72,4 @@ def sampling():
     for family, width, rows in itertools.product(LOGITS, WIDTHS, (1, 16, 128, 1024)):
         args = (LOGITS[family](rows, width), *settings("both", rows, width), 0)
         case = f"{rows} × {width}, {family}"
-        yield measure("sample", case, "sample", sample, args, {"FlashInfer": Peer(theirs)}, eager)
+        yield measure("sample", case, "sample", sample, args, {"FlashInfer": theirs}, eager)

@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -54,14 +53,6 @@ def replayed(kernel, args, calls=20):
 
 
 @dataclass(frozen=True)
-class Peer:
-    call: Callable
-    # From its output to the operation's, for the verdict; it is not timed.
-    adapt: Callable = lambda output: output
-    judged: bool = True
-
-
-@dataclass(frozen=True)
 class Measurement:
     work: str
     case: str
@@ -105,9 +96,9 @@ def measure(work, case, op, kernel, args, peers, timer, moved=None):
     moved = moved or _bytes(args) + _bytes(output if isinstance(output, tuple) else [output])
     wrong = []
     for name, peer in peers.items():
-        theirs = peer.call(args[0].clone(), *args[1:])
-        if peer.judged and _fault(op, args, peer.adapt(theirs)):
+        theirs = peer(args[0].clone(), *args[1:])
+        if _fault(op, args, theirs):
             wrong.append(name)
-    times = {name: timer(peer.call, args) for name, peer in peers.items()}
+    times = {name: timer(peer, args) for name, peer in peers.items()}
     floor = moved / bytes_per_ms()
     return Measurement(work, case, timer(kernel, args), floor, extra / 2**20, times, tuple(wrong))

@@ -38,7 +38,6 @@ class Answer:
     """For some rows of the output."""
 
     rows: slice
-    exact: torch.Tensor
     low: torch.Tensor
     high: torch.Tensor
 
@@ -81,7 +80,7 @@ def answer(
         added = _stored(offset, offset, dtype, contract)
         late = _stored(early[0] + added[0], early[1] + added[1], dtype, contract)
         low, high = torch.fmin(low, late[0]), torch.fmax(high, late[1])
-    return Answer(rows, product + offset, low, high)
+    return Answer(rows, low, high)
 
 
 def check(args: Args) -> None:

@@ -230,3 +230,9 @@ for turn in range(60_000):
 
 def test_watching_the_stack_does_not_crash_a_process_that_collects_garbage():
     assert python("-c", WATCHED_WHILE_COLLECTING).returncode == 0
+
+
+def test_an_output_on_another_device_is_invalid():
+    with worker("top_k_top_p", "unruly:answers_on_another_device") as running:
+        fault = running.run(Case(mask_args([[1, 0]]))).fault
+    assert (fault.kind, fault.cause) == ("invalid", "returns a tensor on another device")

@@ -180,3 +180,7 @@ def asserts_a_gpu(logits, k, p):
 
 def fails_beside_the_word_cuda(logits, k, p):
     return [][logits.is_cuda]
+
+
+def answers_on_another_device(logits, k, p):
+    return logits.to("meta")

@@ -91,16 +91,19 @@ def simpler(args: Args, reorder: Reorder, one: int, unit_scale: int) -> Iterator
         yield {**args, f"{name}_scale": torch.full_like(args[f"{name}_scale"], unit_scale)}
 
 
-def picture(answers: Iterable[Answer], out: torch.Tensor) -> Picture:
+def _ends(answers: Iterable[Answer]) -> tuple[torch.Tensor, torch.Tensor]:
     parts = list(answers)
-    low, high = (torch.cat([getattr(part, end) for part in parts]) for end in ("low", "high"))
+    return torch.cat([part.low for part in parts]), torch.cat([part.high for part in parts])
+
+
+def picture(answers: Iterable[Answer], out: torch.Tensor) -> Picture:
+    low, high = _ends(answers)
     off = ~((out.double() >= low) & (out.double() <= high))
     return error_map(out, (low + high) / 2, (high - low) / 2, torch.ones_like(off), off)
 
 
 def assertions(answers: Iterable[Answer]) -> str:
-    parts = list(answers)
-    low, high = (torch.cat([getattr(part, end) for part in parts]) for end in ("low", "high"))
+    low, high = _ends(answers)
     ends = f"low = high = torch.tensor({literal(low)}, device=device)"
     if not torch.equal(low, high):
         ends += f"\nhigh = torch.tensor({literal(high)}, device=device)"
