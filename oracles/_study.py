@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kernelfuzz._case import Args, elements
+from kernelfuzz._case import MOST_ROWS, Args, elements
 from kernelfuzz._errors import Failure
 from kernelfuzz._operation import Power, Trial
 from kernelfuzz.oracles._frequencies import Evidence, Tally
@@ -24,8 +24,9 @@ _SEED_GAPS = (0, 1, 2**24)
 _FIRST_LOOK = 1 / 16  # then at each doubling of what was spent
 _FAMILIES = 6  # of tests at one look, at most
 # A sampler that looks wrong at this level, but not yet at alpha, gets this many times the effort.
-_SUSPICION, _ESCALATION = math.log(0.05), 16
-_LARGEST_BATCH = {"cpu": (2**13, 2**20), "cuda": (2**15, 2**27)}  # rows, elements
+_SUSPICION, _ESCALATION, _MOST_EFFORT = math.log(0.05), 16, 64
+_MOST_UNSEEN = 2**24  # draws that are kept for the next look
+_LARGEST_BATCH = {"cpu": (2**13, 2**20), "cuda": (MOST_ROWS, 2**27)}  # rows, elements
 _MOST_DECLARED_ROWS = 2**17  # too many for a grid's second axis, which is why it is not the default
 # The case's own batch size may take another kernel than large ones, so it gets draws of its own.
 _OWN_SIZE_AT, _OWN_SIZE_ROUNDS = 1 / 2, 16
@@ -85,7 +86,8 @@ def study(sampler: Sampler, args: Args, trial: Trial) -> Power:
     copies, draws, due, own_size_due = 1, 0, _FIRST_LOOK, True
     while True:
         rounds: list[torch.Tensor] = []
-        while not rounds or trial.spent < due:
+        seen = draws
+        while not rounds or (trial.spent < due and draws - seen < _MOST_UNSEEN):
             before = trial.spent
             rounds.append(draw_round(copies))
             draws += len(_SEED_GAPS) * copies * sampler.rows
@@ -96,7 +98,8 @@ def study(sampler: Sampler, args: Args, trial: Trial) -> Power:
                     copies *= growth
                     break
         log_p, level = look(tally, rounds)
-        if trial.spent >= effort * (_ESCALATION if log_p < _SUSPICION else 1):
+        escalated = max(effort, min(effort * _ESCALATION, _MOST_EFFORT))
+        if trial.spent >= (escalated if log_p < _SUSPICION else effort):
             return Power(draws, tally.detectable_bias(level))
         if own_size_due and trial.spent >= _OWN_SIZE_AT and copies > _OWN_SIZE_ROUNDS:
             own_size_due = False

@@ -4,10 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from kernelfuzz._case import Args, first_index
-from kernelfuzz._errors import Failure
+from kernelfuzz._errors import Failure, SetupError
 from kernelfuzz._operation import Power, Trial
 from kernelfuzz.oracles import _study, filters
 from kernelfuzz.oracles._law import Law
@@ -37,6 +38,10 @@ def check(args: Args) -> None:
         expect_input("logit / temperature", peak, ~(peak.abs() > 1e38), "has to fit fp32")
     if (min_p := args.get("min_p")) is not None:
         expect_input("min_p", min_p, (min_p >= 0) & (min_p <= 1), "should be from 0 to 1")
+    if (u := args.get("uniforms")) is not None:
+        expect_input("uniforms", u, (u >= 0) & (u < 1), "should be from 0 to just under 1")
+        if "row_seeds" in args:
+            raise SetupError("uniforms and row_seeds each stand in for the seed; give one of them")
 
 
 def noise_error(noise_bits: int, like: torch.Tensor) -> torch.Tensor:
@@ -125,7 +130,11 @@ def _check_support(args: Args, allowed: torch.Tensor, tokens: torch.Tensor, firs
 
 
 def restage(args: Args, copies: int, seed: int) -> Args:
-    return _study.repeated(args, copies) | {"seed": seed}
+    call = _study.repeated(args, copies) | {"seed": seed}
+    if (given := args.get("uniforms")) is not None:
+        fresh = np.random.default_rng([seed, 0x0F0]).random(copies * len(given))
+        call["uniforms"] = torch.from_numpy(fresh).to(given.device)
+    return call
 
 
 def study(args: Args, trial: Trial) -> Power | None:

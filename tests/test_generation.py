@@ -46,8 +46,10 @@ def test_masking_reaches_its_extremes():
     taken = list(itertools.islice(drafts("top_k_top_p", pace=stream.GPU), 6000))
     assert {0, 1, 64, 65, 1024} <= {draft.shape["B"] for draft in taken}
     assert {1, 4097, 262144} <= {draft.shape["V"] for draft in taken}
-    kinds = {kind for draft in taken for kind in draft.layouts["logits"].kinds()}
-    assert kinds == {"offset", "padded", "strided", "transposed", "far", "fenced"}
+    kinds = {
+        kind for draft in taken for layout in draft.layouts.values() for kind in layout.kinds()
+    }
+    assert kinds == {"offset", "padded", "strided", "transposed", "far", "vast", "fenced"}
 
 
 def test_every_fp8_code_meets_every_byte_lane():

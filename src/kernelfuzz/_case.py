@@ -14,6 +14,7 @@ Fill = Literal["nan", "high", "low", "zero"]
 Fence = Literal["none", "start", "end"]
 
 MOST_FAR_ROWS = 64  # each takes a page of its own, so `reach` is ignored for more
+MOST_ROWS = 2**16 - 1  # that a batch is grown to: every axis of a CUDA grid takes as many
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Layout:
     step: int = 1  # elements from one column to the next
     transposed: bool = False  # the axes lie in reverse order
     reach: int = 0  # the last row starts at least this many elements after the first
+    preceded: int = 0  # by so many copies of the first row, in one packed batch
     fence: Fence = "none"  # which end touches unmapped memory
     fill: Fill = "nan"  # what surrounds the elements
 
@@ -42,6 +44,7 @@ class Layout:
             "strided": self.step > 1,
             "transposed": self.transposed,
             "far": self.reach,
+            "vast": self.preceded,
             "fenced": self.fence != "none",
         }
         return {kind for kind, value in present.items() if value}

@@ -11,7 +11,7 @@ import torch
 from kernelfuzz._errors import SetupError, unknown
 
 LayoutKind = Literal[
-    "offset", "padded", "strided", "transposed", "far", "fenced", "strided_vectors"
+    "offset", "padded", "strided", "transposed", "far", "vast", "fenced", "strided_vectors"
 ]
 ALL_LAYOUTS = get_args(LayoutKind)
 
@@ -22,7 +22,7 @@ class Contract:
 
     sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by axis or integer argument
     dtypes: Sequence[torch.dtype] = ()  # of the first argument; () means the operation's usual ones
-    layouts: Sequence[LayoutKind] = ("offset", "padded", "strided", "transposed", "far", "fenced")
+    layouts: Sequence[LayoutKind] = ALL_LAYOUTS[:-1]
     devices: Sequence[Literal["cpu", "cuda"]] = ("cpu", "cuda")
     options: Sequence[str] = ()  # the operation's keywords that the target takes
     reads_padding: bool = False

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from hypothesis.strategies import SearchStrategy
 
-from kernelfuzz._case import Args, Layouts, bits, dtype_name, tensors
+from kernelfuzz._case import PACKED, Args, Layouts, bits, dtype_name, tensors
 from kernelfuzz._contract import Contract
 from kernelfuzz._errors import Fault, SetupError
 from kernelfuzz._picture import Picture
@@ -26,6 +26,7 @@ class Argument:
     keyword: bool = False  # passed by name, to targets whose contract lists it
     overwritten: bool = False  # the target may work in place
     layouts: Sequence[str] | None = None  # the kinds that make sense for it, if not all
+    vast: bool = False  # it is the first, and more rows may come before its own
 
     @property
     def is_matrix(self) -> bool:
@@ -39,6 +40,18 @@ class Recipe(Protocol):
 
     def families(self) -> Iterable[str]:
         """The kinds of input that it holds, each as "group: name"."""
+
+
+@dataclass(frozen=True)
+class Corner:
+    """Costly shapes that chance would bring too seldom, so that they have their own turns.
+
+    Each turn is one packed draft, which is studied as deeply as the device allows.
+    """
+
+    turns: range  # the numbers of the groups that it takes
+    shapes: SearchStrategy[Shape]
+    preceded: Callable[[Shape], int] = lambda shape: 0  # for the first argument's layout
 
 
 @dataclass(frozen=True)
@@ -77,6 +90,7 @@ class Operation:
     usual_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     shapes: Callable[[Any], SearchStrategy[Shape]]
     recipes: Callable[[Shape, Any], SearchStrategy[Recipe]]
+    corners: Callable[[Any], Iterable[Corner]] = lambda contract: ()
     work: Callable[[Shape], int]
     check: Callable[[Args], None]
     excludes: Callable[[Args, Any], str | None] = lambda args, contract: None
@@ -172,6 +186,9 @@ def outside(op: Operation, contract: Contract, args: Args, layouts: Layouts) -> 
         if not contract.allows(axis, size):
             return f"the contract narrows {axis}"
     first = args[op.arguments[0].name]
+    filler = layouts.get(op.arguments[0].name, PACKED).preceded
+    if filler and not contract.allows(op.rows, filler + len(first)):
+        return f"the contract narrows {op.rows}"
     if op.rows and first.dtype not in dtypes(op, contract):
         return f"the contract does not take {dtype_name(first.dtype)}"
     for argument in op.arguments:
@@ -191,4 +208,5 @@ def layout_kinds(argument: Argument, contract: Contract) -> set[str]:
         # Hardly any kernel takes a stride for its vectors, so a contract has to ask for them.
         kinds &= {"offset", "fenced"}
         kinds |= {"strided"} if "strided_vectors" in contract.layouts else set()
-    return kinds if argument.layouts is None else kinds & set(argument.layouts)
+    kinds &= kinds if argument.layouts is None else {*argument.layouts, "vast"}
+    return kinds if argument.vast else kinds - {"vast"}

@@ -125,6 +125,12 @@ def falls_off_the_end(logits, k, p, seed):
     return torch.where(u > 0.9999, logits.shape[1], invert(probabilities(logits, k, p), u))
 
 
+def takes_the_first_token_once_in_a_million(logits, k, p, seed):
+    """Its uniforms have 20 bits, and the first sum to reach 0 is that of the first token."""
+    u = (uniforms(seed, logits, len(logits)) * 2**20).floor()
+    return inverse_cdf(logits, k, p, seed).masked_fill(u == 0, 0)
+
+
 def greedy_in_small_batches(logits, k, p, seed):
     return logits.argmax(1) if len(logits) < 4 else inverse_cdf(logits, k, p, seed)
 

@@ -35,7 +35,7 @@ def bundled(*args: Any, **options: Any) -> Any:
     "mqa_logits",
     sizes={"M": range(1, 2**31), "H": (32, 64)},
     devices=("cuda",),
-    layouts=(),
+    layouts=("vast",),
     reads_padding=True,
     deterministic=True,
 )

@@ -27,7 +27,7 @@ def bundled(*args: Any, **options: Any) -> Any:
     "paged_mqa_logits",
     sizes={"B": range(1, 2**31), "n": (1, 2, 4), "H": (32, 64), "P": (32, 64)},
     devices=("cuda",),
-    layouts=(),
+    layouts=("vast",),
     reads_padding=True,
     deterministic=True,
 )

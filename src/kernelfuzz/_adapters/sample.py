@@ -10,7 +10,7 @@ from kernelfuzz._declare import target
 
 _BUNDLED: dict[str, Any] = {
     **BUNDLED,
-    "options": ("temperature", "min_p", "row_seeds"),
+    "options": ("temperature", "min_p", "row_seeds", "uniforms"),
     "sizes": {"B": range(2**31)},
     "ranks": "logits",
     "noise_bits": 48,  # its float64 sums lose a few of the uniform's 53
@@ -29,7 +29,11 @@ def _flashinfer_takes(logits: Any, k: Any, p: Any, seed: int, **options: Any) ->
     return len(logits) > 0 and (p is None or bool((p > 0).all()))
 
 
-_FLASHINFER: dict[str, Any] = {"devices": ("cuda",), "layouts": ("fenced",), "deterministic": True}
+_FLASHINFER: dict[str, Any] = {
+    "devices": ("cuda",),
+    "layouts": ("vast", "fenced"),
+    "deterministic": True,
+}
 
 
 @target("sample", accepts=_flashinfer_takes, **_FLASHINFER)
@@ -80,7 +84,7 @@ def vllm_random(logits: Any, k: Any, p: Any, seed: int) -> Any:
     sizes={"B": range(1, 2**31)},
     deterministic=True,
     batch_invariant=True,
-    layouts=("offset", "padded", "far", "fenced"),
+    layouts=("offset", "padded", "far", "vast", "fenced"),
 )
 def vllm_gumbel(
     logits: Any, k: Any, p: Any, seed: int, temperature: Any = None, row_seeds: Any = None

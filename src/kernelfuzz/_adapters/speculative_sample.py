@@ -6,7 +6,7 @@ from kernelfuzz._adapters import Adapter
 from kernelfuzz._declare import target
 
 
-@target("speculative_sample", deterministic=True, graph_capture=True)
+@target("speculative_sample", deterministic=True, graph_capture=True, noise_bits=48)
 def bundled(draft_probs: Any, draft_ids: Any, target_probs: Any, seed: int) -> Any:
     from kernelfuzz.kernels.speculative_sample import speculative_sample
 

@@ -42,7 +42,11 @@ def vllm_pytorch(logits: Any, k: Any, p: Any) -> Any:
 
 
 @target(
-    "top_k_top_p", top_k_ties="all", ranks="probabilities", devices=("cuda",), layouts=("fenced",)
+    "top_k_top_p",
+    top_k_ties="all",
+    ranks="probabilities",
+    devices=("cuda",),
+    layouts=("vast", "fenced"),
 )
 def flashinfer(logits: Any, k: Any, p: Any) -> Any:
     from flashinfer.sampling import top_k_mask_logits, top_p_renorm_probs

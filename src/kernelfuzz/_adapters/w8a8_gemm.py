@@ -22,7 +22,7 @@ _LIBRARY: dict[str, Any] = {
     "sizes": {"N": _SIXTEENS, "K": _SIXTEENS},
     "out_dtypes": (torch.bfloat16, torch.float16),
     "devices": ("cuda",),
-    "layouts": ("padded", "transposed", "fenced"),
+    "layouts": ("padded", "transposed", "vast", "fenced"),
 }
 
 
@@ -62,7 +62,7 @@ _EIGHTS = range(8, 2**31, 8)
     "w8a8_gemm",
     dtypes=(torch.int8,),
     sizes={"M": range(17, 2**31), "N": _EIGHTS, "K": _EIGHTS},
-    layouts=("padded", "transposed", "fenced"),
+    layouts=("padded", "transposed", "vast", "fenced"),
 )
 def int_mm(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, out_dtype: Any) -> Any:
     out = torch._int_mm(a, b.T) * a_scale * b_scale.T

@@ -12,7 +12,7 @@ _ROWS = range(1, 2**31)
 # The CUDA kernels take 32-bit strides, and load whole vectors at a window's edges.
 _CUDA: dict[str, Any] = {
     "devices": ("cuda",),
-    "layouts": ("offset", "padded"),
+    "layouts": ("offset", "padded", "vast"),
     "reads_padding": True,
 }
 
@@ -69,7 +69,7 @@ def vllm_persistent(scores: Any, ks: Any, ke: Any, k: int) -> Any:
     return ids
 
 
-@target("window_top_k", sizes={"R": _ROWS}, **{**_CUDA, "layouts": ()})
+@target("window_top_k", sizes={"R": _ROWS}, **{**_CUDA, "layouts": ("vast",)})
 def flashinfer(scores: Any, ks: Any, ke: Any, k: int) -> Any:
     from flashinfer.topk import top_k_ragged_transform
 

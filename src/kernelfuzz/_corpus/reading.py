@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 import torch
 
-from kernelfuzz._case import Case, Layout, dtype_name
+from kernelfuzz._case import MOST_ROWS, Case, Layout, dtype_name
 from kernelfuzz._corpus.numbers import decode
 from kernelfuzz._errors import SetupError, unknown
 from kernelfuzz._operation import Argument, Operation, sizes
@@ -118,7 +118,8 @@ def _layout(name: str, value: Any) -> Layout:
     for key, item in expect_keys(f"the layout of {name}", value, known).items():
         what, kind = f"the {key} of {name}", known[key].type
         if kind is int:
-            _count(what, item, 1 if key == "step" else 0, MAX_REACH if key == "reach" else 2**40)
+            most = {"reach": MAX_REACH, "preceded": MOST_ROWS}.get(key, 2**40)
+            _count(what, item, 1 if key == "step" else 0, most)
         elif item not in (choices := get_args(kind) or (True, False)):
             raise SetupError(f"{what} is {item!r:.40}, but should be one of {choices}")
     layout = Layout(**value)

@@ -26,6 +26,7 @@ class Placed:
     watched: torch.Tensor  # the view and the poison around it, as bits; far rows each have a row
     before: torch.Tensor  # a copy of `watched`, on the device where the case is judged
     lead: int  # elements of `watched` ahead of the view
+    fill: Fill
 
 
 @functools.cache
@@ -84,7 +85,7 @@ def place(
     fill = poison(layout.fill, tensor.dtype)
     before = torch.full((pieces, length), fill, dtype=watched.dtype, device=tensor.device)
     view = buffer.as_strided(shape, strides, start + lead)
-    placed = Placed(name, view, writable, watched, before, lead)
+    placed = Placed(name, view, writable, watched, before, lead, layout.fill)
     _inside(placed, before).copy_(bits(tensor))
     watched.copy_(before)
     return placed
@@ -134,7 +135,10 @@ def check_untouched(placed: Placed) -> None:
 
 
 class DirtyAllocations(TorchFunctionMode):
-    """Poisons whatever `torch.empty` and its kin return, so that an unwritten output shows."""
+    """Poisons whatever `torch.empty` and its kin return, so that an unwritten output shows.
+
+    NaN loses every comparison, so `high` gives bytes that win one, as an integer or as fp32.
+    """
 
     _ALLOCATORS = (
         torch.empty,
@@ -144,13 +148,18 @@ class DirtyAllocations(TorchFunctionMode):
         torch.Tensor.new_empty_strided,
     )
 
+    def __init__(self, high: bool = False) -> None:
+        super().__init__()
+        self._high = high
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         allocates = func in self._ALLOCATORS and not torch.compiler.is_compiling()
         if allocates and result.dtype in _POISONABLE and result.layout == torch.strided:
-            bits(result.detach()).fill_(poison("nan", result.dtype))
+            high = int.from_bytes(b"\x7f" * result.itemsize)
+            bits(result.detach()).fill_(high if self._high else poison("nan", result.dtype))
         return result
 
 

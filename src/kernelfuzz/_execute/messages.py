@@ -76,6 +76,7 @@ class Outcome:
     refusal: str | None = None  # the target raised for the layout, and was judged packed
     power: Power | None = None
     interpreted: bool = False  # it launched a kernel in Triton's interpreter
+    compiled: bool = False  # it needed a variant of a kernel that its process had not loaded
     result: Result | None = None
     answer: tuple[Any, Any] | None = None  # a right output and its canonical form, unless large
     picture: Picture | None = None

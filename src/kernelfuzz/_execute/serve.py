@@ -27,6 +27,7 @@ from kernelfuzz._execute.probe import check_hooks
 from kernelfuzz._execute.pulse import keep_looking, open_pulse
 from kernelfuzz._execute.state import check_state
 from kernelfuzz._execute.trial import Bench, Trial
+from kernelfuzz._execute.variants import Variants
 from kernelfuzz._imports import import_source
 from kernelfuzz._operations import find_operation
 from kernelfuzz._picture import Picture
@@ -48,8 +49,11 @@ def serve(device: str, channel: int, pulse: int, log: int) -> None:
         bench = _set_up(connection.recv(), torch.device(device), open_pulse(pulse))
         library = {"library": bench.target.library} if bench.target.library else {}
         send(connection, Ready(bench.target.contract, environment(device) | library))
+        variants = Variants()
         while True:
-            send(connection, examine(bench, connection.recv()))
+            job, known = connection.recv(), variants.count
+            outcome = examine(bench, job)
+            send(connection, replace(outcome, compiled=variants.count > known))
     except EOFError:
         return
     except SetupError as error:
@@ -124,7 +128,8 @@ def _judge(trial: Trial, args: Args, extras: Collection[Extra]) -> Outcome:
         trial.spent = first_call  # a study goes the same way, whichever checks came before it
         if trial.outputs:
             del trial.outputs[1:]
-        return replace(right, power=op.study(args, trial) if op.study else None)
+        study = None if trial.filler(trial.layouts) else op.study
+        return replace(right, power=study(args, trial) if study else None)
     except Failure as failure:
         fault = failure.fault
         if fault.kind == "crash":  # the device cannot be used any more

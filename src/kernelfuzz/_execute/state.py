@@ -12,6 +12,7 @@ from kernelfuzz._case import PACKED, Args, bits, elements, first_index, tensors
 from kernelfuzz._errors import Failure
 from kernelfuzz._execute.memory import check_untouched, poison
 from kernelfuzz._execute.trial import Trial
+from kernelfuzz._generate.stream import BRIEF
 from kernelfuzz._operation import sizes
 
 
@@ -22,8 +23,9 @@ def check_state(trial: Trial, args: Args, output: Any) -> None:
         _check_repeats(trial, args, output)
     if contract.batch_invariant and rows > 1 and op.separable(args):
         _check_row_alone(trial, args, output, elements(args) % rows or rows - 1)
-    # Capturing takes milliseconds, which a case at low effort does not get.
-    if contract.graph_capture and trial.bench.device.type == "cuda" and rows and trial.effort >= 1:
+    # Capturing takes milliseconds, which a case of brief effort does not get.
+    on_gpu = trial.bench.device.type == "cuda"
+    if contract.graph_capture and on_gpu and rows and trial.effort > BRIEF:
         _check_graph(trial, args, output)
 
 
@@ -107,7 +109,7 @@ def _check_graph(trial: Trial, args: Args, output: Any) -> None:
                 graph.replay()
             for argument in placed:
                 check_untouched(argument)
-        replayed = trial.fetched(captured, placed)
+        replayed = trial.fetched(captured, args)
     if any(bool((canary != 7).any()) for canary in canaries):
         raise Failure("memory", "graph replay writes to freed memory", "a later tensor was changed")
     try:

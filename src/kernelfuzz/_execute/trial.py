@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,10 @@ from kernelfuzz._errors import Failure
 from kernelfuzz._execute.addresses import Interpreter, Watch
 from kernelfuzz._execute.devices import synchronize
 from kernelfuzz._execute.exceptions import explain
+from kernelfuzz._execute.fences import NoRoom
 from kernelfuzz._execute.memory import DirtyAllocations, Placed, check_untouched, place
-from kernelfuzz._operation import Operation, outside
+from kernelfuzz._execute.vast import SLOWER, after_filler, if_affordable, own_rows
+from kernelfuzz._operation import Operation, outside, sizes
 from kernelfuzz._targets import Target
 
 # A call that shows no sign of life for this long, compiling aside, is taken for a hang. A CPU
@@ -28,6 +31,7 @@ _ELEMENTS = {"cpu": 2**22, "cuda": 2**28}
 _CALLS = 400
 _INTERPRETED_STEPS = 20_000
 _KEPT_OUTPUTS = 2000  # a study's are small, but there may be very many
+_DECLINED = "`accepts` declines the input"
 
 
 @dataclass(frozen=True)
@@ -58,25 +62,48 @@ class Trial:
 
     def call(self, args: Args, layouts: Layouts | None = None) -> Any:
         """Lay the arguments out, call the target, and check the memory around them."""
-        with self.laid_out(args, self.layouts if layouts is None else layouts) as placed:
+        layouts = self.layouts if layouts is None else layouts
+        if filler := self.filler(layouts):
+            call = partial(self._call_after, args)
+            output = if_affordable(call, filler, self.bench.device, self.patience)
+        else:
+            output = self._call_placed(args, layouts)
+        if self.outputs is not None and len(self.outputs) < _KEPT_OUTPUTS:
+            self.outputs.append(output)
+        return output
+
+    def filler(self, layouts: Layouts) -> int:
+        return layouts.get(self.bench.op.arguments[0].name, PACKED).preceded
+
+    def _call_placed(self, args: Args, layouts: Layouts) -> Any:
+        with self.laid_out(args, layouts) as placed:
             with self.guarded(args, placed):
                 output = self.bind(self.bench.target.function, args, placed)()
             for argument in placed:
                 check_untouched(argument)
             # The output may be a view of memory that is about to be unmapped.
-            output = self.fetched(output, placed) if placed else output
-        if self.outputs is not None and len(self.outputs) < _KEPT_OUTPUTS:
-            self.outputs.append(output)
-        return output
+            return self.fetched(output, args) if placed else output
 
-    def fetched(self, output: Any, placed: list[Placed]) -> Any:
+    def _call_after(self, args: Args, filler: int) -> Any:
+        """There is no room for a copy to compare with, so this batch has no poison around it."""
+        op, accepts = self.bench.op, self.bench.target.accepts
+        rows = sizes(op, args)[op.rows]
+        filler = self.contract.nearest(op.rows, filler + rows) - rows
+        batch = after_filler(op, args, filler, self.bench.device)
+        if accepts and not self.bind(accepts, batch, [])():
+            raise NoRoom(_DECLINED)
+        with self.guarded(batch, [], SLOWER):
+            output = self.bind(self.bench.target.function, batch, [])()
+        return self.fetched(own_rows(op, args, filler, output), args)
+
+    def fetched(self, output: Any, args: Args) -> Any:
         """A copy of the output, on the device where the case is judged."""
+        home = next(iter(tensors(args).values())).device
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
             if tensor.device != self.bench.device:
                 message = f"an output is on {tensor.device}, but should be on {self.bench.device}"
                 raise Failure("invalid", "returns a tensor on another device", message)
-            home = placed[0].before.device
             return tensor.detach().to(home, copy=True, memory_format=torch.contiguous_format)
 
         return tree_map_only(torch.Tensor, copy, output)
@@ -86,7 +113,7 @@ class Trial:
         if reason or (accepts := self.bench.target.accepts) is None:
             return reason
         with self.laid_out(args, self.layouts) as placed:
-            return None if self.bind(accepts, args, placed)() else "`accepts` declines the input"
+            return None if self.bind(accepts, args, placed)() else _DECLINED
 
     def takes(self, args: Args) -> bool:
         return self.why_outside(args) is None
@@ -116,17 +143,17 @@ class Trial:
             yield placed
 
     @contextmanager
-    def guarded(self, args: Args, placed: list[Placed]) -> Iterator[None]:
+    def guarded(self, args: Args, placed: list[Placed], slower: float = 1) -> Iterator[None]:
         """Whatever goes wrong in here is the target's doing."""
         bench, size = self.bench, elements(args)
-        seconds = HANG_SECONDS
+        seconds = HANG_SECONDS * slower
         if bench.interpreter:
             seconds += size / CPU_ELEMENTS_PER_SECOND
             bench.interpreter.watch = self._watch(args, placed)
         self._beat()
         bench.pulse["limit"] = seconds * self.patience
         try:
-            with DirtyAllocations():
+            with DirtyAllocations(high=bool(placed) and placed[0].fill == "high"):
                 yield
             synchronize(bench.device)
         except (Exception, SystemExit) as error:
@@ -141,10 +168,10 @@ class Trial:
             self.spent += 1 / _CALLS + steps / _INTERPRETED_STEPS
 
     def _watch(self, args: Args, placed: list[Placed]) -> Watch:
-        shapes = [argument.view.shape for argument in placed] or [torch.Size([1])]
+        shapes = [tensor.shape for tensor in tensors(args).values()] or [torch.Size([1])]
         return Watch(
             placed=placed,
-            windows=self.bench.op.readable(args),
+            windows=self.bench.op.readable(args) if placed else {},
             reads_padding=self.contract.reads_padding,
             on_progress=self._beat,
             launches_left=64 + 8 * shapes[0][0],

@@ -28,6 +28,8 @@ from kernelfuzz._registry import DEFINED
 SETUP_SECONDS = 1200
 # A new process loads its GPU modules during the first call.
 _FIRST_GPU_CALL_SECONDS = 3
+# Compilers other than Triton's are known only by their time, which is longer than an import's.
+_BUILD_SECONDS = 2
 # The earlier calls that are remembered, for a failure that depends on them.
 _HISTORY_CALLS, _HISTORY_ELEMENTS = 256, 2**21
 
@@ -88,6 +90,7 @@ class Worker:
         alpha = self._alpha / (self._jobs * (self._jobs + 1))  # these sum to the budget
         if not isinstance(source, Case) or elements(source.args) <= _HISTORY_ELEMENTS:
             self.history.append(source)
+        compiled = self.compile_seconds
         try:
             outcome: Outcome = self._ask(Job(source, alpha, effort, patience, extras))
         except _Lost as lost:
@@ -95,7 +98,8 @@ class Worker:
         self._fresh = False
         if outcome.fault and outcome.fault.kind == "crash":  # the GPU context is lost
             self.stop()
-        return outcome
+        built = self.compile_seconds - compiled > _BUILD_SECONDS
+        return replace(outcome, compiled=True) if built else outcome
 
     def _start(self) -> Ready:
         self._process, self._fresh = Process(self.device), True

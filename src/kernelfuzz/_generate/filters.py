@@ -1,14 +1,14 @@
 """Logits with their k and p, for the operations that mask and sample."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from hypothesis import strategies as st
 
-from kernelfuzz._generate.rows import LOGIT_EDITS, SEEDS, Row, Values, assignment, batch, pick, rows
+from kernelfuzz._generate.rows import LOGIT_EDITS, Row, Values, assignment, batch, pick, rows
 
 _K_RULES = ("1", "2", "usual", "usual", "any", "any", "V-1", "V", "V", "about the finite count")
 _FIXED_P = {"0": 0.0, "tiny": 1e-7, "1": 1.0, "just under 1": 1 - 2**-24}
@@ -66,28 +66,17 @@ def prefix_mass(values: Values, k: int) -> np.ndarray:
     return np.concatenate([[0], mass / mass[-1]])
 
 
+def _aimed(row: Row, k: str, p: str) -> FilteredRow:
+    """Only faint tokens tell a filter that is off from one that keeps nearly all."""
+    if p == "1" and not row.edits:
+        row = replace(row, edits=("fading",))
+    return FilteredRow(row, k, p)
+
+
 def filtered_rows(nan_rows: bool) -> st.SearchStrategy[FilteredRow]:
     edits = (*LOGIT_EDITS, *["NaN"] * 3 * nan_rows)
-    return st.builds(FilteredRow, rows(edits), st.sampled_from(_K_RULES), st.sampled_from(_P_RULES))
+    return st.builds(_aimed, rows(edits), st.sampled_from(_K_RULES), st.sampled_from(_P_RULES))
 
-
-# Rows on which a sampler's bias shows soon: no token is sure, the last survivor is heavy, and there
-# is often mass on the first and last column.
-DECISIVE = st.builds(
-    Row,
-    base=st.sampled_from(("normal", "uniform", "language model", "long thin tail", "all equal")),
-    temperature=st.sampled_from((1, 1, 2)),
-    offset=st.just(0),
-    edits=st.just(()),
-    order=st.sampled_from(("descending", "shuffled", "winners at the ends", "winners at the ends")),
-    seed=SEEDS,
-)
-DECISIVE_ROWS = st.builds(
-    FilteredRow,
-    DECISIVE,
-    st.sampled_from(("few", "few", "usual", "V", "V")),
-    st.sampled_from(("inside a token", "usual", "1")),
-)
 
 # Which of k and p are given.
 FILTERS = st.sampled_from(("k", "p", "kp", "kp", "k", "p", "kp", "kp", "kp", ""))

@@ -53,6 +53,13 @@ def _thin_tail(rng: Generator, width: int) -> NDArray[np.floating]:
     return np.asarray(values)
 
 
+def _faint_tail(rng: Generator, width: int) -> NDArray[np.floating]:
+    """At a temperature of 1/n, every token but one weighs about 2^-n of that one."""
+    values = -np.log(2) * rng.normal(1, 0.005, width)
+    values[0] = 0
+    return np.asarray(values)
+
+
 def _any_magnitude(rng: Generator, width: int) -> NDArray[np.floating]:
     return np.copysign(
         _consecutive(0, rng.integers(0x7F800000, size=width)), rng.normal(size=width)
@@ -68,6 +75,7 @@ _SMOOTH: dict[str, Base] = {
     "uniform": lambda rng, width: rng.random(width),
     "few levels": lambda rng, width: rng.integers(pick(rng, (2, 3, 8)), size=width).astype(float),
     "long thin tail": _thin_tail,
+    "faint tail": _faint_tail,
     "all equal": lambda rng, width: np.zeros(width),
     "relu": lambda rng, width: np.maximum(rng.standard_normal(width) - pick(rng, (0, 1, 2.5)), 0),
 }
@@ -119,12 +127,21 @@ def _mask(rng: Generator, values: Values, rank: int) -> None:
     values[_tail(rng, len(values), rank)] = -np.inf
 
 
+def _leave_few(rng: Generator, values: Values, rank: int) -> None:
+    values[min(max(len(values) - 3, 1), 32) :] = -np.inf
+
+
 def _sentinel(rng: Generator, values: Values, rank: int) -> None:
     values[_tail(rng, len(values), rank)] = pick(rng, _SENTINELS)
 
 
 def _remote(rng: Generator, values: Values, rank: int) -> None:
     values[_tail(rng, len(values), rank)] -= np.float32(pick(rng, _GAPS))
+
+
+def _fade(rng: Generator, values: Values, rank: int) -> None:
+    """Down to the cut, probabilities pass through many orders of magnitude that fp32 holds."""
+    values -= np.minimum(np.arange(len(values)) / rank, 1) * pick(rng, (25, 50, 80))
 
 
 def _ban(rng: Generator, values: Values, rank: int) -> None:
@@ -150,8 +167,10 @@ _EDITS: dict[str, Callable[[Generator, Values, int], None]] = {
     "crowded at the cut": _crowd,
     "bf16-rounded": _bfloat16,
     "-inf mask": _mask,
+    "few are left": _leave_few,
     "finite sentinel": _sentinel,
     "remote tail": _remote,
+    "fading": _fade,
     "banned tokens": _ban,
     "+inf": _infinite,
     "NaN": _nan,
@@ -169,8 +188,12 @@ def _at_the_ends(rng: Generator, width: int) -> NDArray[np.integer]:
 
 
 def _one_lane(rng: Generator, width: int) -> NDArray[np.integer]:
-    """The winners are a tile apart, so that one thread meets them all."""
-    return np.argsort(np.arange(width) % pick(rng, (32, 128, 512, 1024, 4096)), kind="stable")
+    """The winners are a tile apart, so that one thread meets them all.
+
+    A power of two serves every smaller tile too, so it is the largest that leaves enough of them.
+    """
+    tile = 2 ** max((width // pick(rng, (4, 4, 5, 9, 33))).bit_length() - 1, 0)
+    return np.argsort(np.arange(width) % tile, kind="stable")
 
 
 # Each gives the column of every rank.
@@ -179,6 +202,7 @@ _ORDERS: dict[str, Callable[[Generator, int], NDArray[np.integer]]] = {
     "ascending": lambda rng, width: np.arange(width)[::-1],
     "shuffled": lambda rng, width: rng.permutation(width),
     "winners at the ends": _at_the_ends,
+    "losers at the ends": lambda rng, width: _at_the_ends(rng, width)[::-1],
     "winners in one lane": _one_lane,
 }
 
@@ -241,7 +265,7 @@ def rows(
         temperature=st.sampled_from((1, 1, 1, 0.7, 0.3, 0.1, 0.01, 2, 10, 1000)),
         offset=st.sampled_from(offsets),
         edits=st.lists(st.sampled_from(edits), max_size=2).map(tuple),
-        order=st.sampled_from((*_ORDERS, "shuffled", "shuffled", "shuffled")),
+        order=st.sampled_from((*_ORDERS, "shuffled", "winners at the ends", "winners in one lane")),
         seed=SEEDS,
     )
 

@@ -12,17 +12,18 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._case import Args, Case, Layouts
+from kernelfuzz._case import Args, Case, Layout, Layouts
 from kernelfuzz._contract import Contract
 from kernelfuzz._generate.draws import Draw, draw_each
 from kernelfuzz._generate.layouts import layouts
-from kernelfuzz._operation import Operation, Recipe, Shape, sizes
+from kernelfuzz._operation import Corner, Operation, Recipe, Shape, sizes
 from kernelfuzz._search.budget import WHOLE, Shard
 
 _GROUPS_AT_ONCE = 8
 # Drawing a recipe takes longer than judging a small case, so the rest of a group reseeds these.
 _DRAWN_RECIPES = 6
-_STUDIED_DRAFTS = 6  # each takes as long as dozens of others
+_STUDY_COST = 3  # a group has this many times fewer drafts if they are studied
+BRIEF = 1 / 16  # the effort for three drafts in four, so that there can be many
 
 
 @dataclass(frozen=True)
@@ -32,13 +33,16 @@ class Pace:
     drafts: int  # at most
     allowance: int  # on average; a larger shape is taken only now and then
     largest: int
-    deepest: float  # the effort that a few drafts are studied with
+    deepest: float  # the effort for a corner
+    thorough: float = 1  # and for every fourth of the other drafts
+    spares: int = 0  # further drafts for each of `drafts`, to make up for compiling
     row_cost: int = 0  # the interpreter's time goes by programs
+    vast: bool = False  # it has the memory and the speed for batches of gigabytes
 
 
-GPU = Pace(drafts=24, allowance=2**26, largest=2**28, deepest=16)
-CPU = Pace(drafts=2, allowance=2**19, largest=2**24, deepest=4)
-INTERPRETER = Pace(drafts=1, allowance=2**17, largest=5 * 2**20, deepest=1, row_cost=2**13)
+GPU = Pace(6, 2**26, 2**28, deepest=16, thorough=1 / 4, spares=3, vast=True)
+CPU = Pace(2, 2**19, 2**24, deepest=4)
+INTERPRETER = Pace(1, 2**17, 5 * 2**20, deepest=1, row_cost=2**13)
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,9 @@ class Draft:
     shape: Shape
     layouts: Layouts
     recipe: Recipe
-    effort: float  # most drafts are studied briefly, so that there can be many
+    effort: float
     size: int  # about the number of elements
+    spare: bool = False  # worth its time only if the group has cost a compilation
 
     @property
     def recipe_key(self) -> str:
@@ -104,12 +109,24 @@ def drafts(
     op: Operation, contract: Contract, seed: int, pace: Callable[[], Pace], shard: Shard = WHOLE
 ) -> Generator[list[Draft], None, None]:
     """Yields groups, of which some are empty."""
-    shapes = op.shapes(contract)
+    shapes, corners = op.shapes(contract), list(op.corners(contract))
+
+    def in_corner(draw: Draw, corner: Corner, name: str) -> list[Draft]:
+        shape, key = draw(corner.shapes, f"{name}/shape"), f"{name}/0"
+        preceded, work = corner.preceded(shape), op.work(shape)
+        if work > pace().largest or (preceded and not pace().vast):
+            return []
+        placement = {op.arguments[0].name: Layout(preceded=preceded)} if preceded else {}
+        recipe = draw(op.recipes(shape, contract), key)
+        return [Draft(key, shape, placement, recipe, pace().deepest, work)]
 
     def group(draw: Draw, number: int) -> list[Draft]:
         name = f"{seed}/{number}"
+        if corner := next((corner for corner in corners if number in corner.turns), None):
+            return in_corner(draw, corner, name)
         shape = draw(shapes, f"{name}/shape")
-        count = share(op, shape, op.work(shape), pace(), name)
+        work = op.work(shape)
+        count, usual = share(op, shape, work, pace(), name), _usual_drafts(op, pace())
         if count == 0:
             return []
         placement = draw(layouts(op.arguments, shape, contract), f"{name}/layouts")
@@ -117,8 +134,8 @@ def drafts(
         keys = [f"{name}/{index}" for index in range(count)]
         drawn = [draw(recipes, key) for key in keys[:_DRAWN_RECIPES]]
         return [
-            Draft(key, shape, placement, recipe, _effort(key, pace()), op.work(shape))
-            for key, recipe in zip(keys, itertools.cycle(drawn))
+            Draft(key, shape, placement, recipe, _effort(key, pace()), work, index >= usual)
+            for index, (key, recipe) in enumerate(zip(keys, itertools.cycle(drawn)))
         ]
 
     yield from each_group(shard, group)
@@ -132,14 +149,17 @@ def each_group(shard: Shard, group: Callable[[Draw, int], list[Draft]]) -> Itera
 
 
 def _effort(key: str, pace: Pace) -> float:
-    chance = random.Random(f"{key}/effort").random()
-    return pace.deepest if chance < 1 / 32 else 1 if chance < 1 / 4 else 1 / 16
+    return pace.thorough if random.Random(f"{key}/effort").random() < 1 / 4 else BRIEF
+
+
+def _usual_drafts(op: Operation, pace: Pace) -> int:
+    return min(pace.drafts, max(pace.drafts // _STUDY_COST, 2)) if op.study else pace.drafts
 
 
 def share(op: Operation, shape: Shape, work: int, pace: Pace, group: str) -> int:
-    """How many drafts of a group a device takes."""
+    """How many drafts of a group a device takes, with the spare ones."""
     work = max(work + pace.row_cost * int(shape.get(op.rows, 0)), 1)
     if work > pace.largest:
         return 0
-    most = min(pace.drafts, _STUDIED_DRAFTS) if op.study else pace.drafts
+    most = _usual_drafts(op, pace) * (1 + pace.spares)
     return min(int(pace.allowance / work + random.Random(group).random()), most)

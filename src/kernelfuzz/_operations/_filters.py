@@ -14,7 +14,7 @@ from kernelfuzz._operations._scores import by_interest, simpler_scores
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 ARGUMENTS = (
-    Argument(name="logits", axes=("B", "V"), types=FLOATS, overwritten=True),
+    Argument(name="logits", axes=("B", "V"), types=FLOATS, overwritten=True, vast=True),
     Argument(name="k", axes=("B",), types=(torch.int32,), optional=True),
     Argument(name="p", axes=("B",), types=(torch.float32,), optional=True),
 )

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
+from kernelfuzz._generate.corners import vast
 from kernelfuzz._generate.sizes import FEW_ROWS, MANY_ROWS, TINY_WIDTHS, edges, option, size
-from kernelfuzz._operation import Argument, Cut
+from kernelfuzz._operation import Argument, Corner, Cut, Shape
 from kernelfuzz._picture import Picture, error_map
 from kernelfuzz._report.values import literal
 from kernelfuzz.oracles._gemm import OUT_DTYPES, Answer, GemmContract
@@ -47,6 +48,11 @@ def shapes(
     if draw(option(contract, "split_k")):
         shape["split_k"] = draw(size(contract, "split_k", _SPLITS))
     return {"M": rows, "N": columns, "K": depth, **shape}
+
+
+def corners(shapes: st.SearchStrategy[Shape], contract: GemmContract) -> Iterable[Corner]:
+    """A vast output, as a language model's head has."""
+    return () if contract.shapes else vast(shapes, contract, "M", "N")
 
 
 def scalars(shape: Any) -> dict[str, Any]:

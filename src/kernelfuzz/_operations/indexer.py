@@ -1,6 +1,7 @@
 """The record of `indexer`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault, SetupError
+from kernelfuzz._generate.corners import vast
 from kernelfuzz._generate.quantised import HEAD_SIZES
 from kernelfuzz._generate.sizes import option
 from kernelfuzz._generate.windows import top_k
@@ -75,6 +77,8 @@ OPERATION: Operation = Operation(
     usual_sizes=HEAD_SIZES,
     shapes=shapes,
     recipes=mqa_logits.recipes,
+    # Chunks of a row or two would take thousands of launches.
+    corners=lambda contract: vast(shapes(replace(contract, options=())), contract, "M", "N"),
     work=lambda shape: mqa_logits.work(shape) + shape["M"] * shape["k"],
     check=check,
     excludes=excludes_windows,

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
+from kernelfuzz._generate.corners import vast
 from kernelfuzz._generate.quantised import HEAD_SIZES, OPERANDS, Operands
 from kernelfuzz._generate.sizes import (
     FEW_ROWS,
@@ -32,7 +33,7 @@ from kernelfuzz.oracles.window_top_k import WindowContract, excludes_windows, wi
 
 def positional(formats: tuple[torch.dtype, ...]) -> tuple[Argument, ...]:
     return (
-        Argument(name="q", axes=("M", "H", "D"), types=formats),
+        Argument(name="q", axes=("M", "H", "D"), types=formats, vast=True),
         Argument(name="kv", axes=("N", "D"), types=formats),
         Argument(name="kv_scale", axes=("N",), types=(torch.float32,)),
         Argument(name="weights", axes=("M", "H"), types=(torch.float32,)),
@@ -173,6 +174,7 @@ OPERATION: Operation = Operation(
     usual_sizes=HEAD_SIZES,
     shapes=lambda contract: dense_shapes(dtypes(OPERATION, contract), contract),
     recipes=recipes,
+    corners=lambda contract: vast(OPERATION.shapes(contract), contract, "M", "N"),
     work=work,
     check=oracle.check,
     excludes=excludes_windows,

@@ -16,7 +16,7 @@ from kernelfuzz.oracles import mxfp4_gemm as oracle
 from kernelfuzz.oracles.formats import MX_GROUP
 
 ARGUMENTS = (
-    Argument(name="a", axes=("M", "K/2"), types=(torch.uint8,)),
+    Argument(name="a", axes=("M", "K/2"), types=(torch.uint8,), vast=True),
     Argument(name="b", axes=("N", "K/2"), types=(torch.uint8,)),
     Argument(name="a_scale", axes=("M", "K/32"), types=(torch.uint8,)),
     Argument(name="b_scale", axes=("N", "K/32"), types=(torch.uint8,)),
@@ -78,6 +78,7 @@ OPERATION = Operation(
     recipes=lambda shape, contract: st.builds(
         Recipe, st.just(shape), MXFP4, st.just(contract.lowest_scale)
     ),
+    corners=lambda contract: _gemm.corners(shapes(contract), contract),
     work=_gemm.work,
     check=oracle.check,
     excludes=oracle.excludes,

@@ -10,6 +10,7 @@ import torch
 from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
+from kernelfuzz._generate.corners import vast
 from kernelfuzz._generate.quantised import HEAD_SIZES, OPERANDS, Operands
 from kernelfuzz._generate.rows import SEEDS, assignment, pick
 from kernelfuzz._generate.sizes import (
@@ -27,7 +28,7 @@ from kernelfuzz.oracles import paged_mqa_logits as oracle
 from kernelfuzz.oracles.formats import FP8
 
 ARGUMENTS = (
-    Argument(name="q", axes=("B", "n", "H", "D"), types=FP8),
+    Argument(name="q", axes=("B", "n", "H", "D"), types=FP8, vast=True),
     # Its axes only add up to a block's bytes, so it makes no sense to stride them.
     Argument(
         name="kv_cache",
@@ -206,6 +207,7 @@ OPERATION: Operation = Operation(
     usual_sizes=HEAD_SIZES,
     shapes=shapes,
     recipes=recipes,
+    corners=lambda contract: vast(shapes(contract), contract, "B", "max_len"),
     # The oracle takes each sequence by itself.
     work=lambda s: s["B"] * (s["max_len"] * (s["n"] * s["H"] + 2 * s["D"]) // 8 + 2**13),
     check=oracle.check,

@@ -10,16 +10,12 @@ from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
-from kernelfuzz._generate.filters import (
-    DECISIVE_ROWS,
-    FILTERS,
-    FilteredRow,
-    filter_args,
-    filtered_rows,
-)
+from kernelfuzz._generate import studied
+from kernelfuzz._generate.corners import in_turn, vast, with_values
+from kernelfuzz._generate.filters import FILTERS, FilteredRow, filter_args, filtered_rows
 from kernelfuzz._generate.rows import SEEDS
 from kernelfuzz._generate.sizes import ROWS, TINY_WIDTHS, WIDTHS, option, size
-from kernelfuzz._operation import Argument, Operation, Shape, dtypes
+from kernelfuzz._operation import Argument, Corner, Operation, Shape, dtypes
 from kernelfuzz._operations import _filters
 from kernelfuzz._operations._draws import draws_picture
 from kernelfuzz._picture import Picture, ranking
@@ -33,8 +29,11 @@ ARGUMENTS = (
     Argument(name="temperature", axes=("B",), types=(torch.float32,), keyword=True),
     Argument(name="min_p", axes=("B",), types=(torch.float32,), keyword=True),
     Argument(name="row_seeds", axes=("B",), types=(torch.int64,), keyword=True),
+    Argument(name="uniforms", axes=("B",), types=(torch.float64,), keyword=True),
 )
-OPTIONS = ("temperature", "min_p", "row_seeds")
+OPTIONS = ("temperature", "min_p", "row_seeds", "uniforms")
+# The ends, which a generator gives once in 2^24 draws. fp32 holds these too.
+_UNIFORMS = (0, 0, 2**-24, 0.25, 0.5, 1 - 2**-23, 1 - 2**-24, 1 - 2**-24)
 # Draws are shared among a case's rows, so few rows make a sharp test.
 SHARP_ROWS = ((1,), (1,), (1, 2, 3), *ROWS)
 
@@ -62,6 +61,8 @@ class Recipe:
             )
         if shape["min_p"]:
             args["min_p"] = per_row((0, 1e-6, 0.02, 0.05, 0.1, 0.3, 0.5, 1), torch.float32)
+        if shape["uniforms"] and not shape["row_seeds"]:
+            args["uniforms"] = per_row(_UNIFORMS, torch.float64)
         if shape["row_seeds"]:
             args["row_seeds"] = per_row(2**30, torch.int64)
         return args
@@ -82,8 +83,33 @@ def shapes(contract: oracle.SampleContract) -> st.SearchStrategy[Shape]:
     )
 
 
+def corners(contract: oracle.SampleContract) -> Iterator[Corner]:
+    def study(name: str, rows: int, widths: Sequence[int], *off: str) -> st.SearchStrategy[Shape]:
+        """`uniforms` would stand in for the noise that is studied."""
+        return with_values(
+            shapes(contract),
+            B=size(contract, "B", (rows,)),
+            V=size(contract, "V", widths),
+            study=st.just(name),
+            **dict.fromkeys(("uniforms", *off), st.just(False)),
+        )
+
+    # Copies double, and seven rows come nearer to the largest batch than one.
+    narrow, wide = study("accidents", 7, studied.NARROW), study("accidents", 1, studied.RAGGED)
+    faint = study("faint tail", 1, (1000, 2048), "temperature", "min_p")
+    bias = study("bias", 1, studied.MODEST)
+    yield from vast(shapes(contract), contract, "B", "V")
+    yield from in_turn((wide, narrow, faint, wide, bias, wide, narrow, wide))
+
+
 def recipes(shape: Shape, contract: oracle.SampleContract) -> st.SearchStrategy[Recipe]:
-    row = DECISIVE_ROWS | filtered_rows(contract.nan_rows)
+    decisive, study = studied.filtered(studied.DECISIVE), shape.get("study")
+    if study == "faint tail":
+        row = st.builds(FilteredRow, studied.faint(contract.noise_bits), st.just("V"), st.just("1"))
+    elif study:
+        row = decisive if study == "bias" else studied.filtered(studied.TRAPPED)
+    else:
+        row = decisive | filtered_rows(contract.nan_rows)
     return st.builds(Recipe, st.just(shape), _filters.some_rows(row, shape), SEEDS)
 
 
@@ -99,6 +125,8 @@ def assertions(args: Args, contract: oracle.SampleContract) -> str:
     changes = "".join(f", {name}={name}.repeat(copies)" for name in vectors)
     if "row_seeds" in args:
         changes += ", row_seeds=(seed + i) * copies * B + torch.arange(copies * B, device=device)"
+    if "uniforms" in args:
+        changes += ", uniforms=torch.rand(copies * B, device=device).double()"
     scaled = "x.double() / temperature[row]" if "temperature" in args else "x.double()"
     return f"""\
 # By float64 arithmetic: the lowest logit that may be drawn, and the lowest that has to be.
@@ -161,6 +189,7 @@ OPERATION: Operation = Operation(
     contract=oracle.SampleContract,
     shapes=shapes,
     recipes=recipes,
+    corners=corners,
     work=lambda shape: shape["B"] * shape["V"],
     check=oracle.check,
     excludes=filters.excludes,
@@ -169,7 +198,7 @@ OPERATION: Operation = Operation(
     restage=oracle.restage,
     reseed=lambda args, number: {**args, "seed": number},
     canonical=canonical,
-    separable=lambda args: "row_seeds" in args,
+    separable=lambda args: "row_seeds" in args or "uniforms" in args,
     cuts=_filters.cuts(ARGUMENTS),
     standouts=_filters.standouts,
     simpler=_filters.simpler,

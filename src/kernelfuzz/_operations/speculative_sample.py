@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
-from kernelfuzz._generate.filters import DECISIVE
+from kernelfuzz._generate import studied
+from kernelfuzz._generate.corners import in_turn, with_values
 from kernelfuzz._generate.rows import LOGIT_EDITS, SEEDS, Row, assignment, rows
 from kernelfuzz._generate.sizes import FEW_ROWS, SOME_ROWS, TINY_WIDTHS, WIDTHS, size
-from kernelfuzz._operation import Argument, Operation, Shape, along, take
+from kernelfuzz._operation import Argument, Corner, Operation, Shape, along, take
 from kernelfuzz._operations._draws import draws_picture
 from kernelfuzz._picture import Picture
 from kernelfuzz.oracles import speculative_sample as oracle
@@ -51,6 +52,7 @@ _DRAFTS: dict[str, Callable[[np.random.Generator, np.ndarray], np.ndarray]] = {
 class Recipe:
     shape: Shape
     steps: list[tuple[Row, str]]  # a target row and its draft's kind
+    rarest: float  # if not 0, drafts are the least likely tokens that have this probability
     seed: int
 
     def expand(self, device: torch.device) -> Args:
@@ -60,11 +62,15 @@ class Recipe:
         for row, kind in self.steps:
             logits = row.values(width, (2, 8)).astype(np.float64)
             targets.append(_normalised(np.exp(logits - logits.max())))
-            drafts.append(_normalised(_DRAFTS[kind](rng, targets[-1])))
+            weights = _normalised(_DRAFTS[kind](rng, targets[-1]))
+            weights[targets[-1].argmin()] += 2 * self.rarest
+            drafts.append(_normalised(weights))
         which = assignment(len(targets), batch * (steps + 1), self.seed).view(batch, steps + 1)
         draft, target = (torch.from_numpy(np.stack(p)).float() for p in (drafts, targets))
         # On the CPU and by distinct row, so that the ids are the same on every device.
         pool = oracle.draw_drafts(draft[None], 16, self.seed)
+        if self.rarest:
+            pool[::2] = draft.masked_fill(draft < self.rarest, 2).argmin(1)
         turn = torch.arange(batch * steps).view(batch, steps) % len(pool)
         return {
             "draft_probs": draft.to(device)[which[:, :-1].to(device)],
@@ -76,6 +82,7 @@ class Recipe:
     def families(self) -> Iterator[str]:
         for row, kind in self.steps[: self.shape["B"] * (self.shape["n"] + 1)]:
             yield from (*row.families(), f"draft: {kind}")
+        yield f"draft tokens: {'unlikely' if self.rarest else 'drawn'}"
 
 
 def shapes(contract: oracle.ChainContract) -> st.SearchStrategy[Shape]:
@@ -88,9 +95,33 @@ def shapes(contract: oracle.ChainContract) -> st.SearchStrategy[Shape]:
     )
 
 
+def corners(contract: oracle.ChainContract) -> Iterator[Corner]:
+    def study(name: str, rows: int, widths: Sequence[int]) -> st.SearchStrategy[Shape]:
+        sizes = {"B": (rows,), "n": (1, 2), "V": widths}
+        drawn = {axis: size(contract, axis, choices) for axis, choices in sizes.items()}
+        return with_values(shapes(contract), study=st.just(name), **drawn)
+
+    return in_turn(
+        (
+            study("acceptance", 1, (1000, 2048, 4097)),
+            study("accidents", 7, studied.NARROW),
+            study("bias", 1, studied.MODEST),
+            study("accidents", 1, studied.RAGGED),
+        )
+    )
+
+
 def recipes(shape: Shape, contract: oracle.ChainContract) -> st.SearchStrategy[Recipe]:
-    step = st.tuples(DECISIVE | rows(LOGIT_EDITS), st.sampled_from(list(_DRAFTS)))
-    return st.builds(Recipe, st.just(shape), st.lists(step, min_size=2, max_size=6), SEEDS)
+    study, kinds = shape.get("study"), st.sampled_from((*_DRAFTS, "equal"))
+    if study == "acceptance":  # every draft has to pass
+        steps = st.tuples(studied.FLAT, st.just("equal")).map(lambda step: [step])
+    else:
+        any_row = studied.DECISIVE | rows(LOGIT_EDITS)
+        row = {"bias": studied.DECISIVE, "accidents": studied.TRAPPED}.get(study or "", any_row)
+        steps = st.lists(st.tuples(row, kinds), min_size=2, max_size=6)
+    # A target answers for no event that is rarer than its noise can resolve.
+    rarest = (0.0,) if study else (0.0, 0.0, 2.0 ** (4 - max(contract.noise_bits, 16)))
+    return st.builds(Recipe, st.just(shape), steps, st.sampled_from(rarest), SEEDS)
 
 
 def cut_steps(args: Args, index: torch.Tensor) -> Iterator[Args]:
@@ -187,6 +218,7 @@ OPERATION = Operation(
     contract=oracle.ChainContract,
     shapes=shapes,
     recipes=recipes,
+    corners=corners,
     work=lambda shape: shape["B"] * (2 * shape["n"] + 1) * shape["V"],
     check=oracle.check,
     judge=oracle.judge,

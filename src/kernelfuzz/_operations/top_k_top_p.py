@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from kernelfuzz._case import Args, bits
 from kernelfuzz._errors import Fault
+from kernelfuzz._generate.corners import vast
 from kernelfuzz._generate.filters import FILTERS, FilteredRow, filter_args, filtered_rows
 from kernelfuzz._generate.sizes import ROWS, WIDTHS, size
 from kernelfuzz._operation import Operation, Shape, dtypes
@@ -104,6 +105,7 @@ OPERATION: Operation = Operation(
     contract=filters.FilterContract,
     shapes=shapes,
     recipes=recipes,
+    corners=lambda contract: vast(shapes(contract), contract, "B", "V"),
     work=lambda shape: shape["B"] * shape["V"],
     check=filters.check,
     excludes=filters.excludes,

@@ -16,7 +16,7 @@ from kernelfuzz.oracles.formats import FP8
 
 _FORMATS = (FP8[0], torch.int8, FP8[1])
 ARGUMENTS = (
-    Argument(name="a", axes=("M", "K"), types=_FORMATS),
+    Argument(name="a", axes=("M", "K"), types=_FORMATS, vast=True),
     Argument(name="b", axes=("N", "K"), types=_FORMATS),
     Argument(name="a_scale", axes=("M", "1"), types=(torch.float32,)),
     Argument(name="b_scale", axes=("N", "1"), types=(torch.float32,)),
@@ -77,6 +77,7 @@ OPERATION: Operation = Operation(
     recipes=lambda shape, contract: st.builds(
         Recipe, st.just(shape), W8A8, st.just(contract.per_tensor)
     ),
+    corners=lambda contract: _gemm.corners(shapes(contract), contract),
     work=_gemm.work,
     check=oracle.check,
     excludes=oracle.excludes,

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
+from kernelfuzz._generate.corners import vast
 from kernelfuzz._generate.rows import FLOAT, LOGIT_EDITS, Row, rows
 from kernelfuzz._generate.sizes import ROWS, SOME_ROWS, WIDE_WIDTHS, WIDTHS, edges, size
 from kernelfuzz._generate.windows import Windows, top_k, windows
@@ -19,7 +20,7 @@ from kernelfuzz._operations._scores import by_interest, simpler_scores
 from kernelfuzz.oracles import window_top_k as oracle
 
 ARGUMENTS = (
-    Argument(name="scores", axes=("R", "L"), types=(torch.float32,)),
+    Argument(name="scores", axes=("R", "L"), types=(torch.float32,), vast=True),
     *_windows.bounds("R"),
     Argument(name="k", types=(int,)),
 )
@@ -98,6 +99,7 @@ OPERATION = Operation(
     contract=oracle.TopKContract,
     shapes=shapes,
     recipes=recipes,
+    corners=lambda contract: vast(shapes(contract), contract, "R", "L"),
     work=lambda shape: shape["R"] * (shape["L"] + shape["k"]),
     check=oracle.check,
     excludes=oracle.excludes,

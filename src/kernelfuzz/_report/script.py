@@ -5,6 +5,7 @@ Nothing from a case file becomes code here except numbers: names are quoted, and
 
 import ast
 import inspect
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from kernelfuzz._case import PACKED, Case, Layout, bits, tensors
 from kernelfuzz._contract import Contract
 from kernelfuzz._execute.memory import extent, poison
 from kernelfuzz._imports import locate
-from kernelfuzz._operation import Operation
+from kernelfuzz._operation import Argument, Operation
 from kernelfuzz._report.values import literal, rows_repeat
 from kernelfuzz._targets import find_adapter
 
@@ -36,13 +37,23 @@ def lay_out(values, shape, strides, offset, size, fill):
     return view
 '''
 
+_PRECEDE = '''
+def preceded(values, rows, filler):
+    """`values` after so many copies of the first of their `rows`."""
+    index = (torch.arange(filler + rows, device=device) - filler).clamp(min=0)
+    raw = values.contiguous().view(rows, -1).view(torch.uint8)
+    return raw[index].view(values.dtype).view(-1, *values.shape[1:])
+'''
+
 
 def script(
     op: Operation, case: Case, path: Path, target: str, contract: Contract, watch: bool = False
 ) -> str:
     """With `watch`, even packed tensors lie in a larger buffer, which is checked afterwards."""
     calls = [*case.after, case]
-    odd = watch or any(layout != PACKED for call in calls for layout in call.layouts.values())
+    layouts = [layout for call in calls for layout in call.layouts.values()]
+    vast = any(layout.preceded for layout in layouts)
+    odd = watch or any(replace(layout, preceded=0) != PACKED for layout in layouts)
     parts = [
         f'"""Reproduces a fault in a {op.name} kernel. It ends quietly if the kernel is right."""',
         "import os\nfrom math import inf, nan  # noqa: F401\n\nimport torch",
@@ -52,6 +63,8 @@ def script(
     ]
     if odd:
         parts.append("checks = []\n\n" + _LAY_OUT)
+    if vast:
+        parts.append(_PRECEDE)
     if any(layout.fence != "none" for layout in case.layouts.values()):
         parts.append(
             "# The fault showed beside an unmapped page: run this under compute-sanitizer."
@@ -112,18 +125,27 @@ def _callee(op: Operation) -> str:
 
 
 def _call(op: Operation, case: Case, watch: bool) -> str:
-    def passed(name: str) -> str:
-        if name not in tensors(case.args):
+    first = op.arguments[0].name
+    filler = case.layouts.get(first, PACKED).preceded
+
+    def passed(argument: Argument) -> str:
+        if (name := argument.name) not in tensors(case.args):
             return name
+        if filler and argument.axes[0].startswith(op.rows):
+            return f"preceded({name}, len({first}), {filler})"
         layout = case.layouts.get(name, PACKED)
-        if layout == PACKED and not watch:
+        if filler or (layout == PACKED and not watch):
             return f"{name}.clone()"
         return _laid_out(name, case.args[name], layout)
 
     given = [argument for argument in op.arguments if argument.name in case.args]
     parameters = ", ".join(f"{argument.name}={argument.name}" for argument in given)
-    arguments = ", ".join((f"{a.name}=" if a.keyword else "") + passed(a.name) for a in given)
-    return f"\ndef call({parameters}):\n    return {_callee(op)}({arguments})\n"
+    arguments = ", ".join((f"{a.name}=" if a.keyword else "") + passed(a) for a in given)
+    body = f"return {_callee(op)}({arguments})"
+    if filler:
+        own = f"out[len(out) * {filler} // ({filler} + len({first})) :].clone()"
+        body = f"out = {_callee(op)}({arguments})\n    return {own}"
+    return f"\ndef call({parameters}):\n    {body}\n"
 
 
 def _laid_out(name: str, tensor: torch.Tensor, layout: Layout) -> str:

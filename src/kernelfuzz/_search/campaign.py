@@ -17,6 +17,7 @@ from kernelfuzz._report.model import Finding, Report
 from kernelfuzz._search.budget import WHOLE, Budget, Shard, timer
 from kernelfuzz._search.lookahead import looking_ahead, spare_cores
 from kernelfuzz._search.mutate import with_mutants
+from kernelfuzz._search.pacing import Pacer
 from kernelfuzz._search.shrink import HASTY
 from kernelfuzz._search.triage import Triage
 
@@ -24,8 +25,6 @@ from kernelfuzz._search.triage import Triage
 _GRACE_SECONDS = 10
 # After this many drafts or empty groups in a row, a contract is taken to accept nothing.
 _BARREN = 5000
-# A CPU target that has launched no Triton kernel in this many cases is plain torch, and fast.
-_PROBATION = 8
 # With this many unexplained failures in hand, more searching has less to add.
 _BACKLOG = 24
 
@@ -75,7 +74,7 @@ class Campaign:
         self._started, self._cases_before = time.monotonic(), self._report.cases
         self._shrinking = self._compiling_to_shrink = 0.0
         self._too_late = timer(self.budget.wall_seconds)
-        self._interpreted = False
+        self._pacer = Pacer(self._report.device)
 
     def run(self) -> None:
         searched_enough = timer(
@@ -84,8 +83,10 @@ class Campaign:
         )
         with keeping_findings(self._report):
             with contextlib.closing(self._groups()) as groups:
-                for draft in _while_fruitful(groups, self._report):
-                    self.on_outcomes(draft, [self._try(one, draft) for one in self.triages])
+                for draft in self._while_fruitful(groups):
+                    outcomes = [self._try(triage, draft) for triage in self.triages]
+                    self._pacer.note(*outcomes)
+                    self.on_outcomes(draft, outcomes)
                     for triage in self.triages:
                         while triage.waiting and self._shrinking_is_due() and not self._done():
                             self._shrink_next(triage)
@@ -101,23 +102,27 @@ class Campaign:
     def _groups(self) -> Generator[list[stream.Draft], None, None]:
         worker = self.triages[0].worker
         contract = common([triage.worker.contract for triage in self.triages])
-        plan = (worker.op, contract, self.seed, self._pace, self.shard)
+        plan = (worker.op, contract, self.seed, self._pacer.pace, self.shard)
         groups = stream.drafts(*plan)
         if worker.device != "cpu" and spare_cores() > 0:
             groups = looking_ahead(worker, groups, spare_cores(), lambda: self._report.failed > 0)
         return with_mutants(groups, self.seed_cases, *plan)
 
-    def _pace(self) -> stream.Pace:
-        if self._report.device != "cpu":
-            return stream.GPU
-        slow = self._interpreted or self._searched() < _PROBATION
-        return stream.INTERPRETER if slow else stream.CPU
+    def _while_fruitful(self, groups: Iterator[list[stream.Draft]]) -> Iterator[stream.Draft]:
+        report, barren = self._report, 0
+        for group in groups:
+            judged = report.cases
+            yield from self._pacer.taken(group)
+            barren = 0 if report.cases > judged else barren + max(len(group), 1)
+            if barren >= _BARREN:
+                why = "stopped early: the contract leaves no input that fits this device"
+                report.notes[why] += 1
+                return
 
     def _try(self, triage: Triage, draft: stream.Draft) -> Outcome:
         worker, history = triage.worker, tuple(triage.worker.history)
         patience = HASTY if triage.knows_a_hang else 1
         outcome = worker.run(draft, effort=draft.effort, patience=patience, extras=self.extras)
-        self._interpreted |= outcome.interpreted
         key = f"{worker.op.name}/{draft.key}" if "checksums" in self.extras else ""
         triage.report.count(outcome, _coverage(draft), key)
         if outcome.fault:
@@ -167,17 +172,6 @@ def keeping_findings(report: Report) -> Iterator[None]:
         report.interrupted = True
     except SetupError as error:
         report.errors.append(str(error))
-
-
-def _while_fruitful(groups: Iterator[list[stream.Draft]], report: Report) -> Iterator[stream.Draft]:
-    barren = 0
-    for group in groups:
-        judged = report.cases
-        yield from group
-        barren = 0 if report.cases > judged else barren + max(len(group), 1)
-        if barren >= _BARREN:
-            report.notes["stopped early: the contract leaves no input that fits this device"] += 1
-            return
 
 
 def _coverage(draft: stream.Draft) -> set[str]:

@@ -10,7 +10,7 @@ from kernelfuzz._errors import Fault
 from kernelfuzz._execute.messages import Outcome, Source
 from kernelfuzz._execute.trial import HANG_SECONDS
 from kernelfuzz._execute.worker import Worker
-from kernelfuzz._generate.stream import CPU, GPU
+from kernelfuzz._generate.stream import BRIEF, CPU, GPU
 from kernelfuzz._search.budget import timer
 from kernelfuzz._search.shrink import HASTY, Witness, as_case
 
@@ -38,7 +38,7 @@ def run_case(worker: Worker, case: Case) -> Outcome:
     if case.after:
         worker.stop()
     for earlier in case.after:
-        worker.run(earlier, effort=1 / 16)
+        worker.run(earlier, effort=BRIEF)
     for _ in range(case.repeats):
         outcome = worker.run(
             replace(case, after=()),
@@ -113,7 +113,7 @@ def _shortest_sequence(
     def outcome_after(earlier: Sequence[Source]) -> Outcome | None:
         worker.stop()
         for source in earlier:
-            worker.run(source, effort=1 / 16)
+            worker.run(source, effort=BRIEF)
         outcome = worker.run(witness.case, extras=["picture"])
         return outcome if _fails_alike(outcome, witness) else None
 

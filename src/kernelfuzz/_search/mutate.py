@@ -107,7 +107,7 @@ def with_mutants(
             edit, edited = _edited(args, rng)
             if is_legal(op, contract, case := Case(edited, placement)):
                 key, family = f"{name}/{index}", f"mutated corpus case: {edit}"
-                drafts.append(stream.as_draft(op, case, key, family, effort=1 / 16))
+                drafts.append(stream.as_draft(op, case, key, family, effort=stream.BRIEF))
         return drafts
 
     varied = stream.each_group(shard, mutants)
