@@ -25,11 +25,13 @@ _FIRST_LOOK = 1 / 16  # then at each doubling of what was spent
 _FAMILIES = 6  # of tests at one look, at most
 # A sampler that looks wrong at this level, but not yet at alpha, gets this many times the effort.
 _SUSPICION, _ESCALATION, _MOST_EFFORT = math.log(0.05), 16, 64
+# Wide rows get this many times the effort if they need it for so many draws, which show gross bias.
+_FEWEST_DRAWS, _STRETCH = 48, 8
 _MOST_UNSEEN = 2**24  # draws that are kept for the next look
 _LARGEST_BATCH = {"cpu": (2**13, 2**20), "cuda": (MOST_ROWS, 2**27)}  # rows, elements
 _MOST_DECLARED_ROWS = 2**17  # too many for a grid's second axis, which is why it is not the default
 # The case's own batch size may take another kernel than large ones, so it gets draws of its own.
-_OWN_SIZE_AT, _OWN_SIZE_ROUNDS = 1 / 2, 16
+_OWN_SIZE_AT, _OWN_SIZE_ROUNDS = 1 / 8, 16
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Sampler:
     rows: int  # of the case. The law may have more, which need not be independent of these.
     # Calls the target on so many copies of the case with a seed: [copies, R] tokens, -1 for none.
     draw: Callable[[int, int], torch.Tensor]
+    # The log p-value of a test that `draw` makes itself, with half of alpha.
+    own_test: Callable[[], float] | None = None
 
 
 def repeated(args: Args, copies: int) -> dict[str, object]:
@@ -52,7 +56,8 @@ def repeated(args: Args, copies: int) -> dict[str, object]:
 def study(sampler: Sampler, args: Args, trial: Trial) -> Power:
     tally, coincidences = Tally(sampler.law), Coincidences(sampler.law, sampler.rows)
     seeds = itertools.count(args["seed"] + 2, 2)
-    levels = (math.log(trial.alpha / _FAMILIES / (j * (j + 1))) for j in itertools.count(1))
+    alpha = trial.alpha / 2 if sampler.own_test else trial.alpha
+    levels = (math.log(alpha / _FAMILIES / (j * (j + 1))) for j in itertools.count(1))
     device = sampler.law.sure.device.type
     most_rows, most_elements = _LARGEST_BATCH[device]
     if "B" in trial.contract.sizes and device == "cuda":  # it has said how many rows it takes
@@ -83,6 +88,8 @@ def study(sampler: Sampler, args: Args, trial: Trial) -> Power:
     # Where one token is all but certain, more draws would show nothing.
     runner_up = tally.law.sure[:, 1:].sum(1) + tally.law.optional.sum(1)
     effort = trial.effort if runner_up.max() > 1e-6 else _FIRST_LOOK
+    escalated = max(effort, min(effort * _ESCALATION, _MOST_EFFORT))
+    open_race = sampler.rows <= 3 and bool((runner_up > tally.law.sure[:, 0] / 8).any())
     copies, draws, due, own_size_due = 1, 0, _FIRST_LOOK, True
     while True:
         rounds: list[torch.Tensor] = []
@@ -98,13 +105,14 @@ def study(sampler: Sampler, args: Args, trial: Trial) -> Power:
                     copies *= growth
                     break
         log_p, level = look(tally, rounds)
-        escalated = max(effort, min(effort * _ESCALATION, _MOST_EFFORT))
-        if trial.spent >= (escalated if log_p < _SUSPICION else effort):
+        log_p = min(log_p, sampler.own_test()) if sampler.own_test else log_p
+        enough = effort * _STRETCH if open_race and draws < _FEWEST_DRAWS * sampler.rows else effort
+        if trial.spent >= (escalated if log_p < _SUSPICION else enough):
             return Power(draws, tally.detectable_bias(level))
+        due = 2 ** (math.floor(math.log2(trial.spent)) + 1)
         if own_size_due and trial.spent >= _OWN_SIZE_AT and copies > _OWN_SIZE_ROUNDS:
             own_size_due = False
             look(Tally(sampler.law), [draw_round(1) for _ in range(_OWN_SIZE_ROUNDS)])
-        due = 2 ** (math.floor(math.log2(trial.spent)) + 1)
 
 
 def _evidence(

@@ -59,7 +59,8 @@ def unshuffle_scales(scales: torch.Tensor) -> torch.Tensor:
 
 def lowest_bit(values: torch.Tensor) -> torch.Tensor:
     """The largest power of two that divides each float64; infinity for 0."""
-    mantissa, exponent = torch.frexp(values)
-    whole = (mantissa * 2.0**53).long()
-    power = ((exponent.long() + (1023 - 53)) << 52).view(torch.float64)
-    return torch.where(values == 0, torch.inf, (whole & -whole) * power)
+    size = values.abs()
+    word = size.view(torch.int64)
+    # Clearing the last set bit takes that much off, unless the bit is the exponent's.
+    rest = (word & (word - 1)).view(torch.float64).masked_fill_(word << 12 == 0, 0)
+    return (size - rest).masked_fill_(word == 0, torch.inf)

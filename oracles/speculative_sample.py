@@ -17,6 +17,7 @@ from kernelfuzz._operation import Power, Trial
 from kernelfuzz.oracles import _study
 from kernelfuzz.oracles._law import Law
 from kernelfuzz.oracles._outputs import INDICES, expect_input, expect_tensor
+from kernelfuzz.oracles._sure_drafts import SureDrafts
 from kernelfuzz.oracles.sample import noise_error
 
 # How far a row's sum may be from 1: about 100 roundoffs, as an fp32 softmax leaves it.
@@ -55,10 +56,21 @@ def draw_drafts(draft_probs: torch.Tensor, copies: int, seed: int) -> torch.Tens
 
 
 def judge(args: Args, output: Any, contract: ChainContract) -> None:
-    _check_chains(args, args["draft_ids"], output)
+    _check_chains(args, _no_residual(args), args["draft_ids"], output)
 
 
-def _check_chains(args: Args, draft_ids: torch.Tensor, output: Any) -> torch.Tensor:
+def _no_residual(args: Args) -> torch.Tensor:
+    """[B, n + 1, V]: the tokens that the draft already gives clearly more than their due."""
+    draft, target = args["draft_probs"], args["target_probs"][:, :-1]
+    # Where rounding can explain the whole residual, a kernel may fall back on the target.
+    substantial = (target - draft).relu().sum(2, keepdim=True) > 10 * SUM_ERROR
+    surplus = substantial & (draft > target * (1 + 4 * SUM_ERROR))
+    return torch.nn.functional.pad(surplus, (0, 0, 0, 1))
+
+
+def _check_chains(
+    args: Args, no_residual: torch.Tensor, draft_ids: torch.Tensor, output: Any
+) -> torch.Tensor:
     """`draft_ids` may be those of several copies of the case."""
     target = args["target_probs"]
     batch, slots, width = target.shape
@@ -69,11 +81,13 @@ def _check_chains(args: Args, draft_ids: torch.Tensor, output: Any) -> torch.Ten
     followed = torch.nn.functional.pad(emitted[:, 1:], (0, 1))
     drafted = torch.nn.functional.pad(draft_ids, (0, 1))
     impossible = emitted & (target[row, step, out.clamp(0, width - 1)] == 0)
+    spent = no_residual[row, step, out.clamp(0, width - 1)]
     problems = (
         ("invalid", "emits a token out of range", (out < -1) | (out >= width)),
         ("invalid", "emits nothing where a token is due", ~emitted & (followed | (step == 0))),
         ("wrong", "goes on after a token that is not the draft's", followed & (out != drafted)),
         ("wrong", "emits a token that the target never would", impossible),
+        ("wrong", "redraws a token that has no residual", emitted & ~followed & spent),
     )
     table = torch.stack([mask for _, _, mask in problems])
     if table.any():
@@ -120,16 +134,31 @@ def restage(args: Args, copies: int, seed: int) -> Args:
     return _study.repeated(args, copies) | {"draft_ids": ids, "seed": seed}
 
 
+def as_draws(out: torch.Tensor, batch: int) -> torch.Tensor:
+    """[copies, rows of the law] for [copies · B, n + 1] chains, with -1 for no draw."""
+    passed = torch.where(out[:, :-1] >= 0, (out[:, 1:] >= 0).long(), -1)
+    both = torch.cat([out, passed], 1)
+    return both.view(-1, batch, both.shape[1]).transpose(1, 2).flatten(1)
+
+
 def study(args: Args, trial: Trial) -> Power | None:
     batch = len(args["draft_probs"])
     if batch == 0 or trial.spent >= trial.effort:
         return None
+    no_residual = _no_residual(args)
+    sure = SureDrafts(
+        args["target_probs"][:, :-1] >= args["draft_probs"],
+        # A uniform's last step; and a ratio of rows that were normalised again, or of logarithms.
+        2.0 ** (1 - trial.contract.noise_bits) + 4 * SUM_ERROR,
+        trial.alpha / 2,
+    )
 
     def draw(copies: int, seed: int) -> torch.Tensor:
         call = restage(args, copies, seed)
-        out = _check_chains({**args, "seed": seed}, call["draft_ids"], trial.call(call))
-        passed = torch.where(out[:, :-1] >= 0, (out[:, 1:] >= 0).long(), -1)
-        return torch.cat([out, passed], 1).view(copies, batch, -1).transpose(1, 2).flatten(1)
+        ids = call["draft_ids"]
+        out = _check_chains({**args, "seed": seed}, no_residual, ids, trial.call(call))
+        sure.add(ids, out)
+        return as_draws(out, batch)
 
-    sampler = _study.Sampler(law(args, trial.contract), batch, draw)
+    sampler = _study.Sampler(law(args, trial.contract), batch, draw, sure.log_p)
     return _study.study(sampler, args, trial)

@@ -10,6 +10,7 @@ from kernelfuzz._case import MOST_ROWS, PACKED, Case, Layout
 from kernelfuzz._corpus.files import load_case, save_case
 from kernelfuzz._execute.messages import Outcome
 from kernelfuzz._generate import stream
+from kernelfuzz._generate.studied import RAGGED
 from kernelfuzz._operations import NAMES, find_operation
 from kernelfuzz._report.script import script
 from kernelfuzz._search.pacing import Pacer
@@ -60,9 +61,10 @@ def test_a_fault_of_late_rows_is_found_saved_and_reproduced(tmp_path):
     op, target = find_operation("top_k_top_p"), "masks:gives_up_in_large_batches"
     args = mask_args([[3, 2, 1, -110]], p=[0.5])
     path = save_case(tmp_path, op, Case(args, {"logits": Layout(preceded=100)}), {})
+    case = load_case(path)[1]
     with worker(op.name, target) as running:
         assert running.run(Case(args)).fault is None
-        assert running.run(case := load_case(path)[1]).fault.kind == "wrong"
+        assert running.run(case).fault.kind == "wrong"
     ran = python("-c", script(op, case, path, f"targets.{target}", op.contract()))
     assert "row 0 keeps 4 tokens" in ran.stderr
 
@@ -90,7 +92,9 @@ def test_a_packed_offset_that_wraps_is_found_on_a_gpu():
     ],
 )
 def test_a_deep_study_finds_its_kind_of_fault(op, target, study):
-    studies = (d for d in drafts(op) if d.shape.get("study") == study and d.shape["V"] < 4000)
+    studies = (
+        d for d in drafts(op) if d.shape.get("study") == study and d.shape["V"] not in RAGGED
+    )
     with worker(op, target) as running:
         outcomes = (running.run(d, effort=d.effort) for d in itertools.islice(studies, 8))
         assert any(outcome.fault for outcome in outcomes)

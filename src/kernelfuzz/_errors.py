@@ -25,6 +25,7 @@ class Fault:
     # If it was a later call that failed: `copies` of the case were its batch, with `seed`.
     call: Mapping[str, int] = field(default_factory=dict)
     stray: tuple[str, int] | None = None  # an argument, and an offset outside it that was touched
+    thorough: bool = False  # it showed in a check that a case of brief effort does not get
 
 
 class Failure(Exception):

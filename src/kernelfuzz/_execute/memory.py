@@ -91,6 +91,12 @@ def place(
     return placed
 
 
+def rewrite(placed: Placed, values: torch.Tensor) -> None:
+    """Give the target new values at the same address, as an engine does at each step."""
+    bits(placed.view).copy_(bits(values))
+    placed.before.copy_(placed.watched)
+
+
 def _inside(placed: Placed, copy: torch.Tensor) -> torch.Tensor:
     """The view's elements in a packed copy of the watched memory."""
     strides = placed.view.stride()

@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 
 from kernelfuzz._case import PACKED, Args, bits, elements, first_index, tensors
 from kernelfuzz._errors import Failure
-from kernelfuzz._execute.memory import check_untouched, poison
+from kernelfuzz._execute.memory import check_untouched, poison, rewrite
+from kernelfuzz._execute.rewrites import check_rewrites
 from kernelfuzz._execute.trial import Trial
 from kernelfuzz._generate.stream import BRIEF
 from kernelfuzz._operation import sizes
@@ -21,12 +22,19 @@ def check_state(trial: Trial, args: Args, output: Any) -> None:
     rows = sizes(op, args).get(op.rows, 0)
     if contract.deterministic:
         _check_repeats(trial, args, output)
+    if trial.filler(trial.layouts):  # the other checks would compare two sizes of batch
+        return
     if contract.batch_invariant and rows > 1 and op.separable(args):
         _check_row_alone(trial, args, output, elements(args) % rows or rows - 1)
-    # Capturing takes milliseconds, which a case of brief effort does not get.
-    on_gpu = trial.bench.device.type == "cuda"
-    if contract.graph_capture and on_gpu and rows and trial.effort > BRIEF:
-        _check_graph(trial, args, output)
+    if trial.effort <= BRIEF:
+        return
+    try:
+        if contract.graph_capture and trial.bench.device.type == "cuda" and rows:
+            _check_graph(trial, args, output)
+        check_rewrites(trial, args)
+    except Failure as failure:
+        failure.fault = replace(failure.fault, thorough=True)
+        raise
 
 
 def _parts(trial: Trial, args: Args, output: Any) -> list[torch.Tensor]:
@@ -103,8 +111,7 @@ def _check_graph(trial: Trial, args: Args, output: Any) -> None:
             for part in tree_leaves(captured):
                 bits(part).fill_(poison("nan", part.dtype))
             for argument in placed:
-                bits(argument.view).copy_(bits(args[argument.name]))
-                argument.before.copy_(argument.watched)
+                rewrite(argument, args[argument.name])
             with trial.guarded(args, placed):
                 graph.replay()
             for argument in placed:

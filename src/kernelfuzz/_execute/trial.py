@@ -27,7 +27,7 @@ HANG_SECONDS = 5.0
 CPU_ELEMENTS_PER_SECOND = 2**19
 
 # What a study may use at effort 1: a few tenths of a second, or two in the interpreter.
-_ELEMENTS = {"cpu": 2**22, "cuda": 2**28}
+_ELEMENTS = {"cpu": 2**22, "cuda": 2**29}
 _CALLS = 400
 _INTERPRETED_STEPS = 20_000
 _KEPT_OUTPUTS = 2000  # a study's are small, but there may be very many
@@ -67,7 +67,8 @@ class Trial:
             call = partial(self._call_after, args)
             output = if_affordable(call, filler, self.bench.device, self.patience)
         else:
-            output = self._call_placed(args, layouts)
+            with self.laid_out(args, layouts) as placed:
+                output = self.call_placed(args, placed)
         if self.outputs is not None and len(self.outputs) < _KEPT_OUTPUTS:
             self.outputs.append(output)
         return output
@@ -75,14 +76,13 @@ class Trial:
     def filler(self, layouts: Layouts) -> int:
         return layouts.get(self.bench.op.arguments[0].name, PACKED).preceded
 
-    def _call_placed(self, args: Args, layouts: Layouts) -> Any:
-        with self.laid_out(args, layouts) as placed:
-            with self.guarded(args, placed):
-                output = self.bind(self.bench.target.function, args, placed)()
-            for argument in placed:
-                check_untouched(argument)
-            # The output may be a view of memory that is about to be unmapped.
-            return self.fetched(output, args) if placed else output
+    def call_placed(self, args: Args, placed: list[Placed]) -> Any:
+        with self.guarded(args, placed):
+            output = self.bind(self.bench.target.function, args, placed)()
+        for argument in placed:
+            check_untouched(argument)
+        # The output may be a view of memory that is about to be unmapped.
+        return self.fetched(output, args) if placed else output
 
     def _call_after(self, args: Args, filler: int) -> Any:
         """There is no room for a copy to compare with, so this batch has no poison around it."""

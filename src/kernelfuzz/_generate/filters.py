@@ -55,8 +55,9 @@ class FilteredRow:
 
 
 def _any_rank(rng: np.random.Generator, count: int) -> int:
-    """Every order of magnitude is as likely as the next."""
-    return min(int((count + 1) ** rng.random()), count)
+    """Mostly every order of magnitude is as likely as the next, and sometimes every rank."""
+    chance = rng.random()
+    return min(int(1 + chance * count if rng.random() < 0.3 else (count + 1) ** chance), count)
 
 
 def prefix_mass(values: Values, k: int) -> np.ndarray:
@@ -86,7 +87,7 @@ def filter_args(
     expanded: Sequence[tuple[Values, int, float]], shape: Any, device: torch.device
 ) -> dict[str, Any]:
     values, k, p = zip(*expanded, strict=True)
-    which = assignment(len(values), shape["B"], seed=k[0])
+    which = assignment(len(values), shape["B"], seed=k[0] + int(p[0] * 2**20))
     given = shape["filters"]
     return {
         "logits": as_dtype(batch(values, which, device), shape["dtype"]),

@@ -70,12 +70,30 @@ _WEIGHTS: dict[str, Callable[[Generator, Shape], np.ndarray]] = {
     "signed integers": lambda rng, shape: rng.choice([-3, -2, -1, 1, 2, 3], shape),
     "one head": _one_lane,
     "ones": lambda rng, shape: np.ones(shape),
+    "negative": lambda rng, shape: -rng.integers(1, 4, shape),
     "normal": lambda rng, shape: np.round(rng.standard_normal(shape), 6),
 }
+
+
+def _in_runs(rng: Generator, count: int) -> np.ndarray:
+    """Neighbours share a scale, so that the winners lie close together."""
+    run = pick(rng, (32, 128, 256, count // 2 + 1))
+    levels = 2.0 ** rng.integers(-2, 3, count // run + 1)
+    levels[rng.integers(len(levels))] = 2**8
+    return levels.repeat(run)[:count]
+
+
+def _extreme(rng: Generator, count: int) -> np.ndarray:
+    """Logits then lie beyond any finite sentinel, or within any epsilon."""
+    return np.asarray(2.0 ** (rng.integers(-2, 3, count) + pick(rng, (-28, 22))))
+
+
 _SCALES: dict[str, Callable[[Generator, int], np.ndarray]] = {
     "powers of two": lambda rng, count: 2.0 ** rng.integers(-2, 3, count),
     "ones": lambda rng, count: np.ones(count),
     "any": lambda rng, count: np.exp(rng.uniform(-1, 1, count) + pick(rng, (-9, 0, 5))),
+    "in runs": _in_runs,
+    "extreme": _extreme,
     "some zeros": lambda rng, count: rng.integers(3, size=count),
 }
 
@@ -120,7 +138,9 @@ class Operands:
 
     def head_weights(self, rows: int, heads: int) -> torch.Tensor:
         rng = np.random.default_rng([self.seed, 3])
-        return torch.from_numpy(_WEIGHTS[self.weights](rng, (rows, heads))).float()
+        weights = torch.from_numpy(_WEIGHTS[self.weights](rng, (rows, heads))).float()
+        # They hold the queries' own scales.
+        return weights * pick(rng, (2**-10, 2**10)) if self.scales == "extreme" else weights
 
     def exponents(self, side: int, vectors: torch.Tensor) -> torch.Tensor:
         """MXFP4's scales, which differ from group to group."""
@@ -139,7 +159,7 @@ OPERANDS = st.builds(
     Operands,
     st.sampled_from(_PAIRS),
     st.sampled_from(("signed integers", "signed integers", *_WEIGHTS)),
-    st.sampled_from(("powers of two", "powers of two", *_SCALES)),
+    st.sampled_from(("powers of two", "in runs", "extreme", *_SCALES)),
     SEEDS,
 )
 # What every implementation takes. A contract's `sizes` may name others.

@@ -23,6 +23,7 @@ _BUFFERS = (32, 256, 1024, 2048, 3708, 4096, 8192, 16384)
 # What engines write over banned tokens, and gaps at which fp32 `exp` gives up.
 _SENTINELS = (-1e4, -1e9, float(FLOAT.min), -1e30, -65504.0, -1e5)
 _GAPS = (17.0, 30.0, 87.0, 95.0, 105.0, 120.0, 1000.0)
+FAINT_BITS = 25  # a token of 2^-25 of the best vanishes when fp32 adds the two
 
 
 def pick(rng: Generator, choices: Sequence[T]) -> T:
@@ -53,9 +54,15 @@ def _thin_tail(rng: Generator, width: int) -> NDArray[np.floating]:
     return np.asarray(values)
 
 
+def _few_leaders(rng: Generator, width: int) -> NDArray[np.floating]:
+    """At any width, two or three tokens have nearly all the mass; the best may be all but sure."""
+    values = rng.standard_normal(width) - np.log(width) - 10
+    values[:3] = -np.array([0, 1, 3])[:width] * pick(rng, (0.3, 0.3, 1, 4.5, 7))
+    return np.asarray(values)
+
+
 def _faint_tail(rng: Generator, width: int) -> NDArray[np.floating]:
-    """At a temperature of 1/n, every token but one weighs about 2^-n of that one."""
-    values = -np.log(2) * rng.normal(1, 0.005, width)
+    values = -np.log(2) * FAINT_BITS * rng.normal(1, 0.005, width)
     values[0] = 0
     return np.asarray(values)
 
@@ -75,6 +82,7 @@ _SMOOTH: dict[str, Base] = {
     "uniform": lambda rng, width: rng.random(width),
     "few levels": lambda rng, width: rng.integers(pick(rng, (2, 3, 8)), size=width).astype(float),
     "long thin tail": _thin_tail,
+    "few leaders": _few_leaders,
     "faint tail": _faint_tail,
     "all equal": lambda rng, width: np.zeros(width),
     "relu": lambda rng, width: np.maximum(rng.standard_normal(width) - pick(rng, (0, 1, 2.5)), 0),
@@ -190,9 +198,10 @@ def _at_the_ends(rng: Generator, width: int) -> NDArray[np.integer]:
 def _one_lane(rng: Generator, width: int) -> NDArray[np.integer]:
     """The winners are a tile apart, so that one thread meets them all.
 
-    A power of two serves every smaller tile too, so it is the largest that leaves enough of them.
+    A power of two serves every smaller tile too, but a small one has room for more winners.
     """
-    tile = 2 ** max((width // pick(rng, (4, 4, 5, 9, 33))).bit_length() - 1, 0)
+    winners = pick(rng, (4, 4, 9, 33, width // 128 + 1, width // 32 + 1, width // 16 + 1))
+    tile = 2 ** max((width // winners).bit_length() - 1, 0)
     return np.argsort(np.arange(width) % tile, kind="stable")
 
 
@@ -271,13 +280,19 @@ def rows(
 
 
 def assignment(distinct: int, count: int, seed: int) -> torch.Tensor:
-    """Which of the distinct rows stands in each of `count` places: each once, then at random."""
-    rest = np.random.default_rng(seed).integers(distinct, size=max(count - distinct, 0))
+    """Which of the distinct rows stands in each of `count` places: each once, then at random.
+
+    Or else all are alike but the last few, for a kernel that takes the first rows for all.
+    """
+    rng = np.random.default_rng(seed)
+    rest = rng.integers(distinct, size=max(count - distinct, 0))
+    if len(rest) and rng.random() < 0.2:
+        return torch.from_numpy(np.concatenate([rest * 0, np.arange(distinct)]))
     return torch.from_numpy(np.concatenate([np.arange(distinct), rest])[:count])
 
 
 def batch(distinct: Sequence[Values], which: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Repeats are rotated, so that a kernel which mixes up two rows is seen to."""
+    """Later rows are rotated, so that a kernel which mixes up two rows is seen to."""
     stacked = torch.from_numpy(np.stack(distinct)).to(device)
     if len(which) <= len(distinct):
         return stacked[: len(which)]

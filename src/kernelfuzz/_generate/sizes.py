@@ -24,7 +24,13 @@ VOCABULARIES = (
     *(32000, 32768, 32769, 50257, 65536, 65537, 100278, 128256, 129280),
     *(131072, 151936, 200064, 248320, 262144),
 )
-WIDTHS = (TINY_WIDTHS, TILE_WIDTHS, WIDE_WIDTHS, VOCABULARIES)
+# Beside a power of two, a last tile has one column or lacks one. These have any remainder.
+ANY_WIDTHS = tuple(int(2 ** (5 + step / 53)) for step in range(53 * 11))
+WIDTHS = (TINY_WIDTHS, TILE_WIDTHS, WIDE_WIDTHS, VOCABULARIES, ANY_WIDTHS)
+
+
+def any_up_to(largest: int) -> tuple[int, ...]:
+    return tuple(width for width in ANY_WIDTHS if width <= largest)
 
 
 def size(contract: Contract, axis: str, *classes: Sequence[int]) -> st.SearchStrategy[int]:

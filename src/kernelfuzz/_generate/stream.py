@@ -41,7 +41,7 @@ class Pace:
 
 
 GPU = Pace(6, 2**26, 2**28, deepest=16, thorough=1 / 4, spares=3, vast=True)
-CPU = Pace(2, 2**19, 2**24, deepest=4)
+CPU = Pace(2, 2**19, 2**24, deepest=4, thorough=1 / 4)
 INTERPRETER = Pace(1, 2**17, 5 * 2**20, deepest=1, row_cost=2**13)
 
 

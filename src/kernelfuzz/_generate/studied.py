@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from hypothesis import strategies as st
 
 from kernelfuzz._generate.filters import FilteredRow
-from kernelfuzz._generate.rows import SEEDS, Row
+from kernelfuzz._generate.rows import FAINT_BITS, SEEDS, Row
 
 # Widths. Narrow rows give the most draws for their time; the others take a block several passes,
 # the last of them ragged, and give the most noise that is drawn for each token.
@@ -31,7 +31,15 @@ def _rows(
 
 # For a bias: no token is sure, the last survivor is heavy, and the outer columns often have mass.
 DECISIVE = _rows(
-    ("normal", "uniform", "language model", "long thin tail", "all equal"),
+    (
+        "normal",
+        "uniform",
+        "language model",
+        "long thin tail",
+        "all equal",
+        "few leaders",
+        "few leaders",
+    ),
     ("descending", "shuffled", "winners at the ends", "winners at the ends"),
 )
 # For a rare accident, such as a uniform of 0 or 1: wherever the draw lands then, it is forbidden.
@@ -45,7 +53,8 @@ def faint(noise_bits: int) -> st.SearchStrategy[Row]:
 
     It aims at fp32's 24 if the contract promises clearly more, and else at 16.
     """
-    return _rows(("faint tail",), ("shuffled",), (1 / 26 if noise_bits >= 30 else 1 / 18,))
+    bits = 26 if noise_bits >= 30 else 18
+    return _rows(("faint tail",), ("shuffled",), (FAINT_BITS / bits,))
 
 
 def filtered(rows: st.SearchStrategy[Row]) -> st.SearchStrategy[FilteredRow]:

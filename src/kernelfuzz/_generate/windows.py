@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from kernelfuzz._generate.rows import SEEDS, assignment, pick
 from kernelfuzz.oracles.window_top_k import WindowContract
 
-_LENGTHS = (*["nearly full"] * 3, *["any"] * 3, "full", "k-1", "k", "k+1", "1", "empty")
+_LENGTHS = (*["nearly full"] * 3, *["any"] * 3, "full", "tiles", "k-1", "k", "k+1", "1", "empty")
 _FROM_ZERO = ("from zero", "decode")
 _PATTERNS = (*_FROM_ZERO, "ragged", "ragged", "ragged", "causal")
 
@@ -62,11 +62,18 @@ class Windows:
         yield from (f"length: {rule}" for rule in self.lengths)
 
 
+def whole_tiles(rng: np.random.Generator, most: int) -> int:
+    """A multiple of a power of two, or just beside one. It serves all smaller tiles too."""
+    tile = 1 << max(most.bit_length() - pick(rng, (1, 1, 2, 3)), 0)
+    return tile * int(rng.integers(1, max(most // tile, 1) + 1)) + pick(rng, (-1, 0, 0, 1, 1, 2))
+
+
 def _length(rng: np.random.Generator, rule: str, width: int, k: int) -> int:
     return {
         "nearly full": width - int(rng.integers(min(20, width // 4) + 1)),
         "any": int(width ** (rng.random() ** 0.3)),
         "full": width,
+        "tiles": whole_tiles(rng, width),
         "k-1": k - 1,
         "k": k,
         "k+1": k + 1,

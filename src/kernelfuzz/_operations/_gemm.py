@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
 from kernelfuzz._generate.corners import vast
-from kernelfuzz._generate.sizes import FEW_ROWS, MANY_ROWS, TINY_WIDTHS, edges, option, size
+from kernelfuzz._generate.sizes import (
+    FEW_ROWS,
+    MANY_ROWS,
+    TINY_WIDTHS,
+    any_up_to,
+    edges,
+    option,
+    size,
+)
 from kernelfuzz._operation import Argument, Corner, Cut, Shape
 from kernelfuzz._picture import Picture, error_map
 from kernelfuzz._report.values import literal
@@ -20,8 +28,13 @@ OPTIONS = (
     Argument(name="preshuffled", types=(bool,), keyword=True),
     Argument(name="split_k", types=(int,), keyword=True),
 )
-_ROWS = (FEW_ROWS, FEW_ROWS, (*edges(8, 16, 32), 24, 48), MANY_ROWS)
-_COLUMNS = (TINY_WIDTHS, (*edges(64, 128, 256), 48, 96, 160, 384), (*edges(1024), 1536, 4096, 8192))
+_ROWS = (FEW_ROWS, FEW_ROWS, (*edges(8, 16, 32), 12, 24, 48), MANY_ROWS, any_up_to(2048))
+_COLUMNS = (
+    TINY_WIDTHS,
+    (*edges(64, 128, 256), 48, 96, 160, 384),
+    (*edges(1024), 1536, 4096, 8192),
+    any_up_to(2048),
+)
 _SPLITS = (1, 2, 2, 3, 4, 5, 8, 16)
 
 Reorder = Callable[[Args, bool], Args]
@@ -39,6 +52,10 @@ def shapes(
     else:
         rows = max(draw(size(contract, "M", *_ROWS)), 1)
         columns, depth = draw(size(contract, "N", *_COLUMNS[:2], *_COLUMNS)), draw(depths)
+        # Where two sizes are equal, one stride passes for another.
+        if depth <= 1024 and (square := draw(st.sampled_from(("", "", "", "", "N", "N", "MN")))):
+            columns = contract.nearest("N", depth)
+            rows = contract.nearest("M", depth) if square == "MN" else rows
         if shuffled and "N" not in contract.sizes:
             columns += -columns % units[0]
         if shuffled and not any(axis.startswith("K") for axis in contract.sizes):

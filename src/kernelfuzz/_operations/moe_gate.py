@@ -31,7 +31,8 @@ _EXPERTS = (
 @st.composite
 def shapes(draw: st.DrawFn, contract: RouterContract) -> Shape:
     experts = draw(size(contract, "E", *_EXPERTS))
-    k = min(draw(size(contract, "k", _routing.TOP_K)), experts)
+    nearly_all = [(max(experts - 1, 1), experts)] * (experts <= max(_routing.TOP_K))
+    k = min(draw(size(contract, "k", _routing.TOP_K, _routing.TOP_K, *nearly_all)), experts)
     shape = {"T": draw(size(contract, "T", *_routing.TOKENS)), "E": experts, "k": k}
     options = {
         "scoring": st.sampled_from(("sigmoid", *SCORINGS)),

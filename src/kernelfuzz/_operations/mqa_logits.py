@@ -18,6 +18,7 @@ from kernelfuzz._generate.sizes import (
     TILE_WIDTHS,
     TINY_WIDTHS,
     WIDE_WIDTHS,
+    any_up_to,
     option,
     size,
 )
@@ -48,7 +49,7 @@ ARGUMENTS = (
     Argument(name="q_exponents", axes=("M", "H", "groups"), types=(torch.uint8,), keyword=True),
     Argument(name="kv_exponents", axes=("N", "groups"), types=(torch.uint8,), keyword=True),
 )
-_KEYS = (TINY_WIDTHS, TILE_WIDTHS, TILE_WIDTHS, (*WIDE_WIDTHS, 32769, 65536))
+_KEYS = (TINY_WIDTHS, TILE_WIDTHS, TILE_WIDTHS, (*WIDE_WIDTHS, 32769, 65536), any_up_to(8192))
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,8 @@ def dense_shapes(draw: st.DrawFn, formats: Sequence[torch.dtype], contract: Any)
         **{axis: draw(size(contract, axis, usual)) for axis, usual in HEAD_SIZES.items()},
         "dtype": draw(st.sampled_from(formats)),
     }
+    if shape["N"] <= 513 and draw(st.integers(0, 7)) == 7:  # a prefill with nothing cached
+        shape["M"] = contract.nearest("M", shape["N"])
     if shape["dtype"] == torch.uint8:  # D counts bytes, and MXFP4 has two elements in each
         shape["D"] = contract.nearest("D", min(shape["D"], 64))
     if "clean_logits" in contract.options:

@@ -23,7 +23,11 @@ ARGUMENTS = (
     _gemm.OUT_DTYPE,
     *_gemm.OPTIONS,
 )
-_GROUPS = ((1, 2, 3, 4, 5, 6), (*edges(8, 16, 32), 12, 24), (*edges(64, 128), 90, 224, 256, 400))
+_GROUPS = (
+    (1, 2, 3, 4, 5, 6),
+    (*edges(8, 16, 32), 10, 12, 18, 24, 43),
+    (*edges(64, 128), 90, 131, 134, 224, 256, 400),
+)
 _GROUP_BYTES = MX_GROUP // 2
 _SHUFFLED_BYTES = (oracle.SHUFFLED_MULTIPLES[0], oracle.SHUFFLED_MULTIPLES[1] // 2)
 _TWO_ONES = 0x22

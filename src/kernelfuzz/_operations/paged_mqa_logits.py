@@ -19,9 +19,11 @@ from kernelfuzz._generate.sizes import (
     TILE_WIDTHS,
     TINY_WIDTHS,
     WIDE_WIDTHS,
+    any_up_to,
     option,
     size,
 )
+from kernelfuzz._generate.windows import whole_tiles
 from kernelfuzz._operation import Argument, Operation, Shape, along, dtypes, take
 from kernelfuzz._operations import mqa_logits
 from kernelfuzz.oracles import paged_mqa_logits as oracle
@@ -45,10 +47,10 @@ ARGUMENTS = (
     Argument(name="chunk", types=(int,), keyword=True),
 )
 _BLOCK_SIZES = (1, 2, 4, 8, 16, 16, 32, 64, 64, 64, 128, 256)
-_CONTEXTS = ("any", "any", "full", "full", "a block ±1", "a block ±1", "1", "0")
+_CONTEXTS = ("any", "any", "full", "full", "a block ±1", "tiles", "tiles", "1", "0")
 # Warm-up and graph capture run whole batches of dummy requests.
 _DUMMY_BATCHES = (["0"], ["0"], ["1"], ["0", "1"])
-_TABLES = ("in order", "shuffled", "shuffled", "shared", "high ids")
+_TABLES = ("in order", "nearly in order", "shuffled", "shared", "shared prefix", "high ids")
 _MOST_TOKENS = 2**17  # in a cache; sequences that need more share blocks
 
 
@@ -68,19 +70,28 @@ class Recipe:
             edge = block * pick(rng, (1, 2, max_len // block)) + pick(rng, (-1, 0, 1))
             any_length = int(max_len ** (rng.random() ** 0.3))
             choices = {"any": any_length, "full": max_len, "a block ±1": edge, "1": 1, "0": 0}
+            choices["tiles"] = whole_tiles(rng, max_len)
             lengths.append(min(max(choices[self.contexts[rule]], 0), max_len))
         return torch.tensor(lengths, dtype=torch.int32)
 
     def _table(self, rng: np.random.Generator, lengths: torch.Tensor) -> tuple[torch.Tensor, int]:
         """With the number of blocks. One of them is in no sequence."""
         block = self.shape["P"]
-        live = np.arange(-(-self.shape["max_len"] // block)) * block < lengths.numpy()[:, None]
+        entries = -(-self.shape["max_len"] // block) + self.shape["spare entries"]
+        live = np.arange(entries) * block < lengths.numpy()[:, None]
         needed, most = int(live.sum()), _MOST_TOKENS // block
         distinct = max(min(needed // 2 if self.table == "shared" else needed, most), 1)
         lowest = min(pick(rng, (2**8, 2**15, 2**16)), most) if self.table == "high ids" else 0
-        ids = lowest + (np.arange if self.table == "in order" else rng.permutation)(distinct + 1)
+        ids = lowest + (np.arange if "in order" in self.table else rng.permutation)(distinct + 1)
+        if self.table == "nearly in order":
+            moved = np.flatnonzero(rng.random(distinct) < pick(rng, (3 / distinct, 0.3)))
+            ids[moved] = ids[np.roll(moved, 1)]
         table = np.full(live.shape, pick(rng, (-1, 2**31 - 1)) if self.wild else ids[-1])
         table[live] = ids[np.arange(needed) % distinct]
+        if self.table == "shared prefix" and live.any():
+            longest = live.sum(1).argmax()
+            prefix = np.arange(entries) <= live[longest].sum() // pick(rng, (2, 8, entries + 1))
+            table = np.where(live & prefix & live[longest], table[longest], table)
         return torch.from_numpy(table).int(), lowest + distinct + 1
 
     def expand(self, device: torch.device) -> Args:
@@ -114,12 +125,13 @@ class Recipe:
 def shapes(draw: st.DrawFn, contract: oracle.PagedContract) -> Shape:
     shape: dict[str, Any] = {
         "B": draw(size(contract, "B", FEW_ROWS, FEW_ROWS, SOME_ROWS, (32, 64, 65, 133, 257))),
-        "n": draw(size(contract, "n", (1, 1, 2, 2, 3, 4))),
+        "n": draw(size(contract, "n", (1, 1, 2, 2, 3, 3, 4))),
         **{axis: draw(size(contract, axis, usual)) for axis, usual in HEAD_SIZES.items()},
         "P": draw(size(contract, "P", _BLOCK_SIZES)),
         "max_len": draw(
-            size(contract, "max_len", TINY_WIDTHS, TILE_WIDTHS, TILE_WIDTHS, WIDE_WIDTHS)
+            size(contract, "max_len", TINY_WIDTHS, TILE_WIDTHS, any_up_to(2048), WIDE_WIDTHS)
         ),
+        "spare entries": draw(st.sampled_from((0, 0, 0, 1, 4))),  # in each row of the table
         "dtype": draw(st.sampled_from(dtypes(OPERATION, contract))),
     }
     if draw(option(contract, "chunk")):

@@ -99,7 +99,7 @@ def corners(contract: oracle.SampleContract) -> Iterator[Corner]:
     faint = study("faint tail", 1, (1000, 2048), "temperature", "min_p")
     bias = study("bias", 1, studied.MODEST)
     yield from vast(shapes(contract), contract, "B", "V")
-    yield from in_turn((wide, narrow, faint, wide, bias, wide, narrow, wide))
+    yield from in_turn((faint, wide, narrow, wide, bias, wide, narrow, wide))
 
 
 def recipes(shape: Shape, contract: oracle.SampleContract) -> st.SearchStrategy[Recipe]:
@@ -110,7 +110,10 @@ def recipes(shape: Shape, contract: oracle.SampleContract) -> st.SearchStrategy[
         row = decisive if study == "bias" else studied.filtered(studied.TRAPPED)
     else:
         row = decisive | filtered_rows(contract.nan_rows)
-    return st.builds(Recipe, st.just(shape), _filters.some_rows(row, shape), SEEDS)
+    distinct = min(shape["B"], 7)
+    every_row = st.lists(row, min_size=distinct, max_size=distinct)
+    rows = every_row if study else _filters.some_rows(row, shape)
+    return st.builds(Recipe, st.just(shape), rows, SEEDS)
 
 
 def assertions(args: Args, contract: oracle.SampleContract) -> str:

@@ -37,6 +37,7 @@ def _one_hot(target: np.ndarray, token: np.integer) -> np.ndarray:
 # Each makes a draft's weights from the target's probabilities.
 _DRAFTS: dict[str, Callable[[np.random.Generator, np.ndarray], np.ndarray]] = {
     "close": lambda rng, t: t * np.exp(0.5 * rng.standard_normal(len(t))),
+    "very close": lambda rng, t: t * np.exp(1e-3 * rng.standard_normal(len(t))),
     "equal": lambda rng, t: t,
     "sharper": lambda rng, t: t**2,
     "flatter": lambda rng, t: t**0.5,
@@ -44,6 +45,7 @@ _DRAFTS: dict[str, Callable[[np.random.Generator, np.ndarray], np.ndarray]] = {
     "unrelated": lambda rng, t: rng.permutation(t),
     "greedy": lambda rng, t: _one_hot(t, t.argmax()),
     "greedy and wrong": lambda rng, t: _one_hot(t, t.argmin()),
+    "nearly greedy": lambda rng, t: _one_hot(t, rng.integers(len(t))) + rng.permutation(t) / 64,
     "truncated": lambda rng, t: t * (t >= np.median(t)),
 }
 
@@ -89,7 +91,7 @@ def shapes(contract: oracle.ChainContract) -> st.SearchStrategy[Shape]:
     return st.fixed_dictionaries(
         {
             "B": size(contract, "B", (1,), (1,), FEW_ROWS, (*SOME_ROWS, 65, 133)),
-            "n": size(contract, "n", (1, 1, 2, 2, 3, 4, 5, 7, 8)),
+            "n": size(contract, "n", (1, 1, 2, 2, 3, 4, 5, 6, 8, 9, 16)),
             "V": size(contract, "V", TINY_WIDTHS[1:], TINY_WIDTHS[1:], *WIDTHS),
         }
     )
@@ -97,13 +99,13 @@ def shapes(contract: oracle.ChainContract) -> st.SearchStrategy[Shape]:
 
 def corners(contract: oracle.ChainContract) -> Iterator[Corner]:
     def study(name: str, rows: int, widths: Sequence[int]) -> st.SearchStrategy[Shape]:
-        sizes = {"B": (rows,), "n": (1, 2), "V": widths}
+        sizes = {"B": (rows,), "n": (2,), "V": widths}
         drawn = {axis: size(contract, axis, choices) for axis, choices in sizes.items()}
         return with_values(shapes(contract), study=st.just(name), **drawn)
 
     return in_turn(
         (
-            study("acceptance", 1, (1000, 2048, 4097)),
+            study("acceptance", 1, (32000, 50257, 128256)),
             study("accidents", 7, studied.NARROW),
             study("bias", 1, studied.MODEST),
             study("accidents", 1, studied.RAGGED),
@@ -112,13 +114,16 @@ def corners(contract: oracle.ChainContract) -> Iterator[Corner]:
 
 
 def recipes(shape: Shape, contract: oracle.ChainContract) -> st.SearchStrategy[Recipe]:
-    study, kinds = shape.get("study"), st.sampled_from((*_DRAFTS, "equal"))
+    study, kinds = shape.get("study"), st.sampled_from(list(_DRAFTS))
     if study == "acceptance":  # every draft has to pass
         steps = st.tuples(studied.FLAT, st.just("equal")).map(lambda step: [step])
     else:
         any_row = studied.DECISIVE | rows(LOGIT_EDITS)
         row = {"bias": studied.DECISIVE, "accidents": studied.TRAPPED}.get(study or "", any_row)
         steps = st.lists(st.tuples(row, kinds), min_size=2, max_size=6)
+        # Only if most drafts pass are the late steps ever reached.
+        likely = st.tuples(row, st.sampled_from(("equal", "very close", "close")))
+        steps |= st.lists(likely, min_size=2, max_size=3)
     # A target answers for no event that is rarer than its noise can resolve.
     rarest = (0.0,) if study else (0.0, 0.0, 2.0 ** (4 - max(contract.noise_bits, 16)))
     return st.builds(Recipe, st.just(shape), steps, st.sampled_from(rarest), SEEDS)
@@ -173,14 +178,30 @@ broken = (out[:, 0] < 0) | ((out < -1) | (out >= V)).any(1)
 chance = target_probs.gather(2, out.clamp(0, V - 1)[..., None].long())[..., 0]
 broken |= ((out >= 0) & (chance == 0)).any(1)
 assert not broken.any(), f"rows {broken.nonzero().flatten().tolist()} give {out[broken].tolist()}"
+
+
+def check_redraws(drafts, targets, out):
+    gains = targets[:, :-1].double() - drafts
+    tokens = out[:, :-1].clamp(0, V - 1)[..., None].long()
+    lost = (gains + 4e-5 * targets[:, :-1]).gather(2, tokens)[..., 0] < 0
+    lost &= (out[:, :-1] >= 0) & (out[:, 1:] < 0) & (gains.relu().sum(2) > 1e-4)
+    assert not lost.any(), f"redraws a token that has no residual: {out[lost.any(1)][0]}"
+
+
+check_redraws(draft_probs, target_probs, out)
 copies = max(1, min(2**15 // B, 2**22 // target_probs.numel()))
 drafts, targets = draft_probs.repeat(copies, 1, 1), target_probs.repeat(copies, 1, 1)
-outs = []
+outs, due, refused = [], 0, 0
 for i in range(64):
     torch.manual_seed(2**31 + i)
     ids = torch.multinomial(drafts.view(-1, V), 1).view(-1, n).int()
     outs.append(call(draft_probs=drafts, draft_ids=ids, target_probs=targets, seed=seed + i))
     assert ((outs[-1][:, :-1] == ids) | (outs[-1][:, 1:] == -1)).all(), "goes on after a rejection"
+    check_redraws(drafts, targets, outs[-1])
+    gain = (targets[:, :-1] - drafts).gather(2, ids[..., None].long())[..., 0]
+    sure = (gain >= 0) & (outs[-1][:, :-1] >= 0)
+    due, refused = due + sure.sum(), refused + (sure & (outs[-1][:, 1:] < 0)).sum()
+assert refused <= 10 + due * 1e-4, f"rejects {refused} of {due} drafts that have to pass"
 outs = torch.stack(outs).view(-1, B, n + 1).long()
 assert outs[..., 0].min() >= 0 and outs.min() >= -1 and outs.max() < V, "a token is out of range"
 for row in range(min(B, 64)):
@@ -203,10 +224,7 @@ def picture(
     if fault.kind == "invalid":
         return None
     batch, slots = args["target_probs"].shape[:2]
-    draws = []
-    for out in (output.long().view(-1, batch, slots) for output in outputs):
-        passed = torch.where(out[..., :-1] >= 0, (out[..., 1:] >= 0).long(), -1)
-        draws.append(torch.cat([out, passed], 2).transpose(1, 2).flatten(1))  # as the law's rows
+    draws = [oracle.as_draws(output.long().view(-1, slots), batch) for output in outputs]
     rows = list(range(fault.row or 0, draws[0].shape[1], batch))
     return draws_picture(draws, oracle.law(args, contract), rows, fault)
 

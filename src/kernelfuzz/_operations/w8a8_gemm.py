@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from kernelfuzz._case import Args, bits
 from kernelfuzz._generate.matrices import W8A8, Matrices
-from kernelfuzz._generate.sizes import TINY_WIDTHS, edges, size
+from kernelfuzz._generate.sizes import TINY_WIDTHS, any_up_to, edges, size
 from kernelfuzz._operation import Argument, Operation, Shape, along, dtypes
 from kernelfuzz._operations import _gemm
 from kernelfuzz.oracles import w8a8_gemm as oracle
@@ -28,6 +28,7 @@ _DEPTHS = (
     TINY_WIDTHS,
     (*edges(64, 128, 256, 512), 48, 96, 144, 160, 272, 384, 400, 640),
     (*edges(1024, 2048, 4096), 1040, 1536, 2880, 3584, 5120, 7168, 8208, 12800, 16384),
+    (*range(1001, 16384, 509), *any_up_to(1000)[::8]),
 )
 
 

@@ -11,7 +11,7 @@ from kernelfuzz._corpus.folders import prepare_folder
 from kernelfuzz._errors import Fault, SetupError
 from kernelfuzz._execute.messages import Outcome, Source
 from kernelfuzz._execute.worker import Worker
-from kernelfuzz._generate.stream import Draft
+from kernelfuzz._generate.stream import BRIEF, Draft
 from kernelfuzz._report.model import Finding, Report, finding_of
 from kernelfuzz._search.budget import timer
 from kernelfuzz._search.confirm import Confirmed, confirm
@@ -92,8 +92,9 @@ class Triage:
 
     def _shrink(self, failed: Failed, seconds: float, out_of_time: Callable[[], bool]) -> None:
         timed_out = timer(seconds, lambda: self.worker.compile_seconds)
+        effort = failed.draft.effort if self.worker.op.study or failed.fault.thorough else BRIEF
         # A bias that was only just caught needs more draws to be caught again and again.
-        effort = max(failed.draft.effort, 1 if failed.fault.kind == "distribution" else 0)
+        effort = max(effort, 1 if failed.fault.kind == "distribution" else 0)
         original = Witness(as_case(failed.draft), failed.outcome, failed.history)
         shrinker = Shrinker(
             self.worker, original, effort, self._thrift, lambda: timed_out() or out_of_time()
