@@ -87,14 +87,14 @@ def test_a_packed_offset_that_wraps_is_found_on_a_gpu():
     ("op", "target", "study"),
     [
         ("sample", "samplers:sixteen_bit_noise", "faint tail"),
+        ("sample", "samplers:inverts_a_16_bit_uniform", "faint tail"),
         ("sample", "samplers:takes_the_first_token_once_in_a_million", "accidents"),
         ("speculative_sample", "reported.sampling:guards_the_ratio_with_a_millionth", "acceptance"),
     ],
 )
 def test_a_deep_study_finds_its_kind_of_fault(op, target, study):
-    studies = (
-        d for d in drafts(op) if d.shape.get("study") == study and d.shape["V"] not in RAGGED
-    )
+    narrow = (d for d in drafts(op) if d.shape["V"] not in RAGGED)
+    studies = (d for d in narrow if d.shape.get("study") == study)
     with worker(op, target) as running:
         outcomes = (running.run(d, effort=d.effort) for d in itertools.islice(studies, 8))
         assert any(outcome.fault for outcome in outcomes)

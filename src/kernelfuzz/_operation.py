@@ -1,5 +1,6 @@
 """The record through which the engine knows an operation."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -46,11 +47,12 @@ class Recipe(Protocol):
 class Corner:
     """Costly shapes that chance would bring too seldom, so that they have their own turns.
 
-    Each turn is one packed draft, which is studied as deeply as the device allows.
+    Each turn is one packed draft.
     """
 
     turns: range  # the numbers of the groups that it takes
     shapes: SearchStrategy[Shape]
+    effort: float = math.inf  # or as much as the device allows
     preceded: Callable[[Shape], int] = lambda shape: 0  # for the first argument's layout
 
 

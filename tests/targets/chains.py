@@ -87,11 +87,19 @@ def pads_with_zero(draft, ids, target, seed):
     return vectorised(draft, ids, target, seed).clamp(min=0)
 
 
+def gives_up_a_light_residual(draft, ids, target, seed):
+    def residual(t, d):
+        return (t - d).relu() * ((t - d).relu().sum(1, keepdim=True) > 1e-3)
+
+    return chain(draft, ids, target, noise(ids, seed), residual)
+
+
 FAULTY = {
-    "redraws_from_the_target": "distribution",
+    "gives_up_a_light_residual": "wrong",
+    "redraws_from_the_target": ("distribution", "wrong"),
     "accepts_too_readily": "distribution",
     "reuses_one_uniform": "distribution",
     "takes_the_absolute_difference": ("distribution", "wrong"),
-    "never_accepts": "distribution",
+    "never_accepts": ("distribution", "wrong"),
     "pads_with_zero": "wrong",
 }

@@ -168,7 +168,19 @@ def splits_ties_by_batch_size(logits, k, p):
     return (reference if len(logits) >= 8 else thresholds)(logits, k, p)
 
 
+_staged = {}
+
+
+def stages_p_by_its_address(logits, k, p):
+    if p is not None:
+        if _staged.get("key") != (key := (p.data_ptr(), len(p))):
+            _staged.update(key=key, owner=p, copy=p.clone())
+        p = _staged["copy"]
+    return reference(logits, k, p)
+
+
 FAULTY = {
+    "stages_p_by_its_address": "wrong",
     "drops_ties": "wrong",
     "bisects_18_times": "wrong",
     "gives_up_in_large_batches": "wrong",

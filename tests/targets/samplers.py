@@ -52,7 +52,19 @@ def with_min_p(logits, k, p, seed, min_p=None):
     return invert(probs, uniforms(seed, logits, len(logits)))
 
 
-CORRECT = ("inverse_cdf", "gumbel", "sorted_probabilities", "with_min_p")
+@kernelfuzz.target("sample", options=("uniforms",))
+def with_uniforms(logits, k, p, seed, **given):
+    u = given["uniforms"] if given else uniforms(seed, logits, len(logits))
+    return invert(probabilities(logits, k, p), u)
+
+
+CORRECT = ("inverse_cdf", "gumbel", "sorted_probabilities", "with_min_p", "with_uniforms")
+
+
+@kernelfuzz.target("sample", options=("uniforms",))
+def lets_a_uniform_of_zero_take_the_first_token(logits, k, p, seed, **given):
+    tokens = with_uniforms(logits, k, p, seed, **given)
+    return tokens.masked_fill(given["uniforms"] == 0, 0) if given else tokens
 
 
 @kernelfuzz.target("sample", options=("min_p",))
@@ -86,6 +98,11 @@ def _coarse_noise(logits, k, p, seed, bits, centre):
 
 def sixteen_bit_noise(logits, k, p, seed):
     return _coarse_noise(logits, k, p, seed, 16, 0)
+
+
+def inverts_a_16_bit_uniform(logits, k, p, seed):
+    u = ((uniforms(seed, logits, len(logits)) * 2**16).floor() + 0.5) / 2**16
+    return invert(probabilities(logits, k, p), u)
 
 
 def eight_bit_noise(logits, k, p, seed):
@@ -153,6 +170,7 @@ def does_not_repeat(logits, k, p, seed):
 
 
 FAULTY = {
+    "lets_a_uniform_of_zero_take_the_first_token": "wrong",
     "biased_by_a_hundredth": "distribution",
     "never_draws_the_boundary": "distribution",
     "eight_bit_noise": "distribution",

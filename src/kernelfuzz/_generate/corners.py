@@ -1,13 +1,15 @@
 """When the costly shapes have their turns, and which of them reach past 32-bit offsets."""
 
-import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hypothesis import strategies as st
 
 from kernelfuzz._case import MOST_ROWS
 from kernelfuzz._contract import Contract
+from kernelfuzz._generate.sizes import size
 from kernelfuzz._operation import Corner, Shape
 
 _ENDLESS = 2**62
@@ -21,16 +23,28 @@ _VAST_EVERY = 307  # groups
 _LONG = (131072, 151936, 163840)
 
 
-def with_values(
+def _with_values(
     shapes: st.SearchStrategy[Shape], **values: st.SearchStrategy[Any]
 ) -> st.SearchStrategy[Shape]:
     return st.builds(lambda shape, **drawn: {**shape, **drawn}, shapes, **values)
 
 
-def in_turn(studies: Sequence[st.SearchStrategy[Shape]]) -> Iterator[Corner]:
-    cycle = _STUDY_EVERY * len(studies)
-    for first, shapes in zip(itertools.count(_STUDY_EVERY - 1, _STUDY_EVERY), studies):
-        yield Corner(range(first, _ENDLESS, cycle), shapes)
+def study(
+    shapes: st.SearchStrategy[Shape],
+    contract: Contract,
+    name: str,
+    sizes: Mapping[str, Sequence[int]],
+    effort: float = math.inf,
+) -> Corner:
+    """Its shapes have `name` under "study". It gets its turns from `in_turn`."""
+    drawn = {axis: size(contract, axis, choices) for axis, choices in sizes.items()}
+    return Corner(range(0), _with_values(shapes, study=st.just(name), **drawn), effort)
+
+
+def in_turn(*studies: Corner) -> Iterator[Corner]:
+    for number, corner in enumerate(studies, 1):
+        turns = range(number * _STUDY_EVERY - 1, _ENDLESS, _STUDY_EVERY * len(studies))
+        yield replace(corner, turns=turns)
 
 
 def vast(
@@ -47,4 +61,4 @@ def vast(
         if all(elements <= n * length and n + few <= MOST_ROWS for length, n in fillers.items()):
             sizes = {rows: st.just(few), long: st.sampled_from(sorted(lengths))}
             turns = range(15 + 8 * number, _ENDLESS, _VAST_EVERY)
-            yield Corner(turns, with_values(shapes, **sizes), preceded)
+            yield Corner(turns, _with_values(shapes, **sizes), preceded=preceded)

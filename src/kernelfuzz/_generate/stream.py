@@ -118,7 +118,7 @@ def drafts(
             return []
         placement = {op.arguments[0].name: Layout(preceded=preceded)} if preceded else {}
         recipe = draw(op.recipes(shape, contract), key)
-        return [Draft(key, shape, placement, recipe, pace().deepest, work)]
+        return [Draft(key, shape, placement, recipe, min(corner.effort, pace().deepest), work)]
 
     def group(draw: Draw, number: int) -> list[Draft]:
         name = f"{seed}/{number}"

@@ -48,13 +48,16 @@ TRAPPED = _rows(("normal", "uniform"), ("losers at the ends",), edits=("few are 
 FLAT = _rows(("uniform", "all equal"), ("shuffled",))
 
 
-def faint(noise_bits: int) -> st.SearchStrategy[Row]:
-    """For noise of n bits, which starves most plainly the tokens of 2^-(n + 2).
+def faint_bits(noise_bits: int) -> int:
+    """Noise of n bits starves most plainly the tokens of 2^-(n + 2).
 
-    It aims at fp32's 24 if the contract promises clearly more, and else at 16.
+    This aims at fp32's 24 if the contract promises clearly more, and else at 16.
     """
-    bits = 26 if noise_bits >= 30 else 18
-    return _rows(("faint tail",), ("shuffled",), (FAINT_BITS / bits,))
+    return 26 if noise_bits >= 30 else 18
+
+
+def faint(noise_bits: int) -> st.SearchStrategy[Row]:
+    return _rows(("faint tail",), ("shuffled",), (FAINT_BITS / faint_bits(noise_bits),))
 
 
 def filtered(rows: st.SearchStrategy[Row]) -> st.SearchStrategy[FilteredRow]:

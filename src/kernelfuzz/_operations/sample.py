@@ -1,7 +1,7 @@
 """The record of `sample`."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
 from kernelfuzz._generate import studied
-from kernelfuzz._generate.corners import in_turn, vast, with_values
+from kernelfuzz._generate.corners import in_turn, study, vast
 from kernelfuzz._generate.filters import FILTERS, FilteredRow, filter_args, filtered_rows
 from kernelfuzz._generate.rows import SEEDS
 from kernelfuzz._generate.sizes import ROWS, TINY_WIDTHS, WIDTHS, option, size
@@ -84,35 +84,31 @@ def shapes(contract: oracle.SampleContract) -> st.SearchStrategy[Shape]:
 
 
 def corners(contract: oracle.SampleContract) -> Iterator[Corner]:
-    def study(name: str, rows: int, widths: Sequence[int], *off: str) -> st.SearchStrategy[Shape]:
-        """`uniforms` would stand in for the noise that is studied."""
-        return with_values(
-            shapes(contract),
-            B=size(contract, "B", (rows,)),
-            V=size(contract, "V", widths),
-            study=st.just(name),
-            **dict.fromkeys(("uniforms", *off), st.just(False)),
-        )
-
+    # The other options would change the tail, or stand in for the noise that is studied.
+    plain = shapes(replace(contract, options=[*{"row_seeds"} & {*contract.options}]))
     # Copies double, and seven rows come nearer to the largest batch than one.
-    narrow, wide = study("accidents", 7, studied.NARROW), study("accidents", 1, studied.RAGGED)
-    faint = study("faint tail", 1, (1000, 2048), "temperature", "min_p")
-    bias = study("bias", 1, studied.MODEST)
+    narrow = study(plain, contract, "accidents", {"B": [7], "V": studied.NARROW})
+    wide = study(plain, contract, "accidents", {"B": [1], "V": studied.RAGGED})
+    bias = study(shapes(contract), contract, "bias", {"B": [1], "V": studied.MODEST}, effort=4)
+    # Few tokens are each drawn often enough to tell one from the next; 2^-26 takes sheer numbers.
+    faint = study(plain, contract, "faint tail", {"B": [1], "V": (16, 24)}, effort=4)
+    if studied.faint_bits(contract.noise_bits) > 24:
+        faint = study(plain, contract, "faint tail", {"B": [1], "V": (1000, 2048)})
     yield from vast(shapes(contract), contract, "B", "V")
-    yield from in_turn((faint, wide, narrow, wide, bias, wide, narrow, wide))
+    yield from in_turn(faint, wide, narrow, wide, bias, wide, narrow, wide)
 
 
 def recipes(shape: Shape, contract: oracle.SampleContract) -> st.SearchStrategy[Recipe]:
-    decisive, study = studied.filtered(studied.DECISIVE), shape.get("study")
-    if study == "faint tail":
+    decisive, aim = studied.filtered(studied.DECISIVE), shape.get("study")
+    if aim == "faint tail":
         row = st.builds(FilteredRow, studied.faint(contract.noise_bits), st.just("V"), st.just("1"))
-    elif study:
-        row = decisive if study == "bias" else studied.filtered(studied.TRAPPED)
+    elif aim:
+        row = decisive if aim == "bias" else studied.filtered(studied.TRAPPED)
     else:
         row = decisive | filtered_rows(contract.nan_rows)
     distinct = min(shape["B"], 7)
     every_row = st.lists(row, min_size=distinct, max_size=distinct)
-    rows = every_row if study else _filters.some_rows(row, shape)
+    rows = every_row if aim else _filters.some_rows(row, shape)
     return st.builds(Recipe, st.just(shape), rows, SEEDS)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from hypothesis import strategies as st
 from kernelfuzz._case import Args
 from kernelfuzz._errors import Fault
 from kernelfuzz._generate import studied
-from kernelfuzz._generate.corners import in_turn, with_values
+from kernelfuzz._generate.corners import in_turn, study
 from kernelfuzz._generate.rows import LOGIT_EDITS, SEEDS, Row, assignment, rows
 from kernelfuzz._generate.sizes import FEW_ROWS, SOME_ROWS, TINY_WIDTHS, WIDTHS, size
 from kernelfuzz._operation import Argument, Corner, Operation, Shape, along, take
@@ -98,34 +99,28 @@ def shapes(contract: oracle.ChainContract) -> st.SearchStrategy[Shape]:
 
 
 def corners(contract: oracle.ChainContract) -> Iterator[Corner]:
-    def study(name: str, rows: int, widths: Sequence[int]) -> st.SearchStrategy[Shape]:
-        sizes = {"B": (rows,), "n": (2,), "V": widths}
-        drawn = {axis: size(contract, axis, choices) for axis, choices in sizes.items()}
-        return with_values(shapes(contract), study=st.just(name), **drawn)
-
+    chains = partial(study, shapes(contract), contract)
     return in_turn(
-        (
-            study("acceptance", 1, (32000, 50257, 128256)),
-            study("accidents", 7, studied.NARROW),
-            study("bias", 1, studied.MODEST),
-            study("accidents", 1, studied.RAGGED),
-        )
+        chains("acceptance", {"B": [1], "n": [2], "V": (32000, 50257, 128256)}, effort=4),
+        chains("accidents", {"B": [7], "n": [1, 2], "V": studied.NARROW}),
+        chains("bias", {"B": [1], "n": [1, 2], "V": studied.MODEST}, effort=4),
+        chains("accidents", {"B": [1], "n": [1, 2], "V": studied.RAGGED}),
     )
 
 
 def recipes(shape: Shape, contract: oracle.ChainContract) -> st.SearchStrategy[Recipe]:
-    study, kinds = shape.get("study"), st.sampled_from(list(_DRAFTS))
-    if study == "acceptance":  # every draft has to pass
+    aim, kinds = shape.get("study"), st.sampled_from(list(_DRAFTS))
+    if aim == "acceptance":  # every draft has to pass
         steps = st.tuples(studied.FLAT, st.just("equal")).map(lambda step: [step])
     else:
         any_row = studied.DECISIVE | rows(LOGIT_EDITS)
-        row = {"bias": studied.DECISIVE, "accidents": studied.TRAPPED}.get(study or "", any_row)
+        row = {"bias": studied.DECISIVE, "accidents": studied.TRAPPED}.get(aim or "", any_row)
         steps = st.lists(st.tuples(row, kinds), min_size=2, max_size=6)
         # Only if most drafts pass are the late steps ever reached.
         likely = st.tuples(row, st.sampled_from(("equal", "very close", "close")))
         steps |= st.lists(likely, min_size=2, max_size=3)
     # A target answers for no event that is rarer than its noise can resolve.
-    rarest = (0.0,) if study else (0.0, 0.0, 2.0 ** (4 - max(contract.noise_bits, 16)))
+    rarest = (0.0,) if aim else (0.0, 0.0, 2.0 ** (4 - max(contract.noise_bits, 16)))
     return st.builds(Recipe, st.just(shape), steps, st.sampled_from(rarest), SEEDS)
 
 
