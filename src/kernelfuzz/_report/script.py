@@ -10,40 +10,15 @@ from pathlib import Path
 
 import torch
 
-from kernelfuzz._case import PACKED, Case, Layout, bits, tensors
+from kernelfuzz._case import PACKED, Case, tensors
 from kernelfuzz._contract import Contract
-from kernelfuzz._execute.memory import extent, poison
 from kernelfuzz._imports import locate
 from kernelfuzz._operation import Argument, Operation
+from kernelfuzz._report.script_layouts import LAY_OUT, PRECEDE, far_rows, laid_out
 from kernelfuzz._report.values import literal, rows_repeat
 from kernelfuzz._targets import find_adapter
 
 _INLINE_ELEMENTS = 2**16
-
-_LAY_OUT = '''
-def lay_out(values, shape, strides, offset, size, fill):
-    """`values` as a view into a larger buffer, and a check that the rest stays as it was."""
-    if values.shape != shape:  # not the case's own tensor
-        return values.clone()
-    buffer = torch.full((size,), fill, dtype=values.dtype, device=device)
-    view = buffer.as_strided(values.shape, strides, offset).copy_(values)
-
-    def untouched():
-        view.fill_(fill)
-        raw = buffer.view(torch.uint8).view(size, -1)
-        return bool((raw == raw[-1]).all())
-
-    checks.append(untouched)
-    return view
-'''
-
-_PRECEDE = '''
-def preceded(values, rows, filler):
-    """`values` after so many copies of the first of their `rows`."""
-    index = (torch.arange(filler + rows, device=device) - filler).clamp(min=0)
-    raw = values.contiguous().view(rows, -1).view(torch.uint8)
-    return raw[index].view(values.dtype).view(-1, *values.shape[1:])
-'''
 
 
 def script(
@@ -62,9 +37,10 @@ def script(
         _target(op, target),
     ]
     if odd:
-        parts.append("checks = []\n\n" + _LAY_OUT)
+        parts.append("checks = []\n\n" + LAY_OUT)
+        parts += far_rows(calls)
     if vast:
-        parts.append(_PRECEDE)
+        parts.append(PRECEDE)
     if any(layout.fence != "none" for layout in case.layouts.values()):
         parts.append(
             "# The fault showed beside an unmapped page: run this under compute-sanitizer."
@@ -136,7 +112,7 @@ def _call(op: Operation, case: Case, watch: bool) -> str:
         layout = case.layouts.get(name, PACKED)
         if filler or (layout == PACKED and not watch):
             return f"{name}.clone()"
-        return _laid_out(name, case.args[name], layout)
+        return laid_out(name, case.args[name], layout)
 
     given = [argument for argument in op.arguments if argument.name in case.args]
     parameters = ", ".join(f"{argument.name}={argument.name}" for argument in given)
@@ -146,14 +122,3 @@ def _call(op: Operation, case: Case, watch: bool) -> str:
         own = f"out[len(out) * {filler} // ({filler} + len({first})) :].clone()"
         body = f"out = {_callee(op)}({arguments})\n    return {own}"
     return f"\ndef call({parameters}):\n    {body}\n"
-
-
-def _laid_out(name: str, tensor: torch.Tensor, layout: Layout) -> str:
-    shape = tuple(tensor.shape)
-    strides = layout.strides(shape, tensor.itemsize)
-    offset = 256 + layout.offset
-    size = offset + extent(shape, strides) + 256
-    fill = torch.tensor([poison(layout.fill, tensor.dtype)], dtype=bits(tensor).dtype)
-    # In full: the shortest decimal for the largest fp32 lies above it, and torch.full refuses that.
-    exact = fill.view(tensor.dtype).item()
-    return f"lay_out({name}, {shape}, {strides}, {offset}, {size}, {exact!r})"
