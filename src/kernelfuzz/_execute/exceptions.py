@@ -11,12 +11,16 @@ from kernelfuzz._execute.fences import NoRoom
 from kernelfuzz._execute.frames import own_line
 
 OUT_OF_MEMORY = "out of memory"
+_NO_GPU = ("cuda", "active drivers", "nvidia driver", "hip gpus")  # in torch's and Triton's words
 
 
 def explain(error: BaseException, device: torch.device) -> Exception:
     interpreted = isinstance(error, InterpreterError)
+    # Each kernel and helper wraps the error anew, and so holds only its own part of the stack.
+    frames = traceback.extract_tb(error.__traceback__)
     while isinstance(error, InterpreterError) and error.__cause__:
         error = error.__cause__
+        frames += traceback.extract_tb(error.__traceback__)
     if isinstance(error, Failure):
         return error
     try:
@@ -26,17 +30,19 @@ def explain(error: BaseException, device: torch.device) -> Exception:
     if isinstance(error, torch.OutOfMemoryError | MemoryError):
         return NoRoom(OUT_OF_MEMORY)
 
-    frames = traceback.extract_tb(error.__traceback__)
     place, source = own_line(frames)
     told = f"{one_line(error)} ({place}: {source})" if place else one_line(error)
     if isinstance(error, ImportError):
         return SetupError(f"the target cannot import what it needs: {told}")
     if interpreted and not _compiler_would_refuse(error, frames[-1]):
-        return SetupError(f"Triton's interpreter cannot run this kernel, so use a GPU: {told}")
+        return SetupError(
+            f"{told}; if that is no mistake, Triton's interpreter cannot run this kernel: use a GPU"
+        )
     said = source if isinstance(error, AssertionError) and "is_cuda" in source else str(error)
-    if device.type == "cpu" and any(word in said.lower() for word in ("cuda", "active drivers")):
+    if device.type == "cpu" and any(word in said.lower() for word in _NO_GPU):
         return SetupError(f"the target seems to need a GPU: {told}")
-    return Failure("error", f"raises {type(error).__name__} at {place or 'the GPU'}", told)
+    where = f" at {place or 'the GPU'}" if place or device.type != "cpu" else ""
+    return Failure("error", f"raises {type(error).__name__}{where}", told)
 
 
 def _compiler_would_refuse(error: BaseException, frame: traceback.FrameSummary) -> bool:
