@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import tomllib
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -194,6 +195,17 @@ def test_a_known_wrong_answer_does_not_hide_one_with_the_same_symptom(gate):
     assert gate("--time", 6).exit_code == 1
     new = [f for f in read_json("r.json")["findings"] if f["cause"] == "keeps too few"]
     assert any(finding["inputs"]["p"] != "None" for finding in new)
+
+
+def test_each_new_finding_is_offered_an_entry(gate):
+    Path("corpora/top_k_top_p").mkdir(parents=True)
+    for name in "ab":
+        write_case(Path(f"corpora/top_k_top_p/{name}.json"), logits=[[1, 0]])
+    commit()
+    raise_if("True")
+    offered = gate("--time", 0.01).stdout.partition("a reason in pyproject.toml:")[2]
+    known = tomllib.loads(offered.partition("gate failed")[0])["tool"]["kernelfuzz"]["targets"]
+    assert {"a", "b"} <= {Path(entry["case"]).stem for entry in known["mask"]["known"]}
 
 
 def test_a_targets_text_stays_text(gate):

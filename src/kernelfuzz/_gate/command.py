@@ -115,10 +115,13 @@ def _print_run(report: Report) -> None:
 
 
 def _print_end(verdict: Verdict) -> None:
-    for report in verdict.reports:
-        if report.new_findings:
-            entry = entry_for(report.name, report.new_findings[0])
-            print("\nMend the kernel and commit the case. Or, to tolerate a finding, list it with")
-            print(f"a reason in pyproject.toml:\n\n{entry}")
-            break
+    # Several devices may fail on one case.
+    entries = dict.fromkeys(
+        entry_for(report.name, finding)
+        for report in verdict.reports
+        for finding in report.new_findings
+    )
+    if entries:
+        print("\nMend the kernel and commit the case. Or, to tolerate a finding, list it with")
+        print("a reason in pyproject.toml:", *entries, sep="\n\n")
     print(f"\n{text.printable(verdict.headline)}")
