@@ -28,6 +28,8 @@ def test_a_clean_run_reports_its_seed_and_what_it_covered(cli):
             f"{MASKS}:reference",
             "--cases",
             12,
+            "--time",
+            600,
             "--json",
             "r.json",
         )
@@ -54,6 +56,10 @@ def test_a_finding_is_saved_and_its_command_replays_it(cli):
     (finding,) = json.loads(Path("r.json").read_text())["findings"]
     assert (result.exit_code, finding["kind"]) == (1, "wrong")
     assert finding["message"] in result.stdout
+    assert result.stdout.splitlines()[-4:-2] == [
+        f"wrong: {finding['cause']}",
+        f"  {finding['replay']}",
+    ]
     assert cli(*shlex.split(finding["replay"])[1:]).exit_code == 1
     assert cli("replay", finding["case"]).exit_code == 0
     assert finding["message"] in cli("show", finding["case"]).stdout
@@ -67,13 +73,14 @@ def test_a_finding_is_saved_and_its_command_replays_it(cli):
         ("run top_k_top_p --target nowhere:f", "cannot import nowhere"),
         ("run top_k_top_p --target nowhere.py:f", "cannot import nowhere.py"),
         (f"run top_k_top_p --target {MASKS}:referense", "did you mean 'reference'"),
-        (f"run top_k_top_p --target {UNRULY}:takes_two", "wrong signature"),
+        (f"run top_k_top_p --target {UNRULY}:takes_two", "it takes (logits, k), but"),
+        (f"run top_k_top_p --target {UNRULY}:_touch", "the Python function that launches it"),
         (f"run sample --target {MASKS}:promises_first", "is declared for top_k_top_p"),
         ("run top_k_top_p --target flashinfer --device cpu", "flashinfer cannot run here"),
         ("run top_k_top_p --device cuda:99", "device cuda:99 is missing"),
         ("run top_k_top_p --device tpu", "unknown device"),
         ("run top_k_top_p --cases 0", "--cases"),
-        ("run top_k_top_p --cases 1 --time 1", "not both"),
+        ("run top_k_top_p mine.py:f", "a target goes after --target"),
         (f"run top_k_top_p --corpus {MASKS}/below", "cannot write into"),
         (f"run top_k_top_p --target {UNRULY}:accepts_nothing --time 1", "nothing was checked"),
         (f"run top_k_top_p --target {UNRULY}:runs_out_of_memory --cases 3 --seed 0", "of memory"),
@@ -104,11 +111,9 @@ def test_a_bad_case_does_not_stop_the_others(cli):
     )
 
 
-def test_a_bare_function_replays_only_its_own_operation(cli):
+def test_a_function_that_could_be_either_operation_is_refused(cli):
     write_case(Path("a.json"), "sample", logits=[[0, "-inf"]], seed=0)
     write_case(Path("b.json"), "window_top_k", scores=[[0]], ks=[0], ke=[1], k=1)
-    result = cli("replay", ".", "--target", "targets.samplers:gumbel")
-    assert (result.exit_code, "looks like sample, not window_top_k" in result.stdout) == (0, True)
     Path("vague.py").write_text("def f(a, b, c, d): ...")
     assert "could be sample or window_top_k" in cli("replay", ".", "--target", "vague.py:f").stderr
 

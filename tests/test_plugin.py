@@ -1,5 +1,9 @@
 """A user's own suite, run by pytest."""
 
+import pytest
+
+from kernelfuzz._search.campaign import Campaign
+
 from helpers import python
 
 SUITE = """
@@ -49,6 +53,16 @@ def test_a_suite_finds_saves_and_replays(tmp_path):
     (tmp_path / "test_mine.py").write_text(REPLAY)
     saved = len(list(tmp_path.glob("corpora/top_k_top_p/*.json")))
     assert f" {saved} failed in" in python("-m", "pytest", cwd=tmp_path).stdout
+
+
+def test_ctrl_c_tells_the_seed(fuzz, monkeypatch, request):
+    def interrupt(campaign):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Campaign, "_groups", interrupt)
+    with pytest.raises(KeyboardInterrupt, match=r"seed \d+"):
+        fuzz("top_k_top_p", "targets.masks:reference")
+    request.node.user_properties.clear()  # or it would stand in this suite's summary
 
 
 def test_the_plugin_and_the_help_load_no_torch():

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from kernelfuzz import _options as shared
 from kernelfuzz._errors import SetupError
@@ -24,6 +25,8 @@ class _Commands(click.Group):
             return super().invoke(context)
         except (SetupError, click.UsageError) as error:
             message = error.format_message() if isinstance(error, click.UsageError) else str(error)
+            if context.invoked_subcommand == "run" and "unexpected extra argument" in message:
+                message += "; a target goes after --target"
             click.echo(
                 f"kernelfuzz: {message if message.isprintable() else repr(message)[1:-1]}", err=True
             )
@@ -79,10 +82,11 @@ def run(**options: Any) -> None:
 @shared.outputs
 @shared.alpha
 def replay(**options: Any) -> None:
-    """Run saved cases: files or folders, or else ./corpora and those that ship."""
-    from kernelfuzz import _commands
+    """Run saved cases: files or folders, or else your corpus and those that ship."""
+    from kernelfuzz import _saved
 
-    sys.exit(_commands.replay(**options))
+    source = click.get_current_context().get_parameter_source("target")
+    sys.exit(_saved.replay(target_given=source is not ParameterSource.DEFAULT, **options))
 
 
 @main.command()
@@ -92,9 +96,9 @@ def replay(**options: Any) -> None:
 @shared.operations
 def show(case: Path, script: bool, target: str | None) -> None:
     """Describe a saved case."""
-    from kernelfuzz import _commands
+    from kernelfuzz import _saved
 
-    _commands.show(case, script, target)
+    _saved.show(case, script, target)
 
 
 @main.command()

@@ -13,8 +13,9 @@ from typing import Any
 
 import pytest
 
-from kernelfuzz._corpus.folders import DEFAULT, write_atomically
+from kernelfuzz._corpus.folders import write_atomically
 from kernelfuzz._errors import SetupError
+from kernelfuzz._project import DEFAULT_CORPUS, configured_corpus
 from kernelfuzz._report.outputs import Outputs
 
 KEY = "kernelfuzz"  # among a report's attributes, and in a worker's input
@@ -24,14 +25,15 @@ _CASE_FILE = re.compile(r"\w+/[0-9a-f]{16}\.(json|safetensors)")
 class Collector:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        corpus = config.option.fuzz_corpus or config.rootpath / DEFAULT
-        # All workers get the same, so that shards and devices agree on a test's seed.
-        self.settings = {"corpus": os.path.relpath(corpus), "entropy": secrets.token_hex(8)}
         files = (config.option.fuzz_json, config.option.fuzz_html)
         try:
+            corpus = config.option.fuzz_corpus or configured_corpus(config.rootpath)
             self._outputs = Outputs(*(Path(file).absolute() if file else None for file in files))
         except SetupError as error:
             raise pytest.UsageError(f"kernelfuzz: {error}") from error
+        corpus = os.path.relpath(corpus or config.rootpath / DEFAULT_CORPUS)
+        # All workers get the same, so that shards and devices agree on a test's seed.
+        self.settings = {"corpus": corpus, "entropy": secrets.token_hex(8)}
         self._runs: list[dict[str, Any]] = []
         self._lines: list[str] = []
         self._started: set[str] = set()  # our tests, until one has been dealt out again

@@ -1,18 +1,13 @@
 """What the commands for one target do. Those that judge something return the exit status."""
 
-import contextlib
 import secrets
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 from kernelfuzz import _registry
 from kernelfuzz._adapters import adapters
-from kernelfuzz._case import Case, elements
 from kernelfuzz._corpus import folders
-from kernelfuzz._corpus.files import load_case
-from kernelfuzz._errors import SetupError
 from kernelfuzz._execute.devices import available_devices, describe_device, resolve_device
 from kernelfuzz._execute.worker import Worker
 from kernelfuzz._imports import import_source
@@ -23,14 +18,8 @@ from kernelfuzz._report.documents import read_reports
 from kernelfuzz._report.model import Finding, Report, exit_status
 from kernelfuzz._report.outputs import Outputs
 from kernelfuzz._report.progress import progress
-from kernelfuzz._report.script import script
-from kernelfuzz._report.values import describe_args
 from kernelfuzz._search.budget import Budget, Shard
 from kernelfuzz._search.campaign import fuzz
-from kernelfuzz._search.replay import Replayer
-from kernelfuzz._targets import find_adapter
-
-_RESTAGED_ELEMENTS = 2**22
 
 
 def list_everything() -> None:
@@ -66,8 +55,10 @@ def print_errors(report: Report) -> None:
         print(f"kernelfuzz: {text.printable(error)}", file=sys.stderr, flush=True)
 
 
-def finish(report: Report, outputs: Outputs) -> int:
-    print(text.summary(report), flush=True)
+def finish(report: Report, outputs: Outputs, recap: bool = False) -> int:
+    """With `recap`, the findings are named again, as other output has pushed them up."""
+    again = [f"{text.recap(finding)}\n" for finding in report.findings if recap]
+    print(*text.remarks(report), *again, text.verdict(report), sep="\n", flush=True)
     if not (report.cases or report.errors or report.interrupted):
         reason = next(iter(report.skipped), "there was no case")
         report.errors.append(f"nothing was checked: {reason}")
@@ -113,73 +104,8 @@ def run(
             )
     if report.cases:
         print(f"\ncases by family, shape and layout\n{text.coverage_text(report)}\n")
-    return finish(report, outputs)
+    return finish(report, outputs, recap=True)
 
 
 def write_page(paths: tuple[Path, ...], page: Path) -> None:
     Outputs(html=page).write([report for path in paths for report in read_reports(path)])
-
-
-def _operations_in(files: list[Path]) -> set[str]:
-    names = set()
-    for path in files:
-        with contextlib.suppress(SetupError):  # it is reported in its turn
-            names.add(load_case(path)[0].name)
-    return names
-
-
-def replay(
-    *,
-    paths: tuple[Path, ...],
-    target: str,
-    device: str | None,
-    outputs: Outputs,
-    alpha: float,
-) -> int:
-    report = Report(None, target, resolve_device(device))
-    _registry.offer(target)
-    files = [f for path in paths for f in (folders.case_files(path) if path.is_dir() else [path])]
-    if not paths:
-        known = [path for op in NAMES for path in folders.saved_cases(op)]
-        names = {path.name for path in known if not path.is_relative_to(folders.DEFAULT)}
-        files = known + [f for f in folders.case_files(folders.DEFAULT) if f.name not in names]
-    started = time.monotonic()
-    with Replayer(report.device, alpha, _operations_in(files)) as replayer:
-        for path in dict.fromkeys(files):
-            try:
-                if finding := replayer.replay(path, target, report):
-                    print_finding(finding)
-            except SetupError as error:
-                report.errors += [str(error)] * (str(error) not in report.errors)
-            except KeyboardInterrupt:
-                report.interrupted = True
-                break
-    report.seconds = time.monotonic() - started
-    return finish(report, outputs)
-
-
-def show(path: Path, as_script: bool, target: str | None) -> None:
-    _registry.offer(target or "")
-    op, case, found = load_case(path)
-    if not as_script:
-        print(f"{op.name}{op.signature}\n{text.table(describe_args(case))}")
-        if found:
-            print(f"\nfound\n{text.table(found)}")
-        return
-    name = target or str(found.get("target", "bundled"))
-    if ":" not in name:
-        contract = find_adapter(op, name).contract
-    elif target:
-        with Worker(op, target, resolve_device(None), alpha=0) as worker:
-            contract = worker.contract
-    else:  # a name in a file is no reason to run its code
-        contract = op.contract()
-    copies, seed = found.get("copies", 0), found.get("seed", 0)
-    staged = type(copies) is int and type(seed) is int and seed >= 0 and not case.layouts
-    if staged and 0 < copies * elements(case.args) <= _RESTAGED_ELEMENTS:
-        # A rare draw shows only in the very call that made it.
-        case = Case(op.restage(case.args, copies, seed))
-    print(
-        script(op, case, path, name, contract, watch=found.get("kind") in ("memory", "invalid")),
-        end="",
-    )

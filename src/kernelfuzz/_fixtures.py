@@ -103,7 +103,7 @@ class Fixtures:
         self.item.user_properties.append((KEY, "\n".join(lines)))
         if report.interrupted:
             print(*map(text.finding_text, report.findings), sep="\n\n")
-            raise KeyboardInterrupt
+            raise KeyboardInterrupt(text.heading(report))  # pytest shows this, and no summary
         _fail_on_findings(report, text.heading(report))
         if not report.cases:
             pytest.fail(f"nothing was checked\n{text.summary(report)}", pytrace=False)

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from kernelfuzz._corpus.folders import DEFAULT
+from kernelfuzz._corpus.folders import default_corpus
 from kernelfuzz._imports import import_source
 from kernelfuzz._report.outputs import Outputs
 from kernelfuzz._search.budget import BUDGETS, DEFAULT_ALPHA, Budget, Shard
@@ -68,9 +68,8 @@ shard = click.option(
 corpus = click.option(
     "--corpus",
     type=click.Path(file_okay=False, path_type=Path),
-    default=DEFAULT,
-    show_default=True,
-    help="Where cases are saved.",
+    default=default_corpus,
+    help="Where cases are saved. Default: the corpus in pyproject.toml, or else ./corpora.",
 )
 alpha = click.option(
     "--alpha",
@@ -93,11 +92,9 @@ def seconds(help: str) -> Callable[[Command], Command]:
 
 def budget(command: Command) -> Command:
     @click.option("--cases", type=click.IntRange(min=1), help="Stop after this many cases.")
-    @seconds("Stop then, but finish a finding in hand. Default: 30 s of searching or 10,000 cases.")
+    @seconds("Stop then, but shrink what has failed. Default: 30 s of searching or 10,000 cases.")
     @functools.wraps(command)
     def with_budget(cases: int | None, seconds: float | None, **options: Any) -> None:
-        if cases and seconds:
-            raise click.UsageError("give --cases or --time, not both")
         given = Budget(cases=cases or math.inf, wall_seconds=seconds or math.inf)
         command(budget=given if cases or seconds else BUDGETS["default"], **options)
 

@@ -21,7 +21,10 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--fuzz-budget", choices=list(BUDGETS), help="how long each target is fuzzed")
     group.addoption("--fuzz-seed", type=int, help="default: a new one for each test")
     group.addoption("--fuzz-device", help="cpu, cuda or cuda:N; workers share out the GPUs")
-    group.addoption("--fuzz-corpus", help="where findings are saved; default: corpora in rootdir")
+    group.addoption(
+        "--fuzz-corpus",
+        help="where findings are saved; default: pyproject.toml's corpus, else corpora in rootdir",
+    )
     group.addoption(
         "--fuzz-alpha",
         type=float,

@@ -1,13 +1,16 @@
 """`[tool.kernelfuzz]` in the user's pyproject.toml. docs/gate.md describes it."""
 
+import os
 import tomllib
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from kernelfuzz._errors import SetupError, one_line
 from kernelfuzz._typed import build
 
 PYPROJECT = "pyproject.toml"
+DEFAULT_CORPUS = "corpora"
 
 
 @dataclass(frozen=True)
@@ -35,14 +38,13 @@ class Project:
     targets: dict[str, Entry] = field(default_factory=dict)
     operations: list[str] = field(default_factory=list)  # modules or files that define them
     sources: list[str] = field(default_factory=list)  # that every target depends on
-    corpus: str = "corpora"
+    corpus: str = DEFAULT_CORPUS
     budget: float = 120  # seconds of fuzzing, for all targets together
     require_gpu: bool = False
 
 
-def find_project() -> tuple[Path, Project] | None:
-    """From the nearest pyproject.toml that has the table, with the folder that it stands in."""
-    for folder in (Path.cwd(), *Path.cwd().parents):
+def _find_table(start: Path) -> tuple[Path, Any] | None:
+    for folder in (start, *start.parents):
         path = folder / PYPROJECT
         if not path.is_file():
             continue
@@ -51,5 +53,25 @@ def find_project() -> tuple[Path, Project] | None:
         except (OSError, ValueError) as error:
             raise SetupError(f"cannot read {path}: {one_line(error)}") from error
         if isinstance(tools, dict) and "kernelfuzz" in tools:
-            return folder, build(Project, tools["kernelfuzz"], "tool.kernelfuzz")
+            return folder, tools["kernelfuzz"]
     return None
+
+
+def find_project() -> tuple[Path, Project] | None:
+    """From the nearest pyproject.toml that has the table, with the folder that it stands in."""
+    found = _find_table(Path.cwd())
+    return found and (found[0], build(Project, found[1], "tool.kernelfuzz"))
+
+
+def configured_corpus(start: Path) -> Path | None:
+    """The `corpus` key, as a path from the working folder.
+
+    Every run of pytest asks, so the rest of the file is not held to account here.
+    """
+    try:
+        folder, table = _find_table(start) or (start, {})
+    except SetupError:
+        return None
+    if not isinstance(table, dict) or "corpus" not in table:
+        return None
+    return Path(os.path.relpath(folder / build(str, table["corpus"], "tool.kernelfuzz.corpus")))

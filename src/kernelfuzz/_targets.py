@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from triton.runtime.jit import KernelInterface
+
 from kernelfuzz._adapters import Adapter, adapters
 from kernelfuzz._contract import Contract
 from kernelfuzz._declare import Declaration, declaration
@@ -34,6 +36,24 @@ def load_target(op: Operation, name: str, device: str, rivals: Sequence[Operatio
 
     `rivals` are other operations that a bare function might be meant for.
     """
+    try:
+        return _load(op, name, device, rivals)
+    except OtherOperation:
+        if any(_fits(rival, name) for rival in rivals):  # no mistake, so one reason does for all
+            raise OtherOperation("cases of other operations than the target's") from None
+        raise
+
+
+def _fits(op: Operation, name: str) -> bool:
+    if ":" not in name:
+        return name in adapters(op.name)
+    function = _import_function(name)
+    if declared := declaration(function):
+        return declared.op == op.name
+    return not _misfit(op, function, op.contract())
+
+
+def _load(op: Operation, name: str, device: str, rivals: Sequence[Operation]) -> Target:
     library = ""
     if ":" in name:
         function = _import_function(name)
@@ -47,7 +67,8 @@ def load_target(op: Operation, name: str, device: str, rivals: Sequence[Operatio
         raise OtherOperation(f"{name} is declared for {declared.op}, not {op.name}")
     if device.partition(":")[0] not in declared.contract.devices:
         raise Unavailable(f"{name} cannot run here: its contract leaves out {device}")
-    _check_signature(op, name, function, declared.contract)
+    if misfit := _misfit(op, function, declared.contract):
+        raise OtherOperation(f"{name} has the wrong signature: {misfit}")
     if not declaration(function):
         _check_rivals(op, name, function, rivals)
     return Target(function, declared.contract, declared.accepts, library)
@@ -81,22 +102,23 @@ def _import_function(name: str) -> Callable[..., Any]:
     if not callable(function):
         known = [name for name, value in vars(module).items() if inspect.isfunction(value)]
         raise unknown(f"function in {source}:", attribute, known or ["none"])
+    if isinstance(function, KernelInterface):
+        raise SetupError(f"{name} is a Triton kernel: give the Python function that launches it")
     return function
 
 
-def _check_signature(
-    op: Operation, name: str, function: Callable[..., Any], contract: Contract
-) -> None:
+def _misfit(op: Operation, function: Callable[..., Any], contract: Contract) -> str:
+    """Why the function cannot take the operation's arguments, or ""."""
     try:
         signature = inspect.signature(function)
     except ValueError:  # a compiled function shows none
-        return
+        return ""
     try:
         signature.bind(*op.positional, **dict.fromkeys(contract.options))
-    except TypeError as error:
-        raise OtherOperation(
-            f"{name} has the wrong signature for {op.name}{op.signature}: {error}"
-        ) from error
+    except TypeError:
+        passed = ", ".join([*op.positional, *(f"{option}=…" for option in contract.options)])
+        return f"it takes {signature}, but {op.name} passes ({passed})"
+    return ""
 
 
 def _check_rivals(

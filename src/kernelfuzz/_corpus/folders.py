@@ -6,19 +6,22 @@ from pathlib import Path
 
 from kernelfuzz import _registry
 from kernelfuzz._errors import SetupError, unknown
+from kernelfuzz._project import DEFAULT_CORPUS, configured_corpus
 
 BUNDLED = (Path(__file__).parents[1] / "corpora").resolve()
-DEFAULT = Path("corpora")
 
 
-def saved_cases(op: str, corpus: str | os.PathLike[str] = DEFAULT) -> list[Path]:
+def default_corpus() -> Path:
+    return configured_corpus(Path.cwd()) or Path(DEFAULT_CORPUS)
+
+
+def saved_cases(op: str, corpus: str | os.PathLike[str] | None = None) -> list[Path]:
     """The files of an operation's cases: those that ship with kernelfuzz, and those in `corpus`."""
     known = sorted(folder.name for folder in BUNDLED.iterdir())
     if op not in known and not _registry.look_up(op):
         raise unknown("operation", op, [*known, *_registry.DEFINED])
-    by_name = {
-        path.name: path for root in (BUNDLED, Path(corpus)) for path in case_files(root / op)
-    }
+    own = default_corpus() if corpus is None else Path(corpus)
+    by_name = {path.name: path for root in (BUNDLED, own) for path in case_files(root / op)}
     return [by_name[name] for name in sorted(by_name)]
 
 

@@ -52,7 +52,9 @@ def decode(name: str, data: Any, dtype: torch.dtype, axes: int) -> torch.Tensor:
     if not flat:
         shape += [0] * (axes - len(shape))
     if len(shape) != axes:
-        raise SetupError(f"{name} should be numbers in {axes} levels of brackets, not {len(shape)}")
+        wanted = "a list of numbers" if axes == 1 else f"numbers in {axes} levels of brackets"
+        example = f"{'[' * axes}1, 2{']' * axes}"
+        raise SetupError(f"{name} should be {wanted}, as in {example}, not {data!r:.40}")
 
     raw = {i: int(v, 16) for i, v in enumerate(flat) if isinstance(v, str) and _HEX.fullmatch(v)}
     numbers = [0 if i in raw else _number(name, value) for i, value in enumerate(flat)]

@@ -15,6 +15,7 @@ from kernelfuzz._operation import Operation, Power
 from kernelfuzz._picture import Picture
 from kernelfuzz._registry import DEFINED
 from kernelfuzz._report.layout_picture import layout_picture
+from kernelfuzz._report.offsets import offsets_hint
 from kernelfuzz._report.values import describe_args
 
 _REASONS = 8  # a target's messages may all differ, and a long run must not grow with them
@@ -39,6 +40,7 @@ class Finding:
     known: str = ""  # why the gate tolerates it
     picture: Picture | None = None
     definition: str = ""  # the module that defines the operation, if it is a user's
+    hint: str = ""  # at the likely cause
 
     @property
     def replay(self) -> str:
@@ -56,7 +58,8 @@ def finding_of(op: Operation, worker: Worker, case: Case, outcome: Outcome) -> F
     source = DEFINED[op.name].source if op.name in DEFINED else ""
     source = source.removeprefix(f"{Path.cwd()}/")
     picture = outcome.picture or layout_picture(case, fault)
-    return Finding(*what, *where, inputs, outcome.output, picture=picture, definition=source)
+    finding = Finding(*what, *where, inputs, outcome.output, picture=picture, definition=source)
+    return replace(finding, hint=offsets_hint(op, case))
 
 
 @dataclass

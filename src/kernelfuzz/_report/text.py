@@ -23,6 +23,8 @@ def finding_rows(finding: Finding) -> dict[str, object]:
     if finding.output:
         rows["out"] = finding.output
     rows["problem"] = finding.message
+    if finding.hint:
+        rows["hint"] = finding.hint
     if finding.runs == 0:
         rows["rate"] = "not confirmed, as the run was interrupted"
     elif finding.failures < finding.runs:
@@ -32,8 +34,16 @@ def finding_rows(finding: Finding) -> dict[str, object]:
     return rows | {"replay": finding.replay}
 
 
+def _title(finding: Finding) -> str:
+    return f"{finding.kind}: {printable(finding.cause)}"
+
+
 def finding_text(finding: Finding) -> str:
-    return f"{finding.kind}: {printable(finding.cause)}\n{table(finding_rows(finding))}"
+    return f"{_title(finding)}\n{table(finding_rows(finding))}"
+
+
+def recap(finding: Finding) -> str:
+    return f"{_title(finding)}\n  {printable(finding.replay)}"
 
 
 def versions(about: Mapping[str, str]) -> str:
@@ -41,12 +51,13 @@ def versions(about: Mapping[str, str]) -> str:
     return ", ".join(filter(None, [*named, about.get("library")]))
 
 
+def subject(target: str, about: Mapping[str, str]) -> str:
+    return f"{printable(target)} on {about['device']} ({versions(about)})"
+
+
 def heading(report: Report) -> str:
-    about, shard = report.environment, f", shard {report.shard}" if report.shard else ""
-    return (
-        f"{report.op}: {printable(report.target)} on {about['device']} ({versions(about)}), "
-        f"seed {report.seed}{shard}"
-    )
+    shard = f", shard {report.shard}" if report.shard else ""
+    return f"{report.op}: {subject(report.target, report.environment)}, seed {report.seed}{shard}"
 
 
 def coverage_text(report: Report) -> str:
@@ -85,23 +96,26 @@ def remarks(report: Report) -> list[str]:
         seen = "too few in any one case to show a bias"
         if power["cases"]:
             seen = (
-                f"{counted(int(power['cases']), 'case')} could have shown a bias, the best one of "
-                f"{power['smallest_bias']:.2g} and the median one of {power['median_bias']:.2g}"
+                f"{counted(int(power['cases']), 'case')} could have shown a bias: a probability "
+                f"off by {power['smallest_bias']:.2g} in the sharpest, and by "
+                f"{power['median_bias']:.2g} in the median one"
             )
         lines.append(f"{int(power['draws']):,} draws; {seen}")
     return lines
 
 
-def summary(report: Report) -> str:
-    lines, new = remarks(report), len(report.new_findings)
-    verdict = f"{counted(new, 'finding')} ({report.failed:,} failed)" if new else "no findings"
+def verdict(report: Report) -> str:
+    new = len(report.new_findings)
+    clean = "no findings" if report.cases or report.findings else "nothing was checked"
+    found = f"{counted(new, 'finding')} ({report.failed:,} failed)" if new else clean
     if known := len(report.findings) - new:
-        verdict += f" but for {known} known" if not new else f", and {known} known"
+        found += f" but for {known} known" if not new else f", and {known} known"
     compiling = (
         f", {report.compile_seconds:.0f} s of it compiling" if report.compile_seconds >= 1 else ""
     )
     stopped = "interrupted after " if report.interrupted else ""
-    lines.append(
-        f"{stopped}{counted(report.cases, 'case')} in {report.seconds:.1f} s{compiling}: {verdict}"
-    )
-    return "\n".join(lines)
+    return f"{stopped}{counted(report.cases, 'case')} in {report.seconds:.1f} s{compiling}: {found}"
+
+
+def summary(report: Report) -> str:
+    return "\n".join([*remarks(report), verdict(report)])
