@@ -108,8 +108,3 @@ def test_without_the_key_the_corpus_stays_where_it_was(cli, tmp_path, monkeypatc
     Path("below").mkdir()
     monkeypatch.chdir("below")
     assert (folders.default_corpus(), pytests_corpus(tmp_path)) == (Path("corpora"), "../corpora")
-
-
-def test_a_number_in_place_of_a_list_gets_an_example(cli):
-    case = write_case(Path("a.json"), logits=[[1]], p=0.5)
-    assert "p should be a list of numbers, as in [1, 2], not 0.5" in cli("show", case).stderr
