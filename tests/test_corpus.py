@@ -94,7 +94,7 @@ def test_a_typed_case_opens_however_it_was_saved(content, tmp_path):
         ("top_k_top_p", "top_k_topp", "did you mean 'top_k_top_p'"),
         ('"p"', '"top_p"', "unknown key in args"),
         ('"k": null', '"k": null, "k": [1]', "'k' is given twice"),
-        ("[0.5]", "0.5", "p should be a list of numbers, as in [1, 2], not 0.5"),
+        ("[0.5]", "0.5", "p should be a list of numbers, as in .1, 2., not 0.5"),
         ("[0.5]", "[0.5, 0.5]", r"p has shape \[2\], but should have \[B=1\]"),
         ("[0.5]", "[1.5]", "should be from 0 to 1"),
         ("[0.5]", '["half"]', "p holds 'half'"),

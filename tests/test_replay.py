@@ -98,8 +98,9 @@ def test_the_configured_corpus_is_every_default(cli, tmp_path, monkeypatch):
     assert "\n1 case in" in cli("replay", "--target", f"{MASKS}:reference").stdout
     assert (pytests_corpus(tmp_path), pytests_corpus(tmp_path, "named")) == ("../cases", "named")
 
-    (tmp_path / "pyproject.toml").write_text("[tool.kernelfuzz]\ncorpus = 1")
-    assert "corpus is 1, but should be a string" in cli("replay").stderr
+    for value, complaint in (("1", "should be a string"), ("cases", "cannot read")):
+        (tmp_path / "pyproject.toml").write_text(f"[tool.kernelfuzz]\ncorpus = {value}")
+        assert complaint in cli("run", "top_k_top_p").stderr
 
 
 @pytest.mark.parametrize("settings", ["[tool.kernelfuzz]\nbudgte = 1", "no TOML"])

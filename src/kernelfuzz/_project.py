@@ -66,12 +66,13 @@ def find_project() -> tuple[Path, Project] | None:
 def configured_corpus(start: Path) -> Path | None:
     """The `corpus` key, as a path from the working folder.
 
-    Every run of pytest asks, so the rest of the file is not held to account here.
+    Every run of pytest asks, so a file is held to account only if it may set that key.
     """
-    try:
-        folder, table = _find_table(start) or (start, {})
-    except SetupError:
+    files = [folder / PYPROJECT for folder in (start, *start.parents)]
+    texts = [file.read_bytes() for file in files if os.access(file, os.R_OK) and file.is_file()]
+    if not any(b"kernelfuzz" in text and b"corpus" in text for text in texts):
         return None
+    folder, table = _find_table(start) or (start, {})
     if not isinstance(table, dict) or "corpus" not in table:
         return None
     return Path(os.path.relpath(folder / build(str, table["corpus"], "tool.kernelfuzz.corpus")))
