@@ -14,6 +14,7 @@ Fill = Literal["nan", "high", "low", "zero"]
 Fence = Literal["none", "start", "end"]
 
 MOST_FAR_ROWS = 64  # each takes a page of its own, so `reach` is ignored for more
+MOST_FAR_COLUMNS = 2**14  # on a CPU, whose pages are small
 MOST_ROWS = 2**16 - 1  # that a batch is grown to: every axis of a CUDA grid takes as many
 
 
@@ -43,7 +44,8 @@ class Layout:
             "padded": self.padding or self.align,
             "strided": self.step > 1,
             "transposed": self.transposed,
-            "far": self.reach,
+            "far": self.reach and not self.transposed,
+            "far_columns": self.reach and self.transposed,
             "vast": self.preceded,
             "fenced": self.fence != "none",
         }

@@ -10,9 +10,8 @@ import torch
 
 from kernelfuzz._errors import SetupError, unknown
 
-LayoutKind = Literal[
-    "offset", "padded", "strided", "transposed", "far", "vast", "fenced", "strided_vectors"
-]
+UsualKind = Literal["offset", "padded", "strided", "transposed", "far", "vast", "fenced"]
+LayoutKind = Literal[UsualKind, "strided_vectors", "far_columns"]
 ALL_LAYOUTS = get_args(LayoutKind)
 
 
@@ -22,7 +21,7 @@ class Contract:
 
     sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)  # by axis or integer argument
     dtypes: Sequence[torch.dtype] = ()  # of the first argument; () means the operation's usual ones
-    layouts: Sequence[LayoutKind] = ALL_LAYOUTS[:-1]
+    layouts: Sequence[LayoutKind] = get_args(UsualKind)
     devices: Sequence[Literal["cpu", "cuda"]] = ("cpu", "cuda")
     options: Sequence[str] = ()  # the operation's keywords that the target takes
     reads_padding: bool = False

@@ -3,10 +3,17 @@
 from typing import Any
 
 from kernelfuzz._adapters import Adapter
+from kernelfuzz._contract import ALL_LAYOUTS
 from kernelfuzz._declare import target
 
 
-@target("speculative_sample", deterministic=True, graph_capture=True, noise_bits=48)
+@target(
+    "speculative_sample",
+    deterministic=True,
+    graph_capture=True,
+    noise_bits=48,
+    layouts=ALL_LAYOUTS,
+)
 def bundled(draft_probs: Any, draft_ids: Any, target_probs: Any, seed: int) -> Any:
     from kernelfuzz.kernels.speculative_sample import speculative_sample
 

@@ -122,10 +122,7 @@ def _layout(name: str, value: Any) -> Layout:
             _count(what, item, 1 if key == "step" else 0, most)
         elif item not in (choices := get_args(kind) or (True, False)):
             raise SetupError(f"{what} is {item!r:.40}, but should be one of {choices}")
-    layout = Layout(**value)
-    if layout.reach and layout.transposed:
-        raise SetupError(f"the layout of {name} cannot be both transposed and far-reaching")
-    return layout
+    return Layout(**value)
 
 
 def _bytes(entry: Any) -> int:

@@ -2,20 +2,21 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernelfuzz._case import Fill, Layout, bits, first_index
+from kernelfuzz._case import MOST_FAR_COLUMNS, MOST_FAR_ROWS, Fill, Layout, bits, first_index
 from kernelfuzz._errors import Failure
 from kernelfuzz._execute.fences import fenced_bytes, page_size
 
 # Bytes of poison at either end. A stray tile lands here instead of in the process's heap.
 MARGIN = 16384
+_NARROW_MARGIN = 256  # around each of thousands of far columns
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ def poison(fill: Fill, dtype: torch.dtype) -> int:
     return int(bits(torch.tensor([values[fill]], dtype=dtype)))
 
 
-def extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Elements from the first to the last."""
     if 0 in shape:
         return 0
@@ -58,8 +59,14 @@ def place(
 ) -> Placed:
     """On `device`, if that is not the tensor's own."""
     shape, itemsize, device = tuple(tensor.shape), tensor.itemsize, device or tensor.device
+    order = slice(None, None, -1 if layout.transposed else 1)  # the outermost axis first
+    rows, *row_shape = shape[order]
+    if rows > (MOST_FAR_COLUMNS if layout.transposed and device.type == "cpu" else MOST_FAR_ROWS):
+        layout = replace(layout, reach=0)
     strides = layout.strides(shape, itemsize)
-    span, margin = extent(shape, strides), MARGIN // itemsize
+    row_stride, *inner_strides = strides[order]
+    crowded = layout.reach and rows > MOST_FAR_ROWS
+    span, margin = extent(shape, strides), (_NARROW_MARGIN if crowded else MARGIN) // itemsize
     lead = layout.offset + (0 if layout.fence == "start" else margin)
     # Flush with the fence, but an aligned view stays aligned.
     trail = margin if layout.fence != "end" else 0 if layout.offset else -span % (16 // itemsize)
@@ -67,8 +74,8 @@ def place(
 
     pieces, pitch = 1, 0
     far = layout.reach and span and len(shape) > 1
-    if far and strides[0] > extent(shape[1:], strides[1:]) + lead + trail:
-        pieces, pitch = shape[0], strides[0]
+    if far and row_stride > extent(row_shape, inner_strides) + lead + trail:
+        pieces, pitch = rows, row_stride
     length = total - (pieces - 1) * pitch
 
     if layout.fence == "none" and pieces == 1:
@@ -101,7 +108,7 @@ def _inside(placed: Placed, copy: torch.Tensor) -> torch.Tensor:
     """The view's elements in a packed copy of the watched memory."""
     strides = placed.view.stride()
     if len(copy) > 1:
-        strides = (copy.stride(0), *strides[1:])
+        strides = tuple(copy.stride(0) if s == max(strides) else s for s in strides)
     return copy.as_strided(placed.view.shape, strides, copy.storage_offset() + placed.lead)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
-from kernelfuzz._case import MOST_FAR_ROWS, PACKED, Args, Layouts, elements, tensors
+from kernelfuzz._case import PACKED, Args, Layouts, elements, tensors
 from kernelfuzz._errors import Failure
 from kernelfuzz._execute.addresses import Interpreter, Watch
 from kernelfuzz._execute.devices import synchronize
@@ -135,8 +135,6 @@ class Trial:
             placed = []
             for name, tensor in tensors(args).items():
                 layout = layouts.get(name, PACKED)
-                if layout.reach and len(tensor) > MOST_FAR_ROWS:
-                    layout = replace(layout, reach=0)
                 placed.append(
                     place(name, tensor, layout, name in writable, cleanup, self.bench.device)
                 )

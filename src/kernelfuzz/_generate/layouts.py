@@ -17,6 +17,8 @@ _FIELDS: dict[str, Sequence[dict[str, Any]]] = {
     "transposed": [{"transposed": True}],
     # Beyond signed and unsigned 32-bit offsets, counted in elements and so in bytes too.
     "far": [{"reach": 2**31, "align": 256}, {"reach": 2**32, "align": 256}],
+    # Further, so that an early tile's start wraps too.
+    "far_columns": [{"transposed": True, "reach": 2**33, "align": 256}],
     "fenced": [{"fence": "start"}, {"fence": "end"}, {"fence": "end"}],
 }
 _MIXES = (
@@ -38,13 +40,16 @@ def layouts(
     matrices = [argument for argument in tensors if argument.is_matrix]
     few = st.lists(st.sampled_from(3 * matrices + tensors), min_size=1, max_size=2)
     odd = draw(draw(st.sampled_from((st.just([]), st.just([]), few, few, st.just(tensors)))))
-    mix = draw(st.sampled_from(_MIXES))
+    rare = [("far_columns",)] * 3 * ("far_columns" in contract.layouts)
+    mix = draw(st.sampled_from((*_MIXES, *rare)))
     drawn = {}
     for argument in tensors:
         fields = {"fill": draw(st.sampled_from(("nan", "high", "high", *get_args(Fill))))}
         allowed = layout_kinds(argument, contract)
         if not 1 < shape.get(argument.axes[0], MOST_FAR_ROWS) <= MOST_FAR_ROWS:
             allowed -= {"far"}
+        if "transposed" not in allowed:
+            allowed -= {"far_columns"}
         for kind in mix if argument in odd else ():
             fields |= draw(st.sampled_from(_FIELDS[kind])) if kind in allowed else {}
         drawn[argument.name] = Layout(**fields)

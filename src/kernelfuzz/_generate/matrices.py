@@ -93,11 +93,13 @@ class Matrices:
         drawn = 127 + centre + rng.integers(-spread, spread + 1, (rows, groups))
         return torch.from_numpy(np.maximum(drawn, lowest).astype(np.uint8))
 
-    def bias(self, columns: int) -> torch.Tensor:
-        """Every output dtype holds these values, so a target may cast them."""
+    def bias(self, columns: int, dtype: torch.dtype) -> torch.Tensor:
+        """The output's dtype holds these values, so a target may cast them to that."""
         rng = np.random.default_rng([self.seed, 5])
-        unit = pick(rng, (1, 1, 2**-6, 8))
-        return torch.from_numpy(rng.integers(-100, 101, columns) * unit).float()
+        most = int(1 / torch.finfo(dtype).eps) if rng.random() < 0.5 else 100
+        unit = pick(rng, (1, 1, 2**-6, 8 if dtype == torch.float16 else 2**12))
+        values = rng.integers(-most, most + 1, columns) * unit * min(1024 / most, 1)
+        return torch.from_numpy(values).float()
 
     def families(self) -> Iterator[str]:
         yield f"a × b: {' × '.join(self.pair)}"

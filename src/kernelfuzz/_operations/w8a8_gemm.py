@@ -47,7 +47,7 @@ class Recipe:
         }
         for side, (name, rows) in sides:
             args[f"{name}_scale"] = drawn.factors(side, rows, name in self.per_tensor).to(device)
-        bias = drawn.bias(shape["N"]).to(device) if shape["biased"] else None
+        bias = drawn.bias(shape["N"], shape["out_dtype"]).to(device) if shape["biased"] else None
         call = {**args, "bias": bias, **_gemm.scalars(shape)}
         return oracle.reorder(call, True) if "preshuffled" in shape else call
 
