@@ -12,6 +12,7 @@ from kernelfuzz._execute.messages import Outcome
 from kernelfuzz._generate import stream
 from kernelfuzz._generate.studied import RAGGED
 from kernelfuzz._operations import NAMES, find_operation
+from kernelfuzz._report.offsets import offsets_hint
 from kernelfuzz._report.script import script
 from kernelfuzz._search.pacing import Pacer
 from kernelfuzz._search.shrink import as_case
@@ -54,7 +55,8 @@ def test_a_correct_kernel_and_its_script_pass_after_filler(op, tmp_path):
         text = script(operation, case, tmp_path, f"targets.{target}", running.contract)
     assert (outcome.fault, outcome.skipped, outcome.refusal) == (None, None, None)
     if op == "paged_mqa_logits":  # its weights have several rows for each sequence
-        assert python("-c", text).returncode == 0
+        (tmp_path / "script.py").write_text(text)
+        assert python(tmp_path / "script.py").returncode == 0
 
 
 def test_a_fault_of_late_rows_is_found_saved_and_reproduced(tmp_path):
@@ -67,6 +69,20 @@ def test_a_fault_of_late_rows_is_found_saved_and_reproduced(tmp_path):
         assert running.run(case).fault.kind == "wrong"
     ran = python("-c", script(op, case, path, f"targets.{target}", op.contract()))
     assert "row 0 keeps 4 tokens" in ran.stderr
+
+
+def test_far_columns_are_checked_and_reproduced(tmp_path):
+    op, layout = find_operation("top_k_top_p"), Layout(transposed=True, reach=2**33)
+    case = Case(mask_args([list(range(100))] * 2, k=[1, 2]), {"logits": layout})
+    with worker(op.name, "masks:reference") as running:
+        assert "far_columns" in running.run(case).skipped
+    target = "masks:wraps_a_columns_offset"
+    with worker(op.name, target) as running:
+        assert running.run(Case(case.args, {"logits": Layout(transposed=True)})).fault is None
+        assert running.run(case).fault.kind == "wrong"
+    assert "column stride" in offsets_hint(op, case)
+    ran = python("-c", script(op, case, tmp_path, f"targets.{target}", op.contract()))
+    assert "row 0 keeps" in ran.stderr
 
 
 def test_gigabytes_are_not_laid_out_on_a_cpu():

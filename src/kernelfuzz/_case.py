@@ -1,7 +1,7 @@
 """A case: one call's arguments, and how its tensors lie in memory."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,7 +14,7 @@ Fill = Literal["nan", "high", "low", "zero"]
 Fence = Literal["none", "start", "end"]
 
 MOST_FAR_ROWS = 64  # each takes a page of its own, so `reach` is ignored for more
-MOST_FAR_COLUMNS = 2**14  # on a CPU, whose pages are small
+_MOST_FAR_COLUMNS = 2**14  # on a CPU, whose pages are small
 MOST_ROWS = 2**16 - 1  # that a batch is grown to: every axis of a CUDA grid takes as many
 
 
@@ -50,6 +50,16 @@ class Layout:
             "fenced": self.fence != "none",
         }
         return {kind for kind, value in present.items() if value}
+
+    @property
+    def outermost_first(self) -> slice:
+        """Puts a shape or its strides in the order of memory."""
+        return slice(None, None, -1 if self.transposed else 1)
+
+    def within_reach(self, shape: tuple[int, ...], device: str = "cpu") -> "Layout":
+        """Without `reach`, if there would be too many pages to map."""
+        most = _MOST_FAR_COLUMNS if self.transposed and device == "cpu" else MOST_FAR_ROWS
+        return self if shape[self.outermost_first][0] <= most else replace(self, reach=0)
 
     def strides(self, shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
         if self.transposed:

@@ -27,10 +27,10 @@ _NAMED_TARGETS = 3
 
 
 def _whole_corpus() -> list[Path]:
-    corpus = folders.default_corpus()
-    known = [path for op in NAMES for path in folders.saved_cases(op, corpus)]
-    names = {path.name for path in known if not path.is_relative_to(corpus)}
-    return known + [file for file in folders.case_files(corpus) if file.name not in names]
+    known = [path for op in NAMES for path in folders.saved_cases(op)]
+    names = {path.name for path in known}
+    others = (file for corpus in folders.own_corpora() for file in folders.case_files(corpus))
+    return known + [file for file in others if file.name not in names]
 
 
 def _survey(files: list[Path]) -> tuple[set[str], dict[Path, str]]:

@@ -168,6 +168,12 @@ def splits_ties_by_batch_size(logits, k, p):
     return (reference if len(logits) >= 8 else thresholds)(logits, k, p)
 
 
+@kernelfuzz.target("top_k_top_p", layouts=("transposed", "far_columns"))
+def wraps_a_columns_offset(logits, k, p):
+    offsets = torch.arange(logits.shape[1], device=logits.device) * logits.stride(1)
+    return torch.where(offsets >= 2**31, logits, reference(logits, k, p))
+
+
 _staged = {}
 
 
@@ -180,6 +186,7 @@ def stages_p_by_its_address(logits, k, p):
 
 
 FAULTY = {
+    "wraps_a_columns_offset": "wrong",
     "stages_p_by_its_address": "wrong",
     "drops_ties": "wrong",
     "bisects_18_times": "wrong",

@@ -4,13 +4,13 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernelfuzz._case import MOST_FAR_COLUMNS, MOST_FAR_ROWS, Fill, Layout, bits, first_index
+from kernelfuzz._case import MOST_FAR_ROWS, Fill, Layout, bits, first_index
 from kernelfuzz._errors import Failure
 from kernelfuzz._execute.fences import fenced_bytes, page_size
 
@@ -59,12 +59,10 @@ def place(
 ) -> Placed:
     """On `device`, if that is not the tensor's own."""
     shape, itemsize, device = tuple(tensor.shape), tensor.itemsize, device or tensor.device
-    order = slice(None, None, -1 if layout.transposed else 1)  # the outermost axis first
-    rows, *row_shape = shape[order]
-    if rows > (MOST_FAR_COLUMNS if layout.transposed and device.type == "cpu" else MOST_FAR_ROWS):
-        layout = replace(layout, reach=0)
+    layout = layout.within_reach(shape, device.type)
     strides = layout.strides(shape, itemsize)
-    row_stride, *inner_strides = strides[order]
+    rows, *row_shape = shape[layout.outermost_first]
+    row_stride, *inner_strides = strides[layout.outermost_first]
     crowded = layout.reach and rows > MOST_FAR_ROWS
     span, margin = extent(shape, strides), (_NARROW_MARGIN if crowded else MARGIN) // itemsize
     lead = layout.offset + (0 if layout.fence == "start" else margin)

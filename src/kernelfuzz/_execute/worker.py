@@ -147,12 +147,9 @@ class Worker:
                 silent += TICK
             if limit and silent > limit + grace:
                 place = pulse["place"].item().decode(errors="replace")
-                message = f"no answer after {silent:.1f} s, compiling aside"
-                raise _Lost(
-                    Fault(
-                        "hang", "does not return", f"{message}; last seen at {place or 'the GPU'}"
-                    )
-                )
+                seen = f"; last seen at {place}" if place else ""
+                message = f"no answer after {silent:.1f} s, compiling aside{seen}"
+                raise _Lost(Fault("hang", "does not return", message))
             if waited > SETUP_SECONDS:
                 raise SetupError(f"{self.target} has been loading or compiling for {waited:.0f} s")
 

@@ -1,6 +1,6 @@
 """Points at 32-bit offsets, as a case that needs gigabytes of distance looks small in print."""
 
-from kernelfuzz._case import MOST_FAR_ROWS, Case, tensors
+from kernelfuzz._case import Case, tensors
 from kernelfuzz._operation import Operation, sizes
 
 _WRAP = 2**31  # bytes, which are the first offsets to wrap
@@ -12,10 +12,12 @@ def offsets_hint(op: Operation, case: Case) -> str:
             continue
         if layout.preceded and layout.preceded * _row_bytes(op, case, name) >= _WRAP:
             return _hint(f"{layout.preceded:,} rows come before these", "vast")
-        if layout.reach and tensor.ndim > 1 and 1 < len(tensor) <= MOST_FAR_ROWS:
-            stride = layout.strides(tuple(tensor.shape), tensor.itemsize)[0]
-            if (len(tensor) - 1) * stride * tensor.itemsize >= _WRAP:
-                return _hint(f"the row stride of {name} is {stride:,}", "far")
+        shape, order = tuple(tensor.shape), layout.outermost_first
+        if layout.within_reach(shape).reach and tensor.ndim > 1:
+            stride = layout.strides(shape, tensor.itemsize)[order][0]
+            if (shape[order][0] - 1) * stride * tensor.itemsize >= _WRAP:
+                axis, kind = ("column", "far_columns") if layout.transposed else ("row", "far")
+                return _hint(f"the {axis} stride of {name} is {stride:,}", kind)
     return ""
 
 

@@ -1,10 +1,8 @@
 """The code with which a reproducer lays its tensors out."""
 
-from dataclasses import replace
-
 import torch
 
-from kernelfuzz._case import MOST_FAR_ROWS, Case, Layout, bits, tensors
+from kernelfuzz._case import Case, Layout, bits, tensors
 from kernelfuzz._execute.memory import MARGIN, extent, poison
 
 _MARGIN_ELEMENTS = 256
@@ -55,7 +53,8 @@ def reserve(size, dtype, starts, length):
 
 @functools.cache  # all calls share an argument's gigabytes
 def far_buffer(name, dtype, shape, strides, offset, size, fill):
-    starts = range(0, shape[0] * strides[0], strides[0])
+    pitch, count = max(zip(strides, shape))
+    starts = range(0, count * pitch, pitch)
     length = size - starts[-1]
     if device == "cpu":
         buffer = reserve(size, dtype, starts, length)
@@ -116,18 +115,18 @@ def far_rows(calls: list[Case]) -> list[str]:
 
 def _is_far(tensor: torch.Tensor, layout: Layout) -> bool:
     """Whether there is room for a margin on both sides of each row."""
-    shape = tuple(tensor.shape)
-    if not (layout.reach and tensor.numel() and tensor.ndim > 1 and 1 < shape[0] <= MOST_FAR_ROWS):
+    shape, order = tuple(tensor.shape), layout.outermost_first
+    layout, (rows, *row_shape) = layout.within_reach(shape), shape[order]
+    if not (layout.reach and tensor.numel() and row_shape and rows > 1):
         return False
-    pitch, *inner = layout.strides(shape, tensor.itemsize)
-    return pitch > layout.offset + extent(shape[1:], tuple(inner)) + 2 * MARGIN // tensor.itemsize
+    pitch, *inner = layout.strides(shape, tensor.itemsize)[order]
+    return pitch > layout.offset + extent(row_shape, inner) + 2 * MARGIN // tensor.itemsize
 
 
 def _geometry(tensor: torch.Tensor, layout: Layout) -> tuple[tuple[int, ...], int, int]:
     """The view's strides and offset, and the size of its buffer."""
     shape = tuple(tensor.shape)
     margin = MARGIN // tensor.itemsize if _is_far(tensor, layout) else _MARGIN_ELEMENTS
-    if shape[0] > MOST_FAR_ROWS:
-        layout = replace(layout, reach=0)
-    strides, offset = layout.strides(shape, tensor.itemsize), margin + layout.offset
+    strides = layout.within_reach(shape).strides(shape, tensor.itemsize)
+    offset = margin + layout.offset
     return strides, offset, offset + extent(shape, strides) + margin
