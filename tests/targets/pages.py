@@ -131,6 +131,6 @@ FAULTY = {
     "keeps_block_ids_in_16_bits": ("wrong", "invalid"),
     "stores_a_whole_last_chunk": "memory",
     "takes_one_token_per_page": ("wrong", "invalid"),
-    "gives_every_row_the_first_ones_context": "invalid",
+    "gives_every_row_the_first_ones_context": "invalid wrong",
     "reads_a_shuffled_cache_flat": ("wrong", "invalid"),
 }

@@ -52,5 +52,7 @@ def layouts(
             allowed -= {"far_columns"}
         for kind in mix if argument in odd else ():
             fields |= draw(st.sampled_from(_FIELDS[kind])) if kind in allowed else {}
+        if "padded" not in allowed:  # to align far rows is to pad them
+            fields.pop("align", None)
         drawn[argument.name] = Layout(**fields)
     return drawn
