@@ -73,6 +73,7 @@ def test_a_kernel_that_the_interpreter_cannot_run_is_a_set_up_error():
     ("target", "source"),
     [
         ("loads_past_the_row", "tl.load(ptr + offset)"),
+        ("describes_too_long_a_row", "tl.make_tensor_descriptor("),
         ("stores_past_the_row", "tl.store(ptr + offset"),
         ("adds_past_the_row", "tl.atomic_add(ptr + offset"),
     ],
@@ -89,8 +90,9 @@ def test_an_interpreter_that_bypasses_the_hooks_is_noticed():
     assert "a stray load goes unseen" in python("-c", code, TRITON_INTERPRET="1").stderr
 
 
-def test_a_contract_may_allow_reading_padding():
-    assert outcome("unruly:may_load_past_the_row", laid_out(padding=1)).fault is None
+@pytest.mark.parametrize("target", ["may_load_past_the_row", "may_describe_too_long_a_row"])
+def test_a_contract_may_allow_reading_padding(target):
+    assert outcome(f"unruly:{target}", laid_out(padding=1)).fault is None
 
 
 def test_a_write_into_the_margin_is_seen_without_the_interpreter():

@@ -117,6 +117,9 @@ def shouts(logits, k, p):
 def _touch(ptr, offset, HOW: tl.constexpr):
     if HOW == "load":
         tl.store(ptr, tl.where(tl.load(ptr + offset) == 12345.5, 0.0, tl.load(ptr)))
+    elif HOW == "descriptor":
+        row = tl.make_tensor_descriptor(ptr, [offset + 4], [1], [8]).load([0])
+        tl.store(ptr, tl.where(tl.max(row) == 12345.5, 0.0, tl.load(ptr)))
     elif HOW == "store":
         tl.store(ptr + offset, 0.0)
     elif HOW == "atomic":
@@ -132,6 +135,15 @@ def _touches(how, logits, k, p):
 
 def loads_past_the_row(logits, k, p):
     return _touches("load", logits, k, p)
+
+
+def describes_too_long_a_row(logits, k, p):
+    return _touches("descriptor", logits, k, p)
+
+
+@kernelfuzz.target("top_k_top_p", reads_padding=True)
+def may_describe_too_long_a_row(logits, k, p):
+    return _touches("descriptor", logits, k, p)
 
 
 def stores_past_the_row(logits, k, p):

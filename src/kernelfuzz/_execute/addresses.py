@@ -76,7 +76,7 @@ class Interpreter:
         return original(*args)
 
     def _access(self, verb: str, pointer: int, mask: int | None) -> Callable[..., Any]:
-        def access(original: Any, builder: Any, *args: Any) -> Any:
+        def access(original: Any, builder: Any, *args: Any, **hints: Any) -> Any:
             watch = self.watch
             watch.accesses += 1
             if watch.launches_left >= 0 and watch.accesses <= watch.accesses_per_program:
@@ -88,7 +88,7 @@ class Interpreter:
             if addresses.size:
                 width = max(args[pointer].get_element_ty().primitive_bitwidth // 8, 1)
                 _check(watch, verb, addresses.ravel(), width)
-            return original(builder, *args)
+            return original(builder, *args, **hints)
 
         return access
 
