@@ -168,7 +168,12 @@ def test_a_mistyped_contract_is_refused(terms, complaint):
 def start(target, tmp_path, **streams):
     words = f"-m kernelfuzz run top_k_top_p --device cpu --target {target} --json r.json".split()
     return subprocess.Popen(
-        [sys.executable, *words], cwd=tmp_path, env=environment(TERM="xterm"), **streams
+        [sys.executable, *words],
+        cwd=tmp_path,
+        env=environment(TERM="xterm"),
+        # A shell's background job ignores Ctrl-C, and so would its children.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        **streams,
     )
 
 

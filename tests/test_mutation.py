@@ -175,7 +175,7 @@ def test_shards_divide_the_seeds_sample(cli):
 @pytest.mark.parametrize(
     ("target", "words", "message"),
     [
-        (f"{FILE}:never_renormalizes", (), "fails unmutated"),
+        (f"{FILE}:halves_its_weights", (), "fails unmutated"),
         ("targets.routers:reference", (), "launched no Triton kernel"),
         (f"{FILE}:route", ("--source", FILE, __file__), "uses no kernel of"),
         (f"{FILE}:route", ("--source", ROOT / "README.md"), "cannot read"),

@@ -54,5 +54,6 @@ def route(logits, k, renormalize):
 
 
 @kernelfuzz.target("moe_gate", **SMALL)
-def never_renormalizes(logits, k, renormalize):
-    return route(logits, k, False)
+def halves_its_weights(logits, k, renormalize):
+    weights, ids = route(logits, k, renormalize)
+    return weights / 2, ids
