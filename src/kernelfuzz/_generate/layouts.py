@@ -22,10 +22,18 @@ _FIELDS: dict[str, Sequence[dict[str, Any]]] = {
     "fenced": [{"fence": "start"}, {"fence": "end"}, {"fence": "end"}],
 }
 _MIXES = (
-    *(("padded",),) * 3,
-    *(("offset",), ("offset", "padded"), ("strided",), ("strided", "padded"), ("transposed",)),
-    *(("far",), ("far",), ("far",), ("fenced",), ("fenced",), ("fenced", "offset", "padded")),
+    *(("padded",), ("far",)) * 3,
+    *(("transposed",), ("fenced",)) * 2,
+    *(("offset",), ("offset", "padded"), ("strided",), ("strided", "padded")),
+    ("fenced", "offset", "padded"),
 )
+
+
+def _kinds(argument: Argument, shape: Shape, contract: Contract) -> set[str]:
+    kinds = set(layout_kinds(argument, contract))
+    if not 1 < shape.get(argument.axes[0], MOST_FAR_ROWS) <= MOST_FAR_ROWS:
+        kinds -= {"far"}
+    return kinds if "transposed" in kinds else kinds - {"far_columns"}
 
 
 @st.composite
@@ -41,15 +49,13 @@ def layouts(
     few = st.lists(st.sampled_from(3 * matrices + tensors), min_size=1, max_size=2)
     odd = draw(draw(st.sampled_from((st.just([]), st.just([]), few, few, st.just(tensors)))))
     rare = [("far_columns",)] * 3 * ("far_columns" in contract.layouts)
-    mix = draw(st.sampled_from((*_MIXES, *rare)))
+    # A mix that none of these tensors can take would make one more packed draw.
+    possible = {kind for argument in odd for kind in _kinds(argument, shape, contract)}
+    mix = draw(st.sampled_from([m for m in (*_MIXES, *rare) if possible & {*m}] or [()]))
     drawn = {}
     for argument in tensors:
         fields = {"fill": draw(st.sampled_from(("nan", "high", "high", *get_args(Fill))))}
-        allowed = layout_kinds(argument, contract)
-        if not 1 < shape.get(argument.axes[0], MOST_FAR_ROWS) <= MOST_FAR_ROWS:
-            allowed -= {"far"}
-        if "transposed" not in allowed:
-            allowed -= {"far_columns"}
+        allowed = _kinds(argument, shape, contract)
         for kind in mix if argument in odd else ():
             fields |= draw(st.sampled_from(_FIELDS[kind])) if kind in allowed else {}
         if "padded" not in allowed:  # to align far rows is to pad them

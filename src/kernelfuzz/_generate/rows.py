@@ -23,6 +23,8 @@ _BUFFERS = (32, 256, 1024, 2048, 3708, 4096, 8192, 16384)
 # What engines write over banned tokens, and gaps at which fp32 `exp` gives up.
 _SENTINELS = (-1e4, -1e9, float(FLOAT.min), -1e30, -65504.0, -1e5)
 _GAPS = (17.0, 30.0, 87.0, 95.0, 105.0, 120.0, 1000.0)
+# How often an infinity has the last finite value beside it, which a clamp would merge it with.
+_BESIDE_INFINITY = 0.25
 FAINT_BITS = 25  # a token of 2^-25 of the best vanishes when fp32 adds the two
 
 
@@ -132,7 +134,10 @@ def _tail(rng: Generator, width: int, rank: int) -> slice:
 
 
 def _mask(rng: Generator, values: Values, rank: int) -> None:
-    values[_tail(rng, len(values), rank)] = -np.inf
+    tail = _tail(rng, len(values), rank)
+    values[tail] = -np.inf
+    if rng.random() < _BESIDE_INFINITY:
+        values[max(tail.start - pick(rng, (1, 3, rank)), 1) : tail.start] = FLOAT.min
 
 
 def _leave_few(rng: Generator, values: Values, rank: int) -> None:
@@ -163,7 +168,10 @@ def _bfloat16(rng: Generator, values: Values, rank: int) -> None:
 
 
 def _infinite(rng: Generator, values: Values, rank: int) -> None:
-    values[: max(pick(rng, (1, 2, rank - 1, rank, rank + 1)), 1)] = np.inf
+    count = max(pick(rng, (1, 2, rank - 1, rank, rank + 1)), 1)
+    values[:count] = np.inf
+    if rng.random() < _BESIDE_INFINITY:
+        values[count : count + pick(rng, (1, 3, rank))] = FLOAT.max
 
 
 def _nan(rng: Generator, values: Values, rank: int) -> None:
