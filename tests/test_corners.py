@@ -44,6 +44,14 @@ def test_a_contract_can_rule_vast_batches_out(terms):
     assert not vast_drafts("top_k_top_p", 48, **terms)
 
 
+@pytest.mark.parametrize(("pace", "taken"), [(stream.CPU, True), (stream.INTERPRETER, False)])
+def test_a_cpu_routes_tall_batches_with_many_experts_but_the_interpreter_does_not(pace, taken):
+    operation = find_operation("moe_gate")
+    contract = operation.contract(sizes={"E": [128]})
+    groups = itertools.islice(stream.drafts(operation, contract, 0, lambda: pace), 48)
+    assert any(group[0].shape["T"] > 2**16 for group in groups if group) == taken
+
+
 @pytest.mark.parametrize("op", VAST)
 def test_a_correct_kernel_and_its_script_pass_after_filler(op, tmp_path):
     operation = find_operation(op)

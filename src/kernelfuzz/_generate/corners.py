@@ -20,6 +20,7 @@ _STUDY_EVERY = 11
 # target that cannot afford that, and past a signed one.
 _VAST = (2**32, 2**30, 2**32, 2**31)
 _VAST_EVERY = 307  # groups
+_TALL_EVERY = 89  # groups
 _LONG = (131072, 151936, 163840)
 
 
@@ -45,6 +46,12 @@ def in_turn(*studies: Corner) -> Iterator[Corner]:
     for number, corner in enumerate(studies, 1):
         turns = range(number * _STUDY_EVERY - 1, _ENDLESS, _STUDY_EVERY * len(studies))
         yield replace(corner, turns=turns)
+
+
+def tall(shapes: st.SearchStrategy[Shape], contract: Contract, rows: str) -> Iterator[Corner]:
+    """A CPU takes large shapes only now and then, so many rows would come with few columns only."""
+    sizes = {rows: st.just(contract.nearest(rows, 2**16 + 1))}
+    yield Corner(range(_TALL_EVERY // 2, _ENDLESS, _TALL_EVERY), _with_values(shapes, **sizes))
 
 
 def vast(

@@ -114,7 +114,7 @@ def drafts(
     def in_corner(draw: Draw, corner: Corner, name: str) -> list[Draft]:
         shape, key = draw(corner.shapes, f"{name}/shape"), f"{name}/0"
         preceded, work = corner.preceded(shape), op.work(shape)
-        if work > pace().largest or (preceded and not pace().vast):
+        if _cost(op, shape, work, pace()) > pace().largest or (preceded and not pace().vast):
             return []
         placement = {op.arguments[0].name: Layout(preceded=preceded)} if preceded else {}
         recipe = draw(op.recipes(shape, contract), key)
@@ -156,9 +156,13 @@ def _usual_drafts(op: Operation, pace: Pace) -> int:
     return min(pace.drafts, max(pace.drafts // _STUDY_COST, 2)) if op.study else pace.drafts
 
 
+def _cost(op: Operation, shape: Shape, work: int, pace: Pace) -> int:
+    return max(work + pace.row_cost * int(shape.get(op.rows, 0)), 1)
+
+
 def share(op: Operation, shape: Shape, work: int, pace: Pace, group: str) -> int:
     """How many drafts of a group a device takes, with the spare ones."""
-    work = max(work + pace.row_cost * int(shape.get(op.rows, 0)), 1)
+    work = _cost(op, shape, work, pace)
     if work > pace.largest:
         return 0
     most = _usual_drafts(op, pace) * (1 + pace.spares)

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
 from kernelfuzz._errors import SetupError
+from kernelfuzz._generate.corners import tall
 from kernelfuzz._generate.sizes import size
 from kernelfuzz._operation import Argument, Operation, Shape, along, dtypes, take
 from kernelfuzz._operations import _routing
@@ -82,6 +83,7 @@ OPERATION: Operation = Operation(
     contract=RouterContract,
     shapes=shapes,
     recipes=_routing.recipes,
+    corners=lambda contract: tall(shapes(contract), contract, "T"),
     work=_routing.work,
     check=oracle.check,
     excludes=excludes,

@@ -6,6 +6,7 @@ import torch
 from hypothesis import strategies as st
 
 from kernelfuzz._case import Args
+from kernelfuzz._generate.corners import tall
 from kernelfuzz._generate.sizes import edges, option, size
 from kernelfuzz._operation import Argument, Operation, Shape, along, dtypes, take
 from kernelfuzz._operations import _routing
@@ -70,6 +71,7 @@ OPERATION: Operation = Operation(
     dtypes=_routing.DTYPES,
     shapes=shapes,
     recipes=_routing.recipes,
+    corners=lambda contract: tall(shapes(contract), contract, "T"),
     work=_routing.work,
     check=oracle.check,
     excludes=excludes,
