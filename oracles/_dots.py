@@ -28,16 +28,17 @@ class Dots:
 
 
 def dots(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype, bits: int) -> Dots:
-    """left [..., K] and right [N, K] are float64, with values that came from `dtype`."""
+    """left [..., R, K] and right [..., N, K] are float64, with values that came from `dtype`."""
     # The hardware aligns a subnormal as if it were the smallest normal.
     smallest = torch.finfo(dtype).smallest_normal if dtype.is_floating_point else 0
     sizes = [torch.where(x == 0, 0, x.abs().clamp(min=smallest)) for x in (left, right)]
-    magnitude = sizes[0] @ sizes[1].T
-    left_unit, right_unit = lowest_bit(left).amin(-1, keepdim=True), lowest_bit(right).amin(-1)
+    magnitude = sizes[0] @ sizes[1].mT
+    left_unit = lowest_bit(left).amin(-1, keepdim=True)
+    right_unit = lowest_bit(right).amin(-1, keepdim=True).mT
     # A dot is exact if its terms are multiples of a unit and fit the accumulator.
     exact = magnitude <= 2.0 ** (bits - 1) * left_unit * right_unit
     # Otherwise each term, and each carried sum, loses less than the last bit of the largest.
-    terms = torch.minimum((left != 0).sum(-1, keepdim=True), (right != 0).sum(-1))
+    terms = torch.minimum((left != 0).sum(-1, keepdim=True), (right != 0).sum(-1, keepdim=True).mT)
     losses = terms + math.ceil(left.shape[-1] / _GROUP)
     error = torch.where(exact, 0, magnitude * (losses * 2.0**-bits))
-    return Dots(left @ right.T, magnitude, left_unit, right_unit, terms, error)
+    return Dots(left @ right.mT, magnitude, left_unit, right_unit, terms, error)

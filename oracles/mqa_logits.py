@@ -41,19 +41,26 @@ def logits_and_bound(
     dtype: torch.dtype,
     accumulator_bits: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """q [R, H, D], keys [N, D], scale [N] and weights [R, H], all float64, give two [R, N]."""
-    heads, head_size = q.shape[1:]
+    """q [R, H, D], keys [N, D], scale [N] and weights [R, H], all float64, give two [R, N].
+
+    For S sets of keys, q and weights start with [S, R], and keys and scale with [S, 1].
+    """
+
+    def over_heads(factors: torch.Tensor, terms: torch.Tensor) -> torch.Tensor:
+        return (factors[..., None, :] @ terms)[..., 0, :]
+
+    heads, head_size = q.shape[-2:]
     sums = dots(q, keys, dtype, accumulator_bits)
-    logits = (weights[:, None] @ sums.values.relu())[:, 0] * scale
+    logits = over_heads(weights, sums.values.relu()) * scale
     dot_error = sums.error * (sums.values + sums.error > 0)  # relu hides the rest
 
     # fp32 rounds once for each term of either sum and each product, wherever the scale is applied.
-    total = (weights.abs()[:, None] @ sums.magnitude)[:, 0]
+    total = over_heads(weights.abs(), sums.magnitude)
     rounding = (head_size + heads + 4) * ROUNDOFF * total
-    row_unit = (formats.lowest_bit(weights) * sums.left_unit[..., 0]).amin(1, keepdim=True)
-    whole = (sums.error == 0).all(1) & (total <= row_unit * sums.right_unit / ROUNDOFF)
+    row_unit = (formats.lowest_bit(weights) * sums.left_unit[..., 0]).amin(-1, keepdim=True)
+    whole = (sums.error == 0).all(-2) & (total <= row_unit * sums.right_unit[..., 0, :] / ROUNDOFF)
     whole &= formats.lowest_bit(scale) >= scale
-    bound = ((weights.abs()[:, None] @ dot_error)[:, 0] + torch.where(whole, 0, rounding)) * scale
+    bound = (over_heads(weights.abs(), dot_error) + torch.where(whole, 0, rounding)) * scale
     return logits, bound
 
 

@@ -1,5 +1,6 @@
 """`mqa_logits` over a paged cache, in which a block holds P·D values and then P fp32 scales."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from kernelfuzz._errors import SetupError
 from kernelfuzz.oracles import formats, mqa_logits
 from kernelfuzz.oracles._dots import TENSOR_CORE_BITS
 from kernelfuzz.oracles._outputs import check_ranges, expect_input, expect_tensor
+from kernelfuzz.oracles._ranking import row_chunks
 from kernelfuzz.oracles.mqa_logits import Answer
 
 CHUNKS = (16, 32, 64, 128, 256)
@@ -112,25 +114,40 @@ def excludes(args: Args, contract: PagedContract) -> str | None:
     return None
 
 
+def _alike(lengths: list[int], cost: int) -> Iterator[list[int]]:
+    """Sequences of which none is twice as long as another, as many as fit in memory."""
+    classes = defaultdict(list)
+    for sequence, length in enumerate(lengths):
+        classes[length.bit_length()].append(sequence)
+    for bits, members in classes.items():
+        yield from (members[part] for part in row_chunks(len(members), cost << bits) if bits)
+
+
 def answers(args: Args, accumulator_bits: int) -> Iterator[Answer]:
-    q, weights = formats.from_fp8(args["q"]), args["weights"].double()
+    """Sequences are taken together, since a GPU would spend its time on launches for each."""
+    q, lengths = formats.from_fp8(args["q"]), args["context_lens"].tolist()
+    batch, next_n, heads, head_size = q.shape
+    weights, dtype = args["weights"].double().reshape(batch, next_n, heads), args["q"].dtype
     codes, scales = (part.flatten(0, 1) for part in unpack(args))
-    next_n, block_size, dtype = q.shape[1], args["kv_cache"].shape[1], args["q"].dtype
-    seen = visible(args)
-    for sequence, length in enumerate(args["context_lens"].tolist()):
-        rows = slice(sequence * next_n, (sequence + 1) * next_n)
-        slots = token_slots(args["block_table"][sequence], block_size, length)
+    both = q.new_zeros(2, batch, next_n, args["max_len"])
+    for members in _alike(lengths, 2 * next_n * (heads + head_size)):
+        longest, at = max(lengths[s] for s in members), torch.tensor(members, device=q.device)
+        slots = token_slots(args["block_table"][at], args["kv_cache"].shape[1], longest)
+        live = torch.arange(longest, device=q.device) < args["context_lens"][at, None]
+        slots = torch.where(live, slots, slots[:, :1])[:, None]  # an unused entry may be wild
         keys = formats.from_fp8(codes[slots].view(dtype))
         pair = mqa_logits.logits_and_bound(
-            q[sequence], keys, scales[slots].double(), weights[rows], dtype, accumulator_bits
+            q[at], keys, scales[slots].double(), weights[at], dtype, accumulator_bits
         )
-        logits, bound = (torch.nn.functional.pad(t, (0, args["max_len"] - length)) for t in pair)
-        yield Answer(rows, logits, bound, seen[rows])
+        both[:, at, :, :longest] = torch.stack(pair) * live[:, None]
+    if batch:
+        logits, bound = both.flatten(1, 2)
+        yield Answer(slice(0, batch * next_n), logits, bound, visible(args))
 
 
 def judge(args: Args, output: Any, contract: PagedContract) -> None:
     shape = (len(args["weights"]), args["max_len"])
     out = expect_tensor(output, args["q"], shape, [torch.float32])
-    if parts := list(answers(args, contract.accumulator_bits)):
+    for answer in answers(args, contract.accumulator_bits):
         clean = contract.cleans or args.get("clean_logits", False)
-        mqa_logits.compare(mqa_logits.joined(parts), out, clean, args["q"].shape[1])
+        mqa_logits.compare(answer, out, clean, args["q"].shape[1])
