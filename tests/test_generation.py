@@ -58,3 +58,12 @@ def test_every_fp8_code_meets_every_byte_lane():
         torch.ones(300, dtype=bool), 32, torch.float8_e4m3fn
     )
     assert all(len(lane.unique()) == 254 for lane in keys.T)
+
+
+def test_vectors_are_fenced_whenever_another_tensor_is():
+    fenced = [
+        {name for name, layout in draft.layouts.items() if layout.fence}
+        for draft in itertools.islice(drafts("paged_mqa_logits"), 200)
+    ]
+    assert any(fenced)
+    assert all("context_lens" in names for names in fenced if names)

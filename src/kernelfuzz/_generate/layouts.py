@@ -52,6 +52,8 @@ def layouts(
     # A mix that none of these tensors can take would make one more packed draw.
     possible = {kind for argument in odd for kind in _kinds(argument, shape, contract)}
     mix = draw(st.sampled_from([m for m in (*_MIXES, *rare) if possible & {*m}] or [()]))
+    if "fenced" in mix:  # no target refuses a vector for that, and little else shows its overrun
+        odd = [*odd, *(argument for argument in tensors if not argument.is_matrix)]
     drawn = {}
     for argument in tensors:
         fields = {"fill": draw(st.sampled_from(("nan", "high", "high", *get_args(Fill))))}
