@@ -67,5 +67,5 @@ def vast(
         fillers = {length: preceded({long: length}) for length in lengths}
         if all(elements <= n * length and n + few <= MOST_ROWS for length, n in fillers.items()):
             sizes = {rows: st.just(few), long: st.sampled_from(sorted(lengths))}
-            turns = range(15 + 8 * number, _ENDLESS, _VAST_EVERY)
+            turns = range(11 + 3 * number, _ENDLESS, _VAST_EVERY)
             yield Corner(turns, _with_values(shapes, **sizes), preceded=preceded)

@@ -9,7 +9,10 @@ from kernelfuzz._generate.rows import FAINT_BITS, SEEDS, Row
 
 # Widths. Narrow rows give the most draws for their time; the others take a block several passes,
 # the last of them ragged, and give the most noise that is drawn for each token.
-NARROW, MODEST, RAGGED = (5, 6, 7, 8), (16, 50, 100, 257, 1000), (4097, 4099, 4200)
+NARROW, MODEST, RAGGED = (9, 10, 11, 12), (16, 50, 100, 257, 1000), (4097, 4099, 4200)
+# An accident may need a row whose sum rounds a certain way, so a narrow study has many rows. Its
+# copies double, and this many come near to the largest batch.
+UNLIKE_ROWS = 31
 
 
 def _rows(

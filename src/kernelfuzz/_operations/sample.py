@@ -86,8 +86,7 @@ def shapes(contract: oracle.SampleContract) -> st.SearchStrategy[Shape]:
 def corners(contract: oracle.SampleContract) -> Iterator[Corner]:
     # The other options would change the tail, or stand in for the noise that is studied.
     plain = shapes(replace(contract, options=[*{"row_seeds"} & {*contract.options}]))
-    # Copies double, and seven rows come nearer to the largest batch than one.
-    narrow = study(plain, contract, "accidents", {"B": [7], "V": studied.NARROW})
+    narrow = study(plain, contract, "accidents", {"B": [studied.UNLIKE_ROWS], "V": studied.NARROW})
     wide = study(plain, contract, "accidents", {"B": [1], "V": studied.RAGGED})
     bias = study(shapes(contract), contract, "bias", {"B": [1], "V": studied.MODEST}, effort=4)
     # Few tokens are each drawn often enough to tell one from the next; 2^-26 takes sheer numbers.
@@ -106,7 +105,7 @@ def recipes(shape: Shape, contract: oracle.SampleContract) -> st.SearchStrategy[
         row = decisive if aim == "bias" else studied.filtered(studied.TRAPPED)
     else:
         row = decisive | filtered_rows(contract.nan_rows)
-    distinct = min(shape["B"], 7)
+    distinct = min(shape["B"], studied.UNLIKE_ROWS)
     every_row = st.lists(row, min_size=distinct, max_size=distinct)
     rows = every_row if aim else _filters.some_rows(row, shape)
     return st.builds(Recipe, st.just(shape), rows, SEEDS)
