@@ -4,13 +4,15 @@ from pathlib import Path
 
 import pytest
 
-from kernelfuzz._case import Case
+from kernelfuzz._case import Case, Layout
 from kernelfuzz._corpus.files import load_case
 from kernelfuzz._errors import Fault
 from kernelfuzz._execute.messages import Outcome
 from kernelfuzz._operation import sizes
+from kernelfuzz._operations import find_operation
 from kernelfuzz._report.script import script
 from kernelfuzz._search.confirm import confirm, run_case
+from kernelfuzz._search.grouping import needs_of
 from kernelfuzz._search.shrink import Witness
 
 from helpers import campaign, mask_args, python, worker
@@ -39,6 +41,12 @@ def test_a_misread_layout_is_not_told_once_for_each_symptom(tmp_path):
     assert 1 <= len(report.findings) <= 2
     for finding in report.findings:
         assert load_case(Path(finding.case))[1].layouts["logits"].kinds() == {"padded"}
+
+
+def test_a_fault_does_not_need_the_layout_of_an_absent_tensor():
+    case = Case(mask_args([[0.0]]), {"logits": Layout(padding=1), "k": Layout(offset=1)})
+    needs = needs_of(find_operation("top_k_top_p"), case, Fault("wrong", "", ""))
+    assert needs.layouts == {"padded logits"}
 
 
 def test_a_size_cliff_is_found_exactly(tmp_path):

@@ -6,7 +6,7 @@ symptom and all those traits is taken for the same fault; any other waits to be 
 
 from dataclasses import dataclass, replace
 
-from kernelfuzz._case import Case, Layouts
+from kernelfuzz._case import Case, Layouts, tensors
 from kernelfuzz._errors import Fault
 from kernelfuzz._execute.messages import Outcome, Source
 from kernelfuzz._generate.stream import Draft
@@ -53,7 +53,8 @@ class Needs:
 def needs_of(op: Operation, case: Case, fault: Fault) -> Needs:
     axes = {axis for argument in op.arguments for axis in argument.axes}
     large = {a: n for a, n in sizes(op, case.args).items() if a in axes and n > _SMALL}
-    return Needs(layout_traits(case.layouts), fault.traits, large)
+    given = {name: layout for name, layout in case.layouts.items() if name in tensors(case.args)}
+    return Needs(layout_traits(given), fault.traits, large)
 
 
 @dataclass
