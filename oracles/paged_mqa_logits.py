@@ -118,9 +118,10 @@ def _alike(lengths: list[int], cost: int) -> Iterator[list[int]]:
     """Sequences of which none is twice as long as another, as many as fit in memory."""
     classes = defaultdict(list)
     for sequence, length in enumerate(lengths):
-        classes[length.bit_length()].append(sequence)
+        if length:  # an empty context has no logits
+            classes[length.bit_length()].append(sequence)
     for bits, members in classes.items():
-        yield from (members[part] for part in row_chunks(len(members), cost << bits) if bits)
+        yield from (members[part] for part in row_chunks(len(members), cost << bits))
 
 
 def answers(args: Args, accumulator_bits: int) -> Iterator[Answer]:
