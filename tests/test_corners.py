@@ -44,10 +44,14 @@ def test_a_contract_can_rule_vast_batches_out(terms):
     assert not vast_drafts("top_k_top_p", 48, **terms)
 
 
-@pytest.mark.parametrize(("pace", "taken"), [(stream.CPU, True), (stream.INTERPRETER, False)])
-def test_a_cpu_routes_tall_batches_with_many_experts_but_the_interpreter_does_not(pace, taken):
+@pytest.mark.parametrize(
+    ("pace", "experts", "taken"),
+    # With 8 experts, only the cost of its rows keeps the batch from the interpreter.
+    [(stream.CPU, 128, True), (stream.INTERPRETER, 128, False), (stream.INTERPRETER, 8, False)],
+)
+def test_a_cpu_routes_tall_batches_but_the_interpreter_does_not(pace, experts, taken):
     operation = find_operation("moe_gate")
-    contract = operation.contract(sizes={"E": [128]})
+    contract = operation.contract(sizes={"E": [experts]})
     groups = itertools.islice(stream.drafts(operation, contract, 0, lambda: pace), 48)
     assert any(group[0].shape["T"] > 2**16 for group in groups if group) == taken
 
