@@ -157,6 +157,13 @@ def test_an_answer_may_not_depend_on_the_padding():
     assert (fault.kind, fault.cause) == ("memory", "depends on the padding")
 
 
+def test_a_cache_has_to_notice_a_change_of_any_one_tensor():
+    case = Case(mask_args([[3, 2, 1, 0]] * 2, k=[3, 4], p=[0.1, 1]))
+    assert outcome("unruly:restages_when_either_changes", case, DEVICE).fault is None
+    fault = outcome("unruly:restages_when_k_changes", case, DEVICE).fault
+    assert fault.cause == "ignores a change of p"
+
+
 @needs_gpu
 @pytest.mark.parametrize(
     ("target", "cause"),

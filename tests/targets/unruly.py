@@ -196,3 +196,21 @@ def fails_beside_the_word_cuda(logits, k, p):
 
 def answers_on_another_device(logits, k, p):
     return logits.to("meta")
+
+
+_staged = {}
+
+
+def _staging(logits, k, p, watched):
+    key = [(tensor.data_ptr(), tensor._version) for tensor in watched]
+    if _staged.get("key") != key:
+        _staged.update(key=key, owners=watched, copies=(k.clone(), p.clone()))
+    return reference(logits, *_staged["copies"])
+
+
+def restages_when_k_changes(logits, k, p):
+    return _staging(logits, k, p, [k])
+
+
+def restages_when_either_changes(logits, k, p):
+    return _staging(logits, k, p, [k, p])

@@ -91,15 +91,15 @@ def place(
     before = torch.full((pieces, length), fill, dtype=watched.dtype, device=tensor.device)
     view = buffer.as_strided(shape, strides, start + lead)
     placed = Placed(name, view, writable, watched, before, lead, layout.fill)
-    _inside(placed, before).copy_(bits(tensor))
-    watched.copy_(before)
+    rewrite(placed, tensor)
     return placed
 
 
 def rewrite(placed: Placed, values: torch.Tensor) -> None:
     """Give the target new values at the same address, as an engine does at each step."""
-    bits(placed.view).copy_(bits(values))
-    placed.before.copy_(placed.watched)
+    _inside(placed, placed.before).copy_(bits(values))
+    # Workers that share a GPU lose their turn at each wait. The driver stages pageable memory.
+    placed.watched.copy_(placed.before, non_blocking=placed.watched.is_cuda)
 
 
 def _inside(placed: Placed, copy: torch.Tensor) -> torch.Tensor:

@@ -36,7 +36,8 @@ def _first_stale(
             trial.call_placed(args, placed)
         for name, changed in changes:
             for argument in placed:
-                rewrite(argument, changed[argument.name])
+                if argument.name == name or argument.writable:
+                    rewrite(argument, changed[argument.name])
             output = trial.call_placed(changed, placed)
             if (fault := _fault(trial, changed, output)) and not _fault(trial, args, output):
                 return name, fault
