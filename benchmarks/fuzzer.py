@@ -23,7 +23,7 @@ from kernelfuzz._search.campaign import fuzz
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from test_detection import SUITES, listed
 
-_WORKERS = 6
+_WORKERS, _SMALL_CASES = 6, 1500
 _ANY_SIZE = stream.Pace(drafts=6, allowance=2**40, largest=2**40, deepest=1)
 
 
@@ -33,16 +33,20 @@ def _worker(target, device, op="top_k_top_p"):
 
 def _small_rate(device, shard, together):
     with _worker("subjects:small", device) as worker, tempfile.TemporaryDirectory() as corpus:
-        # The same cases twice: the first time compiles.
-        for _ in range(2):
-            together.wait()
-            report = fuzz(worker, 0, Budget(cases=1500), Path(corpus), shard=shard)
+        # A run that compiles stays longer with each shape, so it would not warm the later ones.
+        groups = stream.drafts(worker.op, worker.contract, 0, lambda: stream.GPU, shard)
+        usual = (draft for group in groups for draft in group if not draft.spare)
+        for draft in itertools.islice(usual, _SMALL_CASES):
+            worker.run(draft, effort=draft.effort)
+        worker.compile_seconds = 0  # or the run would start helpers to compile ahead
+        together.wait()
+        report = fuzz(worker, 0, Budget(cases=_SMALL_CASES), Path(corpus), shard=shard)
     assert not report.findings
     return report.cases, report.seconds
 
 
 def small(options):
-    for count in (1, _WORKERS):
+    for count in (_WORKERS, 1):
         context = multiprocessing.get_context("spawn")
         with context.Manager() as manager, context.Pool(count) as pool:
             barrier = manager.Barrier(count)
