@@ -117,6 +117,8 @@ def test_a_packed_offset_that_wraps_is_found_on_a_gpu():
         ("sample", "samplers:sixteen_bit_noise", "faint tail"),
         ("sample", "samplers:inverts_a_16_bit_uniform", "faint tail"),
         ("sample", "samplers:takes_the_first_token_once_in_a_million", "accidents"),
+        ("speculative_sample", "chains:rejects_at_a_uniform_of_one", "accidents"),
+        ("speculative_sample", "chains:accepts_at_a_uniform_of_zero", "accidents"),
         ("speculative_sample", "reported.sampling:guards_the_ratio_with_a_millionth", "acceptance"),
     ],
 )

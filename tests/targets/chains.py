@@ -94,6 +94,25 @@ def gives_up_a_light_residual(draft, ids, target, seed):
     return chain(draft, ids, target, noise(ids, seed), residual)
 
 
+def _rare_end(ids, seed):
+    """As often as the end of a uniform with 18 bits."""
+    return noise(ids, seed + 1)[:, 0] < 2**-18
+
+
+def rejects_at_a_uniform_of_one(draft, ids, target, seed):
+    """Then a draft that equals its target has no residual to draw from."""
+    stuck = _rare_end(ids, seed) & (draft[:, 0] == target[:, 0]).all(1)
+    return vectorised(draft, ids, target, seed).masked_fill(stuck[:, None], -1)
+
+
+def accepts_at_a_uniform_of_zero(draft, ids, target, seed):
+    """Even a token that the target forbids."""
+    out = vectorised(draft, ids, target, seed)
+    forbidden = target[:, 0].gather(1, ids[:, :1].long())[:, 0] == 0
+    out[:, 0] = torch.where(_rare_end(ids, seed) & forbidden, ids[:, 0], out[:, 0])
+    return out
+
+
 FAULTY = {
     "gives_up_a_light_residual": "wrong",
     "redraws_from_the_target": ("distribution", "wrong"),

@@ -102,7 +102,7 @@ def corners(contract: oracle.ChainContract) -> Iterator[Corner]:
     chains = partial(study, shapes(contract), contract)
     return in_turn(
         chains("acceptance", {"B": [1], "n": [2], "V": (32000, 50257, 128256)}, effort=4),
-        chains("accidents", {"B": [7], "n": [1, 2], "V": studied.NARROW}),
+        chains("accidents", {"B": [studied.UNLIKE_ROWS], "n": [1, 2], "V": studied.NARROW}),
         chains("bias", {"B": [1], "n": [1, 2], "V": studied.MODEST}, effort=4),
         chains("accidents", {"B": [1], "n": [1, 2], "V": studied.RAGGED}),
     )
@@ -112,9 +112,12 @@ def recipes(shape: Shape, contract: oracle.ChainContract) -> st.SearchStrategy[R
     aim, kinds = shape.get("study"), st.sampled_from(list(_DRAFTS))
     if aim == "acceptance":  # every draft has to pass
         steps = st.tuples(studied.FLAT, st.just("equal")).map(lambda step: [step])
+    elif aim == "accidents":
+        # The ends of a uniform show where a draft has to pass, and where it has to fail.
+        mix = (st.just("equal"), st.just("equal"), st.just("greedy and wrong"), kinds) * 3
+        steps = st.tuples(*(st.tuples(studied.TRAPPED, k) for k in mix)).flatmap(st.permutations)
     else:
-        any_row = studied.DECISIVE | rows(LOGIT_EDITS)
-        row = {"bias": studied.DECISIVE, "accidents": studied.TRAPPED}.get(aim or "", any_row)
+        row = studied.DECISIVE if aim else studied.DECISIVE | rows(LOGIT_EDITS)
         steps = st.lists(st.tuples(row, kinds), min_size=2, max_size=6)
         # Only if most drafts pass are the late steps ever reached.
         likely = st.tuples(row, st.sampled_from(("equal", "very close", "close")))
