@@ -10,6 +10,8 @@ import torch
 
 from kernelfuzz._case import Case, Layout
 from kernelfuzz._errors import Failure, SetupError
+from kernelfuzz._execute.exceptions import explain
+from kernelfuzz._execute.fences import NoRoom
 from kernelfuzz._execute.memory import check_untouched, place
 from kernelfuzz._search.lookahead import looking_ahead
 
@@ -144,6 +146,21 @@ def test_placing_keeps_the_values_and_watches_around_them(layout):
         last.as_strided((), (), last.storage_offset() + 1).zero_()
         with pytest.raises(Failure, match="1 elements outside x"):
             check_untouched(placed)
+
+
+@pytest.mark.parametrize(
+    ("message", "full"),
+    [
+        ("CUDA error: out of memory", True),
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("Triton Error [CUDA]: out of memory", True),
+        ("out of resource: shared memory, Required: 262144, Hardware limit: 232448", False),
+        ("CUDA error: invalid configuration argument", False),
+    ],
+)
+def test_a_full_card_is_no_fault_of_the_target(message, full):
+    meaning = explain(RuntimeError(message), torch.device("cpu"))
+    assert isinstance(meaning, NoRoom) == full
 
 
 def test_an_answer_that_wavers_breaks_a_promise_of_determinism():

@@ -12,6 +12,13 @@ from kernelfuzz._execute.frames import own_line
 
 OUT_OF_MEMORY = "out of memory"
 _NO_GPU = ("cuda", "active drivers", "nvidia driver", "hip gpus")  # in torch's and Triton's words
+_FULL_CARD = ("error: out of memory", "]: out of memory", "BLAS_STATUS_ALLOC_FAILED")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only torch's allocator has a type for it. On a shared card, another may be refused first."""
+    said = isinstance(error, RuntimeError) and any(words in str(error) for words in _FULL_CARD)
+    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def explain(error: BaseException, device: torch.device) -> Exception:
@@ -27,7 +34,7 @@ def explain(error: BaseException, device: torch.device) -> Exception:
         synchronize(device)
     except RuntimeError as sticky:  # the context is lost, and the process with it
         return Failure("crash", "faults on the GPU", one_line(sticky))
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+    if is_out_of_memory(error):
         return NoRoom(OUT_OF_MEMORY)
 
     place, source = own_line(frames)

@@ -20,7 +20,7 @@ from kernelfuzz._errors import Failure, Fault, SetupError, one_line
 from kernelfuzz._execute.addresses import Interpreter
 from kernelfuzz._execute.checksums import checksum
 from kernelfuzz._execute.devices import environment
-from kernelfuzz._execute.exceptions import OUT_OF_MEMORY
+from kernelfuzz._execute.exceptions import OUT_OF_MEMORY, is_out_of_memory
 from kernelfuzz._execute.fences import NoRoom
 from kernelfuzz._execute.messages import Extra, Job, Outcome, Ready, Result, Source, Start, send
 from kernelfuzz._execute.probe import check_hooks
@@ -101,7 +101,9 @@ def examine(bench: Bench, job: Job) -> Outcome:
             outcome = replace(packed, refusal=outcome.fault.message if refused else None)
     except NoRoom as error:
         return Outcome(skipped=str(error))
-    except torch.OutOfMemoryError:
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
         return Outcome(skipped=OUT_OF_MEMORY)
     return replace(outcome, interpreted=trial.steps > 0)
 
