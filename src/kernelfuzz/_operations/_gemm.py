@@ -36,6 +36,7 @@ _COLUMNS = (
     any_up_to(2048),
 )
 _SPLITS = (1, 2, 2, 3, 4, 5, 8, 16)
+_VAST_DEPTH = 512  # at most, or the weights of so many columns may be too large for a case
 
 Reorder = Callable[[Args, bool], Args]
 
@@ -58,7 +59,7 @@ def shapes(
             rows = contract.nearest("M", depth) if square == "MN" else rows
         if shuffled and "N" not in contract.sizes:
             columns += -columns % units[0]
-        if shuffled and not any(axis.startswith("K") for axis in contract.sizes):
+        if shuffled and _takes_any_depth(contract):
             depth += -depth % units[1]
     if shuffled and columns % units[0] == depth % units[1] == 0:
         shape["preshuffled"] = True
@@ -67,8 +68,14 @@ def shapes(
     return {"M": rows, "N": columns, "K": depth, **shape}
 
 
+def _takes_any_depth(contract: GemmContract) -> bool:
+    return not any(axis.startswith("K") for axis in contract.sizes)
+
+
 def corners(shapes: st.SearchStrategy[Shape], contract: GemmContract) -> Iterable[Corner]:
     """A vast output, as a language model's head has."""
+    if _takes_any_depth(contract):
+        shapes = shapes.map(lambda shape: {**shape, "K": min(shape["K"], _VAST_DEPTH)})
     return () if contract.shapes else vast(shapes, contract, "M", "N")
 
 
