@@ -103,6 +103,15 @@ def test_gigabytes_are_not_laid_out_on_a_cpu():
         assert "a GPU" in running.run(case).skipped
 
 
+@pytest.mark.parametrize("op", VAST)
+def test_a_gpus_vast_case_is_skipped_on_a_cpu(op):
+    target = f"{MODULES[op]}:{importlib.import_module(f'targets.{MODULES[op]}').CORRECT[0]}"
+    cases = [as_case(draft) for draft, _ in vast_drafts(op, 24)]
+    with worker(op, target) as running:
+        assert all("a GPU" in running.run(case).skipped for case in cases)
+    assert len(cases) == 4
+
+
 @needs_gpu
 def test_a_packed_offset_that_wraps_is_found_on_a_gpu():
     target = "reported.masking:wraps_an_unsigned_packed_offset"

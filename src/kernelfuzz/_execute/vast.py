@@ -23,11 +23,16 @@ SLOWER = 4  # the time limit is this many times longer, so that a wrong forecast
 
 def after_filler(op: Operation, args: Args, filler: int, device: torch.device) -> Args:
     rows = sizes(op, args)[op.rows]
-    row_bytes = args[op.arguments[0].name][:1].nbytes
-    if rows == 0 or (device.type == "cpu" and filler * row_bytes > _MOST_HOST_BYTES):
+    if rows == 0 or (device.type == "cpu" and filler * _row_bytes(op, args) > _MOST_HOST_BYTES):
         raise NoRoom("a vast batch needs a row to repeat, and a GPU")
     index = (torch.arange(filler + rows, device=device) - filler).clamp(min=0)
     return next(iter(op.cuts[op.rows](Case(args).expand(device), index)))
+
+
+def _row_bytes(op: Operation, args: Args) -> int:
+    """A short row of the input may have a long one of fp32 in the output."""
+    lengths = [size for axis, size in sizes(op, args).items() if axis not in (op.rows, "seed")]
+    return int(max(args[op.arguments[0].name][:1].nbytes, 4 * max(lengths, default=0)))
 
 
 def own_rows(op: Operation, args: Args, filler: int, output: Any) -> Any:
