@@ -13,6 +13,8 @@ from kernelfuzz._errors import Failure, SetupError
 from kernelfuzz._execute.exceptions import explain
 from kernelfuzz._execute.fences import NoRoom
 from kernelfuzz._execute.memory import check_untouched, place
+from kernelfuzz._execute.worker import Worker
+from kernelfuzz._operations import find_operation
 from kernelfuzz._search.lookahead import looking_ahead
 
 from helpers import DEVICE, drafts, environment, mask_args, needs_gpu, python, worker
@@ -161,6 +163,32 @@ def test_placing_keeps_the_values_and_watches_around_them(layout):
 def test_a_full_card_is_no_fault_of_the_target(message, full):
     meaning = explain(RuntimeError(message), torch.device("cpu"))
     assert isinstance(meaning, NoRoom) == full
+
+
+def crowded_target(folder, refusals):
+    """Its import meets a full card that many times."""
+    (folder / "crowded.py").write_text(f"""
+import pathlib, torch
+from targets.masks import reference
+tries = pathlib.Path(__file__).with_name("tries")
+tries.write_text(tries.read_text() + "x" if tries.exists() else "x")
+if len(tries.read_text()) <= {refusals}:
+    raise torch.AcceleratorError("CUDA error: out of memory")
+""")
+    return f"{folder / 'crowded.py'}:reference"
+
+
+def test_a_worker_waits_for_room_on_a_full_card(tmp_path):
+    with Worker(find_operation("top_k_top_p"), crowded_target(tmp_path, 2), "cpu", 1e-6) as running:
+        assert running.run(TOP_2).fault is None
+    assert (tmp_path / "tries").read_text() == "xxx"
+    assert not forked_workers()
+
+
+def test_a_card_that_stays_full_is_a_set_up_error(tmp_path, monkeypatch):
+    monkeypatch.setattr("kernelfuzz._execute.worker._FULL_DEVICE_PAUSES", (0, 0))
+    with pytest.raises(SetupError, match="too little free memory"):
+        Worker(find_operation("top_k_top_p"), crowded_target(tmp_path, 3), "cpu", 1e-6)
 
 
 def test_an_answer_that_wavers_breaks_a_promise_of_determinism():

@@ -13,6 +13,10 @@ class SetupError(Exception):
     """A usage or set-up problem, told in one line. It says nothing about the kernel."""
 
 
+class FullDevice(SetupError):
+    """A worker found no memory to start in. Another one's largest case may soon be over."""
+
+
 @dataclass(frozen=True)
 class Fault:
     """What a target got wrong on one input."""

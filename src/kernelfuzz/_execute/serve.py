@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from kernelfuzz._case import Args, Case, elements, tensors
-from kernelfuzz._errors import Failure, Fault, SetupError, one_line
+from kernelfuzz._errors import Failure, Fault, FullDevice, SetupError, one_line
 from kernelfuzz._execute.addresses import Interpreter
 from kernelfuzz._execute.checksums import checksum
 from kernelfuzz._execute.devices import environment
@@ -56,12 +56,18 @@ def serve(device: str, channel: int, pulse: int, log: int) -> None:
             send(connection, replace(outcome, compiled=variants.count > known))
     except EOFError:
         return
-    except SetupError as error:
-        send(connection, error)
     except Exception as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        where = f"{frame.filename}:{frame.lineno}"
-        send(connection, SetupError(f"a check failed to run, at {where}: {one_line(error)}"))
+        send(connection, _as_setup_error(error, device))
+
+
+def _as_setup_error(error: Exception, device: str) -> SetupError:
+    if is_out_of_memory(cause := error.__cause__ or error):
+        return FullDevice(f"{device} has too little free memory to start on: {one_line(cause)}")
+    if isinstance(error, SetupError):
+        return error
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    where = f"{frame.filename}:{frame.lineno}"
+    return SetupError(f"a check failed to run, at {where}: {one_line(error)}")
 
 
 def _set_up(start: Start, device: torch.device, pulse: np.ndarray) -> Bench:

@@ -15,7 +15,7 @@ from typing import Any, Self
 import psutil
 
 from kernelfuzz._case import Case, elements
-from kernelfuzz._errors import Fault, SetupError
+from kernelfuzz._errors import Fault, FullDevice, SetupError
 from kernelfuzz._execute.devices import driver
 from kernelfuzz._execute.frames import innermost_own
 from kernelfuzz._execute.messages import Extra, Job, Outcome, Ready, Source, Start, send
@@ -30,6 +30,8 @@ SETUP_SECONDS = 1200
 _FIRST_GPU_CALL_SECONDS = 3
 # Compilers other than Triton's are known only by their time, which is longer than an import's.
 _BUILD_SECONDS = 2
+# Seconds between tries to start on a card that other workers have filled.
+_FULL_DEVICE_PAUSES = (0.5, 1, 2, 4, 8, 16)
 # The earlier calls that are remembered, for a failure that depends on them.
 _HISTORY_CALLS, _HISTORY_ELEMENTS = 256, 2**21
 
@@ -102,6 +104,14 @@ class Worker:
         return replace(outcome, compiled=True) if built else outcome
 
     def _start(self) -> Ready:
+        for pause in _FULL_DEVICE_PAUSES:
+            with contextlib.suppress(FullDevice):
+                return self._start_once()
+            if self._over.wait(pause):
+                raise SetupError("the run is over")
+        return self._start_once()
+
+    def _start_once(self) -> Ready:
         self._process, self._fresh = Process(self.device), True
         variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
         own = tuple(DEFINED[op].source for op in (self.op.name, *self._rivals) if op in DEFINED)
