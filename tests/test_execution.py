@@ -14,7 +14,7 @@ from kernelfuzz._execute.exceptions import explain
 from kernelfuzz._execute.fences import NoRoom
 from kernelfuzz._execute.memory import check_untouched, place
 from kernelfuzz._execute.worker import Worker
-from kernelfuzz._operations import find_operation
+from kernelfuzz._operations import _formula, find_operation
 from kernelfuzz._search.lookahead import looking_ahead
 
 from helpers import DEVICE, drafts, environment, mask_args, needs_gpu, python, worker
@@ -160,9 +160,15 @@ def test_placing_keeps_the_values_and_watches_around_them(layout):
         ("CUDA error: invalid configuration argument", False),
     ],
 )
-def test_a_full_card_is_no_fault_of_the_target(message, full):
+def test_a_full_card_is_no_fault_of_a_target_or_a_reference(message, full):
     meaning = explain(RuntimeError(message), torch.device("cpu"))
     assert isinstance(meaning, NoRoom) == full
+
+    def reference():
+        raise RuntimeError(message)
+
+    with pytest.raises(RuntimeError if full else SetupError):
+        _formula.call(reference)
 
 
 def crowded_target(folder, refusals):

@@ -9,16 +9,10 @@ from kernelfuzz._errors import Failure, SetupError, one_line
 from kernelfuzz._execute.devices import synchronize
 from kernelfuzz._execute.fences import NoRoom
 from kernelfuzz._execute.frames import own_line
+from kernelfuzz._execute.shortage import is_out_of_memory
 
 OUT_OF_MEMORY = "out of memory"
 _NO_GPU = ("cuda", "active drivers", "nvidia driver", "hip gpus")  # in torch's and Triton's words
-_FULL_CARD = ("error: out of memory", "]: out of memory", "BLAS_STATUS_ALLOC_FAILED")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Only torch's allocator has a type for it. On a shared card, another may be refused first."""
-    said = isinstance(error, RuntimeError) and any(words in str(error) for words in _FULL_CARD)
-    return said or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def explain(error: BaseException, device: torch.device) -> Exception:

@@ -20,11 +20,12 @@ from kernelfuzz._errors import Failure, Fault, FullDevice, SetupError, one_line
 from kernelfuzz._execute.addresses import Interpreter
 from kernelfuzz._execute.checksums import checksum
 from kernelfuzz._execute.devices import environment
-from kernelfuzz._execute.exceptions import OUT_OF_MEMORY, is_out_of_memory
+from kernelfuzz._execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._execute.fences import NoRoom
 from kernelfuzz._execute.messages import Extra, Job, Outcome, Ready, Result, Source, Start, send
 from kernelfuzz._execute.probe import check_hooks
 from kernelfuzz._execute.pulse import keep_looking, open_pulse
+from kernelfuzz._execute.shortage import is_out_of_memory
 from kernelfuzz._execute.state import check_state
 from kernelfuzz._execute.trial import Bench, Trial
 from kernelfuzz._execute.variants import Variants

@@ -9,6 +9,7 @@ import torch
 
 from kernelfuzz._case import Args, dtype_name, first_index
 from kernelfuzz._errors import Failure, Fault, SetupError, one_line
+from kernelfuzz._execute.shortage import is_out_of_memory
 from kernelfuzz._picture import Picture, error_map
 from kernelfuzz._report.values import literal
 from kernelfuzz.oracles._outputs import expect_tensor
@@ -45,9 +46,9 @@ def call(function: Callable[..., Any], *values: Any, **named: Any) -> Any:
     """What goes wrong in the definition says nothing about the kernel."""
     try:
         return function(*values, **named)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         name = getattr(function, "__name__", "function")
         raise SetupError(f"the operation's {name}() raises {one_line(error)}") from error
 
