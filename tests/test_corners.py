@@ -23,6 +23,15 @@ from targets.catalogue import MODULES
 VAST = [name for name in NAMES if find_operation(name).arguments[0].vast]
 
 
+def correct_targets(op):
+    module = MODULES[op]
+    return [f"{module}:{name}" for name in importlib.import_module(f"targets.{module}").CORRECT]
+
+
+def narrow_studies(op, study):
+    return (d for d in drafts(op) if d.shape.get("study") == study and d.shape["V"] not in RAGGED)
+
+
 def vast_drafts(op, count, **terms):
     operation = find_operation(op)
     contract = operation.contract(
@@ -59,7 +68,7 @@ def test_a_cpu_routes_tall_batches_but_the_interpreter_does_not(pace, experts, t
 @pytest.mark.parametrize("op", VAST)
 def test_a_correct_kernel_and_its_script_pass_after_filler(op, tmp_path):
     operation = find_operation(op)
-    target = f"{MODULES[op]}:{importlib.import_module(f'targets.{MODULES[op]}').CORRECT[0]}"
+    target = correct_targets(op)[0]
     small = (d for d in drafts(op) if 1 < d.shape[operation.rows] < 8 and d.size < 2**16)
     case = Case(as_case(next(small)).args, {operation.arguments[0].name: Layout(preceded=5)})
     with worker(op, target) as running:
@@ -105,7 +114,7 @@ def test_gigabytes_are_not_laid_out_on_a_cpu():
 
 @pytest.mark.parametrize("op", VAST)
 def test_a_gpus_vast_case_is_skipped_on_a_cpu(op):
-    target = f"{MODULES[op]}:{importlib.import_module(f'targets.{MODULES[op]}').CORRECT[0]}"
+    target = correct_targets(op)[0]
     cases = [as_case(draft) for draft, _ in vast_drafts(op, 24)]
     with worker(op, target) as running:
         assert all("a GPU" in running.run(case).skipped for case in cases)
@@ -132,11 +141,18 @@ def test_a_packed_offset_that_wraps_is_found_on_a_gpu():
     ],
 )
 def test_a_deep_study_finds_its_kind_of_fault(op, target, study):
-    narrow = (d for d in drafts(op) if d.shape["V"] not in RAGGED)
-    studies = (d for d in narrow if d.shape.get("study") == study)
+    studies = narrow_studies(op, study)
     with worker(op, target) as running:
         outcomes = (running.run(d, effort=d.effort) for d in itertools.islice(studies, 8))
         assert any(outcome.fault for outcome in outcomes)
+
+
+@pytest.mark.parametrize("target", correct_targets("speculative_sample"))
+def test_a_study_of_accidents_passes_a_correct_chain(target):
+    draft = next(narrow_studies("speculative_sample", "accidents"))
+    with worker("speculative_sample", target) as running:
+        outcome = running.run(draft, effort=draft.effort)
+    assert (outcome.fault, outcome.skipped) == (None, None)
 
 
 def test_spare_drafts_are_taken_only_after_a_compilation():
