@@ -7,7 +7,7 @@ from indexing import fp8
 from peers import load
 from timing import cold, measure, replayed
 
-from kernelfuzz._adapters.moe_gate import vllm
+from kernelfuzz._ops.routing.adapters.moe_gate import vllm
 from kernelfuzz.kernels.moe_gate import moe_gate
 from kernelfuzz.kernels.mxfp4_gemm import mxfp4_gemm
 from kernelfuzz.kernels.w8a8_gemm import w8a8_gemm

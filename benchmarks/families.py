@@ -7,7 +7,7 @@ from indexing import windows
 from masking import settings
 from timing import cold, eager, measure
 
-from kernelfuzz._generate.rows import _EXACT, _ORDERS, _SMOOTH, LOGIT_EDITS, Row, assignment, batch
+from kernelfuzz._inputs.rows import _EXACT, _ORDERS, _SMOOTH, LOGIT_EDITS, Row, assignment, batch
 from kernelfuzz.kernels.sample import sample
 from kernelfuzz.kernels.top_k_top_p import top_k_top_p
 from kernelfuzz.kernels.window_top_k import window_top_k

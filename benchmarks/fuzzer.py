@@ -13,18 +13,18 @@ from pathlib import Path
 
 import psutil
 
-from kernelfuzz._execute.devices import environment, resolve_device
-from kernelfuzz._execute.worker import Worker
-from kernelfuzz._generate import stream
-from kernelfuzz._operations import find_operation
-from kernelfuzz._search.budget import DEFAULT_ALPHA, Budget, Shard
-from kernelfuzz._search.campaign import fuzz
+from kernelfuzz._engine.execute.devices import environment, resolve_device
+from kernelfuzz._engine.execute.worker import Worker
+from kernelfuzz._engine.search import stream
+from kernelfuzz._engine.search.budget import DEFAULT_ALPHA, Budget, Shard
+from kernelfuzz._engine.search.campaign import fuzz
+from kernelfuzz._ops.catalogue import find_operation
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from test_detection import SUITES, listed
 
 _WORKERS, _SMALL_CASES = 6, 1500
-_ANY_SIZE = stream.Pace(drafts=6, allowance=2**40, largest=2**40, deepest=1)
+_ANY_SIZE = stream.Pace(specs=6, allowance=2**40, largest=2**40, deepest=1)
 
 
 def _worker(target, device, op="top_k_top_p"):
@@ -34,10 +34,10 @@ def _worker(target, device, op="top_k_top_p"):
 def _small_rate(device, shard, together):
     with _worker("subjects:small", device) as worker, tempfile.TemporaryDirectory() as corpus:
         # A run that compiles stays longer with each shape, so it would not warm the later ones.
-        groups = stream.drafts(worker.op, worker.contract, 0, lambda: stream.GPU, shard)
-        usual = (draft for group in groups for draft in group if not draft.spare)
-        for draft in itertools.islice(usual, _SMALL_CASES):
-            worker.run(draft, effort=draft.effort)
+        groups = stream.specs(worker.op, worker.contract, 0, lambda: stream.GPU, shard)
+        usual = (spec for group in groups for spec in group if not spec.spare)
+        for spec in itertools.islice(usual, _SMALL_CASES):
+            worker.run(spec, effort=spec.effort)
         worker.compile_seconds = 0  # or the run would start helpers to compile ahead
         together.wait()
         report = fuzz(worker, 0, Budget(cases=_SMALL_CASES), Path(corpus), shard=shard)
@@ -60,28 +60,28 @@ def production(options):
         with tempfile.NamedTemporaryFile("r") as peak:
             os.environ["PEAK_FILE"] = peak.name
             with _worker(f"subjects:{target}", options.device) as worker:
-                groups = stream.drafts(worker.op, worker.contract, 0, lambda: _ANY_SIZE)
-                drafts = list(itertools.islice((group[0] for group in groups), count))
-                for draft in {draft.shape["filters"]: draft for draft in drafts}.values():
-                    worker.run(draft)
+                groups = stream.specs(worker.op, worker.contract, 0, lambda: _ANY_SIZE)
+                specs = list(itertools.islice((group[0] for group in groups), count))
+                for spec in {spec.shape["filters"]: spec for spec in specs}.values():
+                    worker.run(spec)
                 started = time.monotonic()
-                for draft in drafts:
-                    outcome = worker.run(draft)
+                for spec in specs:
+                    outcome = worker.run(spec)
                     assert (outcome.fault, outcome.skipped) == (None, None)
-                rate = count * draft.size / (time.monotonic() - started)
-            times = int(peak.read()) / (4 * draft.size)
-        shape = f"{draft.shape['B']} × {draft.shape['V']}"
+                rate = count * spec.size / (time.monotonic() - started)
+            times = int(peak.read()) / (4 * spec.size)
+        shape = f"{spec.shape['B']} × {spec.shape['V']}"
         yield f"{shape}: {rate:.2g} logits a second, at most {times:.1f} times the input in memory"
 
 
 def restart(options):
     with _worker("subjects:small", options.device) as worker:
-        draft = next(g[0] for g in stream.drafts(worker.op, worker.contract, 0, lambda: _ANY_SIZE))
+        spec = next(g[0] for g in stream.specs(worker.op, worker.contract, 0, lambda: _ANY_SIZE))
         times = []
         for _ in range(6):
             started = time.monotonic()
             worker.stop()
-            worker.run(draft)
+            worker.run(spec)
             times.append(time.monotonic() - started)
     yield f"from ending a worker to the next verdict: {statistics.median(times[1:]):.2f} s"
 

@@ -6,7 +6,7 @@ import torch
 from peers import load
 from timing import cold, measure
 
-from kernelfuzz._adapters.window_top_k import vllm_prefill
+from kernelfuzz._ops.indexing.adapters.window_top_k import vllm_prefill
 from kernelfuzz.kernels.mqa_logits import mqa_logits
 from kernelfuzz.kernels.paged_mqa_logits import paged_mqa_logits
 from kernelfuzz.kernels.window_top_k import window_top_k

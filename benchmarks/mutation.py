@@ -20,15 +20,15 @@ from pathlib import Path
 import click
 from scipy.stats import binomtest
 
-from kernelfuzz import _options as shared
-from kernelfuzz._corpus.folders import write_atomically
-from kernelfuzz._execute.worker import Worker
-from kernelfuzz._mutation.hunt import Hunt, passing_cases
-from kernelfuzz._mutation.kernels import functions_in, is_jitted
-from kernelfuzz._mutation.mutants import mutants_of, shuffled
-from kernelfuzz._mutation.report import fate_document
-from kernelfuzz._operations import find_operation
-from kernelfuzz._search.budget import DEFAULT_ALPHA
+from kernelfuzz._cli import options as shared
+from kernelfuzz._core.writing import write_atomically
+from kernelfuzz._engine.execute.worker import Worker
+from kernelfuzz._engine.search.budget import DEFAULT_ALPHA
+from kernelfuzz._ops.catalogue import find_operation
+from kernelfuzz._tools.mutation.hunt import Hunt, passing_cases
+from kernelfuzz._tools.mutation.kernels import functions_in, is_jitted
+from kernelfuzz._tools.mutation.mutants import mutants_of, shuffled
+from kernelfuzz._tools.mutation.report import fate_document
 
 KERNELS = Path(__file__).resolve().parents[1] / "kernels"
 LABELS = Path(__file__).with_name("mutation_survivors.toml")

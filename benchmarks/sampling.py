@@ -9,12 +9,12 @@ from pathlib import Path
 
 import torch
 
-from kernelfuzz._case import Case
-from kernelfuzz._execute.devices import resolve_device
-from kernelfuzz._execute.worker import Worker
-from kernelfuzz._generate.stream import GPU
-from kernelfuzz._operations import find_operation
-from kernelfuzz._search.budget import DEFAULT_ALPHA
+from kernelfuzz._core.case import Case
+from kernelfuzz._engine.execute.devices import resolve_device
+from kernelfuzz._engine.execute.worker import Worker
+from kernelfuzz._engine.search.budget import DEFAULT_ALPHA
+from kernelfuzz._engine.search.stream import GPU
+from kernelfuzz._ops.catalogue import find_operation
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from simulation import alarms

@@ -45,8 +45,8 @@ def main():
     from scoring import alarms, faults
     from scoring.jobs import Run
 
-    from kernelfuzz._errors import SetupError
-    from kernelfuzz._execute.devices import environment, resolve_device
+    from kernelfuzz._core.errors import SetupError
+    from kernelfuzz._engine.execute.devices import environment, resolve_device
 
     try:
         device = resolve_device(given.device)

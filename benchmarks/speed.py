@@ -17,7 +17,7 @@ import indexing
 import masking
 import torch
 
-from kernelfuzz._execute.devices import environment
+from kernelfuzz._engine.execute.devices import environment
 
 SECTIONS = {
     section.__name__: section

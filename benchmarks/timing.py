@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from kernelfuzz._errors import Failure
-from kernelfuzz._operations import find_operation
+from kernelfuzz._core.errors import Failure
+from kernelfuzz._ops.catalogue import find_operation
 
 REPEATS = 15
 _FLUSH_BYTES = 2**28  # five times Hopper's L2

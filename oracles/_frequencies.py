@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kernelfuzz._case import first_index
+from kernelfuzz._core.case import first_index
 from kernelfuzz.oracles._law import Law, surprise
 
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import torch
 
-from kernelfuzz._case import Args, dtype_name, first_index
-from kernelfuzz._contract import Contract
-from kernelfuzz._errors import Failure, SetupError
+from kernelfuzz._core.case import Args, dtype_name, first_index
+from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.errors import Failure, SetupError
 from kernelfuzz.oracles._dots import Dots
 from kernelfuzz.oracles._outputs import expect_tensor
 from kernelfuzz.oracles.formats import ROUNDOFF, UNDERFLOW, lowest_bit

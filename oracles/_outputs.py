@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._case import dtype_name, first_index
-from kernelfuzz._errors import Failure, SetupError
+from kernelfuzz._core.case import dtype_name, first_index
+from kernelfuzz._core.errors import Failure, SetupError
 
 INDICES = (torch.int32, torch.int64)
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kernelfuzz._case import MOST_ROWS, Args, elements
-from kernelfuzz._errors import Failure
-from kernelfuzz._operation import Power, Trial
+from kernelfuzz._core.case import MOST_ROWS, Args, elements
+from kernelfuzz._core.errors import Failure
+from kernelfuzz._core.operation import Power, Trial
 from kernelfuzz.oracles._frequencies import Evidence, Tally
 from kernelfuzz.oracles._independence import Coincidences, copies_apart
 from kernelfuzz.oracles._law import Law

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelfuzz._errors import Failure
+from kernelfuzz._core.errors import Failure
 
 _RATES = (3e-4, 3e-3, 3e-2, 0.3)  # each is tested at an equal part of alpha
 

@@ -16,8 +16,8 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from kernelfuzz._case import Args
-from kernelfuzz._contract import Contract
+from kernelfuzz._core.case import Args
+from kernelfuzz._core.contract import Contract
 from kernelfuzz.oracles._outputs import expect_input
 from kernelfuzz.oracles._ranking import descending
 from kernelfuzz.oracles.formats import ROUNDOFF, UNDERFLOW

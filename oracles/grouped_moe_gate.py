@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from kernelfuzz._case import Args
-from kernelfuzz._errors import SetupError
+from kernelfuzz._core.case import Args
+from kernelfuzz._core.errors import SetupError
 from kernelfuzz.oracles import _routing
 
 

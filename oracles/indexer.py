@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kernelfuzz._case import Args
+from kernelfuzz._core.case import Args
 from kernelfuzz.oracles import mqa_logits
 from kernelfuzz.oracles._dots import TENSOR_CORE_BITS
 from kernelfuzz.oracles._outputs import INDICES, expect_tensor

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._case import Args, first_index
-from kernelfuzz._errors import Failure, unknown
+from kernelfuzz._core.case import Args, first_index
+from kernelfuzz._core.errors import Failure, unknown
 from kernelfuzz.oracles import _routing
 from kernelfuzz.oracles._outputs import INDICES, expect_tensor
 

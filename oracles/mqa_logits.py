@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._case import Args, first_index
-from kernelfuzz._errors import Failure, SetupError
+from kernelfuzz._core.case import Args, first_index
+from kernelfuzz._core.errors import Failure, SetupError
 from kernelfuzz.oracles import formats
 from kernelfuzz.oracles._dots import TENSOR_CORE_BITS, dots
 from kernelfuzz.oracles._outputs import check_ranges, expect_input, expect_tensor

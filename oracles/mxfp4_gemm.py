@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._case import Args
-from kernelfuzz._errors import SetupError
+from kernelfuzz._core.case import Args
+from kernelfuzz._core.errors import SetupError
 from kernelfuzz.oracles import _gemm, formats
 from kernelfuzz.oracles._dots import WIDE_BITS, dots
 from kernelfuzz.oracles._outputs import expect_input

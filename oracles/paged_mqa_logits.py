@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._case import Args
-from kernelfuzz._contract import Contract
-from kernelfuzz._errors import SetupError
+from kernelfuzz._core.case import Args
+from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.errors import SetupError
 from kernelfuzz.oracles import formats, mqa_logits
 from kernelfuzz.oracles._dots import TENSOR_CORE_BITS
 from kernelfuzz.oracles._outputs import check_ranges, expect_input, expect_tensor

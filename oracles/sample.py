@@ -7,9 +7,9 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from kernelfuzz._case import Args, first_index
-from kernelfuzz._errors import Failure, SetupError
-from kernelfuzz._operation import Power, Trial
+from kernelfuzz._core.case import Args, first_index
+from kernelfuzz._core.errors import Failure, SetupError
+from kernelfuzz._core.operation import Power, Trial
 from kernelfuzz.oracles import _study, filters
 from kernelfuzz.oracles._law import Law
 from kernelfuzz.oracles._outputs import INDICES, expect_input, expect_tensor

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelfuzz._case import Args, first_index
-from kernelfuzz._contract import Contract
-from kernelfuzz._errors import Failure, SetupError
-from kernelfuzz._operation import Power, Trial
+from kernelfuzz._core.case import Args, first_index
+from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.errors import Failure, SetupError
+from kernelfuzz._core.operation import Power, Trial
 from kernelfuzz.oracles import _study
 from kernelfuzz.oracles._law import Law
 from kernelfuzz.oracles._outputs import INDICES, expect_input, expect_tensor

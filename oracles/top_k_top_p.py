@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._case import Args, bits, first_index
-from kernelfuzz._errors import Failure
+from kernelfuzz._core.case import Args, bits, first_index
+from kernelfuzz._core.errors import Failure
 from kernelfuzz.oracles._outputs import expect_tensor
 from kernelfuzz.oracles._ranking import row_chunks, traits
 from kernelfuzz.oracles.filters import (

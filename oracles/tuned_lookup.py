@@ -10,8 +10,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from kernelfuzz._contract import Contract
-from kernelfuzz._errors import Failure
+from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.errors import Failure
 
 FP4 = torch.float4_e2m1fn_x2
 BITS = {

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import torch
 
-from kernelfuzz._case import Args, bits
-from kernelfuzz._errors import SetupError
+from kernelfuzz._core.case import Args, bits
+from kernelfuzz._core.errors import SetupError
 from kernelfuzz.oracles import _gemm, formats
 from kernelfuzz.oracles._dots import TENSOR_CORE_BITS, WIDE_BITS, dots
 from kernelfuzz.oracles._outputs import check_ranges, expect_input

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import torch
 
-from kernelfuzz._case import Args, first_index
-from kernelfuzz._contract import Contract
-from kernelfuzz._errors import Failure, Kind, SetupError
+from kernelfuzz._core.case import Args, first_index
+from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.errors import Failure, Kind, SetupError
 from kernelfuzz.oracles._outputs import INDICES, expect_input, expect_tensor
 from kernelfuzz.oracles._ranking import row_chunks, traits
 

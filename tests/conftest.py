@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 
-from kernelfuzz import _registry
-from kernelfuzz._cli import main
+from kernelfuzz._cli.main import main
+from kernelfuzz._ops import registry
 
 
 @pytest.fixture
@@ -13,11 +13,11 @@ def cli(tmp_path, monkeypatch):
     """Runs commands in a new folder, in this process, and then forgets what they imported there."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    defined = dict(_registry.DEFINED)
+    defined = dict(registry.DEFINED)
     yield lambda *words: CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
-    _registry.offer()
-    _registry.DEFINED.clear()
-    _registry.DEFINED.update(defined)
+    registry.offer()
+    registry.DEFINED.clear()
+    registry.DEFINED.update(defined)
     for name, module in list(sys.modules.items()):
         if Path(vars(module).get("__file__") or "/").is_relative_to(tmp_path):
             del sys.modules[name]

@@ -17,10 +17,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kernelfuzz._adapters import adapters
-from kernelfuzz._execute.memory import place
-from kernelfuzz._generate import stream
-from kernelfuzz._operations import find_operation
+from kernelfuzz._engine.execute.memory import place
+from kernelfuzz._engine.search import stream
+from kernelfuzz._ops.adapter import adapters
+from kernelfuzz._ops.catalogue import find_operation
 from kernelfuzz.kernels import _runtime
 
 # The most that one block may have, in KiB. Triton compiles a kernel that needs more all the same.
@@ -70,7 +70,7 @@ def check_each(architectures, launch):
 
 def launcher(name, cases):
     op, adapter = find_operation(name), adapters(name)["bundled"]
-    groups = stream.drafts(op, adapter.contract, 0, lambda: stream.CPU)
+    groups = stream.specs(op, adapter.contract, 0, lambda: stream.CPU)
     drafts = (group[0] for group in groups if group and group[0].shape.get(op.rows, 1))
     # The largest tiles need the most memory, so the largest of many shapes come first.
     pool = sorted(itertools.islice(drafts, 2 * cases + 14), key=lambda d: -op.work(d.shape))

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelfuzz._execute.devices import resolve_device
-from kernelfuzz._execute.worker import Worker
-from kernelfuzz._generate import stream
-from kernelfuzz._operations import find_operation
-from kernelfuzz._search.budget import DEFAULT_ALPHA, Budget
-from kernelfuzz._search.campaign import fuzz
+from kernelfuzz._engine.execute.devices import resolve_device
+from kernelfuzz._engine.execute.worker import Worker
+from kernelfuzz._engine.search import stream
+from kernelfuzz._engine.search.budget import DEFAULT_ALPHA, Budget
+from kernelfuzz._engine.search.campaign import fuzz
+from kernelfuzz._ops.catalogue import find_operation
 
 ROOT = Path(__file__).parents[1]
 MASKS, UNRULY = (str(ROOT / "tests" / "targets" / name) for name in ("masks.py", "unruly.py"))
@@ -30,16 +30,16 @@ def worker(op, target, device="cpu"):
     return Worker(find_operation(op), name, device, DEFAULT_ALPHA)
 
 
-def drafts(op, contract=None, seed=0, pace=stream.CPU):
+def specs(op, contract=None, seed=0, pace=stream.CPU):
     op = find_operation(op)
     contract = contract or op.contract(sizes=op.usual_sizes)
-    return itertools.chain.from_iterable(stream.drafts(op, contract, seed, lambda: pace))
+    return itertools.chain.from_iterable(stream.specs(op, contract, seed, lambda: pace))
 
 
 def first_fault(op, target, cases, device="cpu"):
     with worker(op, target, device) as running:
-        for draft in itertools.islice(drafts(op, running.contract), cases):
-            outcome = running.run(draft, effort=draft.effort)
+        for spec in itertools.islice(specs(op, running.contract), cases):
+            outcome = running.run(spec, effort=spec.effort)
             assert not outcome.skipped
             if outcome.fault:
                 return outcome.fault

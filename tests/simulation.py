@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kernelfuzz._errors import Failure
+from kernelfuzz._core.errors import Failure
 from kernelfuzz.oracles import sample
 
 

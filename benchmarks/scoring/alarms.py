@@ -31,10 +31,10 @@ def take_turn(run, kernel, seed, most_cases, seconds):
     cases, alarms = 0, []
     with search.start(kernel, run.device) as worker:
         end = time.monotonic() + seconds
-        for draft, outcome in search.outcomes(worker, seed):
+        for spec, outcome in search.outcomes(worker, seed):
             cases += not outcome.skipped
             if fault := outcome.fault:
-                alarms.append(f"draft {draft.key}: {fault.kind}: {fault.message}")
+                alarms.append(f"case {spec.key}: {fault.kind}: {fault.message}")
             if cases >= most_cases or time.monotonic() >= end or run.is_over():
                 break
     run.record(name=kernel.name, seed=seed, cases=cases, alarms=alarms)

@@ -9,7 +9,7 @@ from scoring import search
 from scoring.jobs import chosen, run_all, table
 from scoring.upstream import harness
 
-from kernelfuzz._search.budget import BUDGETS
+from kernelfuzz._engine.search.budget import BUDGETS
 
 from targets.catalogue import CATALOGUE, KINDS
 
@@ -31,11 +31,11 @@ def fuzz(run, entry, seeds):
 def _first_failure(run, worker, seed):
     """Nothing, if the run ended before the budget did. That is no miss."""
     started, compiled, cases = time.monotonic(), worker.compile_seconds, 0
-    for draft, outcome in search.outcomes(worker, seed):
+    for spec, outcome in search.outcomes(worker, seed):
         seconds, cases = time.monotonic() - started, cases + (not outcome.skipped)
         result = {"found": bool(outcome.fault), "seconds": round(seconds, 2), "cases": cases}
         if fault := outcome.fault:
-            return result | {"draft": draft.key, "kind": fault.kind, "message": fault.message}
+            return result | {"case": spec.key, "kind": fault.kind, "message": fault.message}
         searched = seconds - (worker.compile_seconds - compiled)
         if cases >= BUDGET.cases or searched >= BUDGET.seconds or seconds >= BUDGET.wall_seconds:
             return result

@@ -10,7 +10,7 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelfuzz._errors import SetupError
+from kernelfuzz._core.errors import SetupError
 
 
 @dataclass(frozen=True)

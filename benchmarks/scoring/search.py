@@ -1,10 +1,10 @@
 """A seed's cases, as `kernelfuzz run` meets them with no corpus, but without shrinking."""
 
-from kernelfuzz._execute.worker import Worker
-from kernelfuzz._generate import stream
-from kernelfuzz._operations import find_operation
-from kernelfuzz._search.budget import DEFAULT_ALPHA
-from kernelfuzz._search.pacing import Pacer
+from kernelfuzz._engine.execute.worker import Worker
+from kernelfuzz._engine.search import stream
+from kernelfuzz._engine.search.budget import DEFAULT_ALPHA
+from kernelfuzz._engine.search.pacing import Pacer
+from kernelfuzz._ops.catalogue import find_operation
 
 
 def start(kernel, device):
@@ -12,10 +12,10 @@ def start(kernel, device):
 
 
 def outcomes(worker, seed):
-    """Yields each draft with its outcome, for ever."""
+    """Yields each case with its outcome, for ever."""
     pacer = Pacer(worker.device)
-    for group in stream.drafts(worker.op, worker.contract, seed, pacer.pace):
-        for draft in pacer.taken(group):
-            outcome = worker.run(draft, effort=draft.effort)
+    for group in stream.specs(worker.op, worker.contract, seed, pacer.pace):
+        for spec in pacer.taken(group):
+            outcome = worker.run(spec, effort=spec.effort)
             pacer.note(outcome)
-            yield draft, outcome
+            yield spec, outcome

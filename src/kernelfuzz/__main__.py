@@ -1,3 +1,3 @@
-from kernelfuzz._cli import main
+from kernelfuzz._cli.main import main
 
 main(prog_name="kernelfuzz")

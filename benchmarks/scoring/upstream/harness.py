@@ -8,9 +8,9 @@ from scoring.jobs import Spoilt
 from scoring.upstream import experts, indexing, sampling
 from scoring.upstream.bench import Bench
 
-from kernelfuzz._errors import one_line
-from kernelfuzz._operations import find_operation
-from kernelfuzz._targets import load_target
+from kernelfuzz._core.errors import one_line
+from kernelfuzz._engine.execute.targets import load_target
+from kernelfuzz._ops.catalogue import find_operation
 
 TESTS = {
     test.__name__: test

@@ -6,10 +6,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from kernelfuzz._corpus.folders import write_atomically
-from kernelfuzz._errors import KINDS, SetupError, one_line
-from kernelfuzz._report.model import Finding, Report
-from kernelfuzz._typed import build
+from kernelfuzz._core.errors import KINDS, SetupError, one_line
+from kernelfuzz._core.report import Finding, Report
+from kernelfuzz._core.typed import build
+from kernelfuzz._core.writing import write_atomically
 
 FORMAT = 1
 MAX_BYTES = 2**30

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import jinja2
 
+from kernelfuzz._core.report import Report
 from kernelfuzz._report import text
 from kernelfuzz._report.documents import worst_first
 from kernelfuzz._report.matrix import Cell, card, matrix
-from kernelfuzz._report.model import Report
 
 
 def _together(cell: Cell) -> Report:

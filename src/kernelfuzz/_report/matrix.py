@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kernelfuzz._report.model import Report
+from kernelfuzz._core.report import Report
 from kernelfuzz._report.text import counted
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernelfuzz._corpus.folders import prepare_folder, write_atomically
+from kernelfuzz._core.writing import prepare_folder, write_atomically
 
 if TYPE_CHECKING:
-    from kernelfuzz._report.model import Report
+    from kernelfuzz._core.report import Report
 
 
 @dataclass(frozen=True)

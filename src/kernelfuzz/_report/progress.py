@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from kernelfuzz._report.model import Report
+from kernelfuzz._core.report import Report
+from kernelfuzz._engine.search.budget import Budget
 from kernelfuzz._report.text import printable
-from kernelfuzz._search.budget import Budget
 
 
 @contextmanager

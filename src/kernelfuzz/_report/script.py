@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from kernelfuzz._case import PACKED, Case, tensors
-from kernelfuzz._contract import Contract
-from kernelfuzz._imports import locate
-from kernelfuzz._operation import Argument, Operation
+from kernelfuzz._core.case import PACKED, Case, tensors
+from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.imports import locate
+from kernelfuzz._core.operation import Argument, Operation
+from kernelfuzz._core.values import literal, rows_repeat
+from kernelfuzz._engine.execute.targets import find_adapter
 from kernelfuzz._report.script_layouts import LAY_OUT, PRECEDE, far_rows, laid_out
-from kernelfuzz._report.values import literal, rows_repeat
-from kernelfuzz._targets import find_adapter
 
 _INLINE_ELEMENTS = 2**16
 

@@ -2,8 +2,8 @@
 
 import torch
 
-from kernelfuzz._case import Case, Layout, bits, tensors
-from kernelfuzz._execute.memory import MARGIN, extent, poison
+from kernelfuzz._core.case import Case, Layout, bits, tensors
+from kernelfuzz._engine.execute.memory import MARGIN, extent, poison
 
 _MARGIN_ELEMENTS = 256
 

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Mapping
 
-from kernelfuzz._report.model import Finding, Report
+from kernelfuzz._core.report import Finding, Report
 
 
 def printable(text: object) -> str:

@@ -1,0 +1,30 @@
+"""What the commands for one target do. Those that judge something return the exit status."""
+
+from pathlib import Path
+
+from kernelfuzz._engine.execute.devices import available_devices, describe_device
+from kernelfuzz._ops import registry
+from kernelfuzz._ops.adapter import adapters
+from kernelfuzz._ops.catalogue import NAMES, find_operation
+from kernelfuzz._report import text
+from kernelfuzz._report.documents import read_reports
+from kernelfuzz._report.outputs import Outputs
+
+
+def list_everything() -> None:
+    devices = available_devices()
+    print(f"devices\n{text.table({device: describe_device(device) for device in devices})}")
+    if devices == ["cpu"]:
+        print("  cuda cannot run here: torch sees no GPU")
+    registry.import_configured()
+    for op in map(find_operation, (*NAMES, *registry.DEFINED)):
+        rows = {}
+        for name, adapter in adapters(op.name).items():
+            reason = adapter.why_unavailable(devices[0])
+            state = f"cannot run here: {reason}" if reason else "installed"
+            rows[name] = f"{state} ({adapter.verified})"
+        print(f"\n{op.name}{op.signature}: {op.summary}\n{text.table(rows)}".rstrip())
+
+
+def write_page(paths: tuple[Path, ...], page: Path) -> None:
+    Outputs(html=page).write([report for path in paths for report in read_reports(path)])

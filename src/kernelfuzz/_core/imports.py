@@ -1,0 +1,88 @@
+"""Importing a user's module by its name or its file, and naming it for another process."""
+
+import ast
+import contextlib
+import importlib
+import importlib.util
+import itertools
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from kernelfuzz._core.errors import SetupError, one_line
+
+
+def import_source(source: str) -> ModuleType:
+    """`source` is a module's name or a path that ends in .py."""
+    try:
+        if source.endswith(".py"):
+            Path(source).resolve(strict=True)
+        folders, name = locate(source)
+        if source.endswith(".py") and "." not in name:
+            return _import_alone(Path(source).resolve(), folders)
+        sys.path += [str(folder.resolve()) for folder in folders]
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        raise SetupError(f"cannot import {source}: {one_line(error)}") from error
+
+
+def locate(source: str) -> tuple[list[Path], str]:
+    """The folders that a source's imports start from, and its name as a module.
+
+    A file is imported by itself, without what its package's __init__.py loads, unless it has
+    relative imports.
+    """
+    if not source.endswith(".py"):
+        return [Path(), Path("src")], source
+    path = Path(source)
+    full = path.absolute()
+    packages = list(itertools.takewhile(lambda p: (p / "__init__.py").exists(), full.parents))
+    level = max((node.level for node in imports_in(path) if hasattr(node, "level")), default=0)
+    root = full.parents[min(max(len(packages), level), len(full.parents) - 1)]
+    parts = [part for part in full.relative_to(root).with_suffix("").parts if part != "__init__"]
+    if root.is_relative_to(Path.cwd()):
+        root = root.relative_to(Path.cwd())
+    if level:
+        return list(dict.fromkeys([root, Path()])), ".".join(parts)
+    return list(dict.fromkeys([path.parent, root, Path()])), path.stem
+
+
+def imports_in(path: Path) -> list[ast.Import | ast.ImportFrom]:
+    """Also those inside functions. A file that does not parse has none; importing it says why."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        nodes = ast.walk(ast.parse(path.read_bytes()))
+        return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    return []
+
+
+def _import_alone(path: Path, folders: list[Path]) -> ModuleType:
+    sys.path.insert(0, str(path.parent))  # as for a script, its neighbours come first
+    sys.path += [str(folder.resolve()) for folder in folders[1:]]
+    if getattr(sys.modules.get(path.stem), "__file__", None) == str(path):
+        return sys.modules[path.stem]
+    # kernels/kernels.py may import its own package, and must not stand in for it.
+    taken = path.stem in sys.modules or any((f / path.stem).is_dir() for f in folders)
+    name = f"{path.stem}_target" if taken else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def source_of(namespace: Mapping[str, Any]) -> str:
+    """The source by which another process finds the module that has these globals."""
+    name: str = namespace["__name__"]
+    if "__file__" not in namespace:
+        raise SetupError(f"{name} has no file, so the process that runs targets cannot import it")
+    if "." in name and getattr(sys.modules.get(name.partition(".")[0]), "__file__", None):
+        return name  # part of a real package
+    path = Path(namespace["__file__"]).resolve()
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

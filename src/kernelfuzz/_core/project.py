@@ -1,0 +1,78 @@
+"""`[tool.kernelfuzz]` in the user's pyproject.toml. docs/gate.md describes it."""
+
+import os
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kernelfuzz._core.errors import SetupError, one_line
+from kernelfuzz._core.typed import build
+
+PYPROJECT = "pyproject.toml"
+DEFAULT_CORPUS = "corpora"
+
+
+@dataclass(frozen=True)
+class Known:
+    """A fault that the gate tolerates for now."""
+
+    case: str
+    reason: str
+    cause: str = ""  # by default, the one that the case file records
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One target of the gate."""
+
+    target: str
+    op: str = ""  # by default, the entry's name
+    sources: list[str] = field(default_factory=list)
+    require_gpu: bool = False
+    known: list[Known] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Project:
+    targets: dict[str, Entry] = field(default_factory=dict)
+    operations: list[str] = field(default_factory=list)  # modules or files that define them
+    sources: list[str] = field(default_factory=list)  # that every target depends on
+    corpus: str = DEFAULT_CORPUS
+    budget: float = 120  # seconds of fuzzing, for all targets together
+    require_gpu: bool = False
+
+
+def _find_table(start: Path) -> tuple[Path, Any] | None:
+    for folder in (start, *start.parents):
+        path = folder / PYPROJECT
+        if not path.is_file():
+            continue
+        try:
+            tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool")
+        except (OSError, ValueError) as error:
+            raise SetupError(f"cannot read {path}: {one_line(error)}") from error
+        if isinstance(tools, dict) and "kernelfuzz" in tools:
+            return folder, tools["kernelfuzz"]
+    return None
+
+
+def find_project() -> tuple[Path, Project] | None:
+    """From the nearest pyproject.toml that has the table, with the folder that it stands in."""
+    found = _find_table(Path.cwd())
+    return found and (found[0], build(Project, found[1], "tool.kernelfuzz"))
+
+
+def configured_corpus(start: Path) -> Path | None:
+    """The `corpus` key, as a path from the working folder.
+
+    Every run of pytest asks, so a file is held to account only if it may set that key.
+    """
+    files = [folder / PYPROJECT for folder in (start, *start.parents)]
+    texts = [file.read_bytes() for file in files if os.access(file, os.R_OK) and file.is_file()]
+    if not any(b"kernelfuzz" in text and b"corpus" in text for text in texts):
+        return None
+    folder, table = _find_table(start) or (start, {})
+    if not isinstance(table, dict) or "corpus" not in table:
+        return None
+    return Path(os.path.relpath(folder / build(str, table["corpus"], "tool.kernelfuzz.corpus")))

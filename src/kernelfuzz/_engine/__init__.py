@@ -1,0 +1,1 @@
+"""Runs targets, finds faults and shrinks them. It names no operation."""

@@ -1,0 +1,1 @@
+"""Cases on disk. docs/corpus.md describes the format."""

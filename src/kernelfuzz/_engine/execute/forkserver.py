@@ -1,0 +1,66 @@
+"""A process that imports torch once and forks a worker on request, so that restarts are quick.
+
+It never touches a GPU, which a fork would not survive. It also ends its worker when the parent
+asks or dies, so that not even a hung worker outlives a run.
+"""
+
+import contextlib
+import importlib
+import os
+import select
+import signal
+import socket
+import struct
+import sys
+import traceback
+
+START, STOP = b"s", b"x"
+NUMBER = struct.Struct("i")  # the worker's id, and later its exit status
+
+
+def main(device: str, descriptor: int) -> None:
+    serve = importlib.import_module("kernelfuzz._engine.execute.serve").serve
+    if device != "cpu":
+        with contextlib.suppress(ImportError, AttributeError):
+            # Triton hashes its own library once per process, which takes most of a second.
+            importlib.import_module("triton.runtime.cache").triton_key()
+    control = socket.socket(fileno=descriptor)
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(control, 1, 3)
+        if not request:
+            return
+        if request == STOP:  # for a worker that had ended by itself
+            continue
+        worker = os.fork()
+        if worker == 0:
+            control.close()
+            os.setpgid(0, 0)
+            try:
+                serve(device, *descriptors)
+            except BaseException:
+                traceback.print_exc()
+            os._exit(0)
+        with contextlib.suppress(OSError):
+            os.setpgid(worker, worker)  # whichever of us gets there first
+        for passed in descriptors:
+            os.close(passed)
+        try:
+            control.send(NUMBER.pack(worker))
+            _wait(control, worker)
+        finally:
+            os.killpg(worker, signal.SIGKILL)  # with any compiler that it started
+            status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
+        control.send(NUMBER.pack(status))
+
+
+def _wait(control: socket.socket, worker: int) -> None:
+    # The worker is left unreaped, so that its id cannot pass to another process.
+    while not os.waitid(os.P_PID, worker, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+        if select.select([control], [], [], 0.05)[0]:
+            return
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ConnectionError):
+        main(sys.argv[1], int(sys.argv[2]))
+    os._exit(0)  # taking torch down in good order would only cost time

@@ -1,0 +1,75 @@
+"""Signs of life that the worker shares with its parent, to tell a hang from a compiler."""
+
+import gc
+import mmap
+import sys
+import threading
+import time
+import traceback
+from types import CodeType
+
+import numpy as np
+
+from kernelfuzz._engine.execute.frames import innermost_own
+
+TICK = 0.1
+
+_FIELDS = np.dtype(
+    [
+        ("beats", np.int64),  # rises with each call, and with progress in the interpreter
+        ("limit", np.float64),  # seconds allowed between beats; 0 outside the target
+        ("compiling", np.bool_),
+        ("place", "S200"),  # where the main thread was last seen
+    ]
+)
+SIZE = _FIELDS.itemsize
+
+# A thread that is in one of these is building a kernel or waiting for a process that is.
+_BUILDERS = (
+    "/triton/compiler/",
+    "/triton/runtime/autotuner",
+    "/triton/runtime/build",
+    "/torch/_inductor/compile_fx",
+    "/torch/_dynamo/convert_frame",
+    "/torch/utils/cpp_extension",
+    "/filelock/",
+    "<frozen importlib",
+)
+_AUTOTUNER_AT_REST = "run"
+
+
+def open_heartbeat(descriptor: int) -> np.ndarray:
+    return np.ndarray((), _FIELDS, mmap.mmap(descriptor, SIZE))
+
+
+def _stack_of(thread: int) -> list[tuple[CodeType, int]]:
+    # In Python 3.11, making a frame object can start a collection, which can let the other thread
+    # run on and free that frame. The crash would be blamed on the target.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        frames = traceback.walk_stack(sys._current_frames()[thread])
+        return [(frame.f_code, line) for frame, line in frames]
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def keep_looking(heartbeat: np.ndarray) -> None:
+    """Note, from a thread, what the main thread is doing. If that holds the GIL, the note stays."""
+    main = threading.get_ident()
+
+    def look() -> None:
+        while True:
+            time.sleep(TICK / 2)
+            stack = _stack_of(main)
+            heartbeat["compiling"] = any(
+                builder in code.co_filename and code.co_name != _AUTOTUNER_AT_REST
+                for code, _ in stack
+                for builder in _BUILDERS
+            )
+            heartbeat["place"] = innermost_own(
+                (code.co_filename, line) for code, line in stack
+            ).encode()
+
+    threading.Thread(target=look, daemon=True).start()

@@ -1,0 +1,75 @@
+"""What passes between a worker and its parent."""
+
+import io
+import pickle
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+
+from kernelfuzz._core.case import Args, Layouts, bits
+from kernelfuzz._core.contract import Contract
+
+BRIEF = 1 / 16  # the effort for three cases in four, so that there can be many
+
+# What an outcome holds only on request, as it takes time.
+Extra = Literal["checksums", "answer", "picture"]
+
+
+class Source(Protocol):
+    """A stored case, or a recipe, which is far cheaper to send than its tensors."""
+
+    @property
+    def layouts(self) -> Layouts: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def expand(self, device: torch.device) -> Args: ...
+
+
+@dataclass(frozen=True)
+class Start:
+    op: str
+    target: str
+    path: list[str]
+    folder: str
+    variables: Mapping[str, str]
+    rivals: tuple[str, ...] = ()  # other operations that the target might be meant for
+    definitions: tuple[str, ...] = ()  # the modules that define those of them that are a user's
+
+
+@dataclass(frozen=True)
+class Ready:
+    contract: Contract
+    environment: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Job:
+    source: Source
+    alpha: float
+    effort: float
+    patience: float
+    extras: Collection[Extra] = ()
+
+
+class _Pickler(pickle.Pickler):
+    # Torch's own reductions cannot load FP8, or else go through shared memory.
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor):
+            return _rebuild, (bits(obj).cpu().numpy(), obj.dtype)
+        return NotImplemented
+
+
+def _rebuild(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
+    return torch.from_numpy(array).view(dtype)
+
+
+def send(connection: Connection, message: object) -> None:
+    buffer = io.BytesIO()
+    _Pickler(buffer).dump(message)
+    connection.send_bytes(buffer.getbuffer())

@@ -1,0 +1,70 @@
+"""Calls again with one tensor changed in place, which a cache with too short a key misses."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from kernelfuzz._core.case import Args, bits, elements, tensors
+from kernelfuzz._core.errors import Failure, Fault, SetupError
+from kernelfuzz._engine.execute.memory import rewrite
+from kernelfuzz._engine.execute.trial import Trial
+
+# A larger or slower case would tell no more, and each tensor costs a call and a verdict.
+_MOST_ELEMENTS, _MOST_SPENT = 2**15, 1 / 16
+
+
+def check_rewrites(trial: Trial, args: Args) -> None:
+    if not 0 < elements(args) <= _MOST_ELEMENTS or trial.spent > _MOST_SPENT:
+        return
+    try:
+        stale = _first_stale(trial, args, list(_changes(trial, args)))
+    except Failure as failure:
+        # Other faults are for other cases to find, whose own input then shows them.
+        if failure.fault.kind == "crash":
+            raise
+        return
+    if stale:
+        name, fault = stale
+        how = f"called again with {name} rolled by one row in the same memory, it answers as before"
+        raise Failure("wrong", f"ignores a change of {name}", f"{how}: {fault.message}")
+
+
+def _first_stale(
+    trial: Trial, args: Args, changes: list[tuple[str, Args]]
+) -> tuple[str, Fault] | None:
+    with trial.laid_out(args, trial.layouts) as placed:
+        if changes:
+            trial.call_placed(args, placed)
+        for name, changed in changes:
+            for argument in placed:
+                if argument.name == name or argument.writable:
+                    rewrite(argument, changed[argument.name])
+            output = trial.call_placed(changed, placed)
+            if (fault := _fault(trial, changed, output)) and not _fault(trial, args, output):
+                return name, fault
+            args = changed
+    return None
+
+
+def _changes(trial: Trial, args: Args) -> Iterator[tuple[str, Args]]:
+    """Each differs from the one before in a single tensor. Moving rows keeps values in range."""
+    for name, tensor in tensors(args).items():
+        rolled = bits(tensor).roll(1, 0)
+        changed = {**args, name: rolled.view(tensor.dtype)}
+        if not rolled.equal(bits(tensor)) and _is_legal(trial, changed):
+            yield name, (args := changed)
+
+
+def _is_legal(trial: Trial, args: Args) -> bool:
+    try:
+        trial.bench.op.check(args)
+    except SetupError:
+        return False
+    return trial.takes(args)
+
+
+def _fault(trial: Trial, args: Args, output: Any) -> Fault | None:
+    try:
+        trial.bench.op.judge(args, output, trial.contract)
+    except Failure as failure:
+        return failure.fault
+    return None

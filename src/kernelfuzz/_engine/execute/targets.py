@@ -1,0 +1,142 @@
+"""From a target's name to its function and contract, and back."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from triton.runtime.jit import KernelInterface
+
+from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.errors import SetupError, unknown
+from kernelfuzz._core.imports import import_source, source_of
+from kernelfuzz._core.operation import Operation
+from kernelfuzz._ops.adapter import Adapter, adapters
+from kernelfuzz._ops.declare import Declaration, declaration
+
+
+class Unavailable(SetupError):
+    """The target needs a library or a device that this machine lacks."""
+
+
+class OtherOperation(SetupError):
+    """The target does not implement the operation that was asked for."""
+
+
+@dataclass(frozen=True)
+class Target:
+    function: Callable[..., Any]
+    contract: Contract
+    accepts: Callable[..., object] | None
+    library: str  # the upstream library and its version, for an adapter
+
+
+def load_target(op: Operation, name: str, device: str, rivals: Sequence[Operation] = ()) -> Target:
+    """Import a target. This runs the user's code, so it belongs in the worker.
+
+    `rivals` are other operations that a bare function might be meant for.
+    """
+    try:
+        return _load(op, name, device, rivals)
+    except OtherOperation:
+        if any(_fits(rival, name) for rival in rivals):  # no mistake, so one reason does for all
+            raise OtherOperation("cases of other operations than the target's") from None
+        raise
+
+
+def _fits(op: Operation, name: str) -> bool:
+    if ":" not in name:
+        return name in adapters(op.name)
+    function = _import_function(name)
+    if declared := declaration(function):
+        return declared.op == op.name
+    return not _misfit(op, function, op.contract())
+
+
+def _load(op: Operation, name: str, device: str, rivals: Sequence[Operation]) -> Target:
+    library = ""
+    if ":" in name:
+        function = _import_function(name)
+    else:
+        adapter = find_adapter(op, name)
+        if reason := adapter.why_unavailable(device) or adapter.import_library():
+            raise Unavailable(f"{name} cannot run here: {reason}")
+        function, library = adapter.function, adapter.version()
+    declared = declaration(function) or Declaration(op.name, op.contract())
+    if declared.op != op.name:
+        raise OtherOperation(f"{name} is declared for {declared.op}, not {op.name}")
+    if device.partition(":")[0] not in declared.contract.devices:
+        raise Unavailable(f"{name} cannot run here: its contract leaves out {device}")
+    if misfit := _misfit(op, function, declared.contract):
+        raise OtherOperation(f"{name} has the wrong signature: {misfit}")
+    if not declaration(function):
+        _check_rivals(op, name, function, rivals)
+    return Target(function, declared.contract, declared.accepts, library)
+
+
+def find_adapter(op: Operation, name: str) -> Adapter:
+    known = adapters(op.name)
+    if not known:
+        raise OtherOperation(f"{op.name} has no bundled kernel: give a target, as file.py:function")
+    if name not in known:
+        error = unknown(f"{op.name} target", name, known)
+        raise OtherOperation(f"{error} (yours is module:function or file.py:function)")
+    return known[name]
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """The name by which another process finds `function`."""
+    module = inspect.getmodule(function)
+    name = getattr(function, "__name__", repr(function))
+    if module is None or getattr(module, name, None) is not function:
+        raise SetupError(
+            f"{name} runs in another process, so it has to be a function at the top of a module"
+        )
+    return f"{source_of(vars(module))}:{name}"
+
+
+def _import_function(name: str) -> Callable[..., Any]:
+    source, _, attribute = name.rpartition(":")
+    module = import_source(source)
+    function: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(function):
+        known = [name for name, value in vars(module).items() if inspect.isfunction(value)]
+        raise unknown(f"function in {source}:", attribute, known or ["none"])
+    if isinstance(function, KernelInterface):
+        raise SetupError(f"{name} is a Triton kernel: give the Python function that launches it")
+    return function
+
+
+def _misfit(op: Operation, function: Callable[..., Any], contract: Contract) -> str:
+    """Why the function cannot take the operation's arguments, or ""."""
+    try:
+        signature = inspect.signature(function)
+    except ValueError:  # a compiled function shows none
+        return ""
+    try:
+        signature.bind(*op.positional, **dict.fromkeys(contract.options))
+    except TypeError:
+        passed = ", ".join([*op.positional, *(f"{option}=…" for option in contract.options)])
+        return f"it takes {signature}, but {op.name} passes ({passed})"
+    return ""
+
+
+def _check_rivals(
+    op: Operation, name: str, function: Callable[..., Any], rivals: Sequence[Operation]
+) -> None:
+    """Operations that take equally many arguments are told apart by names."""
+    rivals = [rival for rival in rivals if len(rival.positional) == len(op.positional)]
+    if not rivals:
+        return
+    parameters = inspect.signature(function).parameters
+
+    def likeness(one: Operation) -> tuple[bool, int]:
+        same = sum(a == b for a, b in zip(one.positional, parameters, strict=False))
+        return name.endswith(f":{one.name}"), same
+
+    best = max(rivals, key=likeness)
+    if likeness(best) > likeness(op):
+        raise OtherOperation(f"{name} looks like {best.name}, not {op.name}")
+    if likeness(best) == likeness(op):
+        either = " or ".join(sorted([op.name, best.name]))
+        raise SetupError(f"{name} could be {either}: give it one operation's cases, or a contract")

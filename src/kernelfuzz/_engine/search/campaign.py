@@ -1,0 +1,193 @@
+"""One run: cases go to the worker until the budget is spent, and failures go to triage."""
+
+import contextlib
+import time
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelfuzz._core.contract import common
+from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.outcome import Outcome
+from kernelfuzz._core.report import Finding, Report
+from kernelfuzz._engine.execute.exceptions import OUT_OF_MEMORY
+from kernelfuzz._engine.execute.messages import Extra
+from kernelfuzz._engine.execute.worker import Worker
+from kernelfuzz._engine.search import stream
+from kernelfuzz._engine.search.budget import WHOLE, Budget, Shard, timer
+from kernelfuzz._engine.search.lookahead import looking_ahead, spare_cores
+from kernelfuzz._engine.search.mutate import with_mutants
+from kernelfuzz._engine.search.pacing import Pacer
+from kernelfuzz._engine.search.shrink import HASTY
+from kernelfuzz._engine.search.triage import Triage
+
+# A finding that is in hand when time runs out still gets this long to shrink.
+_GRACE_SECONDS = 10
+# After this many cases or empty groups in a row, a contract is taken to accept nothing.
+_BARREN = 5000
+# With this many unexplained failures in hand, more searching has less to add.
+_BACKLOG = 24
+
+
+def begin(
+    worker: Worker,
+    seed: int | None,
+    corpus: Path,
+    on_finding: Callable[[Finding], None] = lambda finding: None,
+) -> Triage:
+    """One target's part in a run, with an empty report."""
+    report = Report(worker.op.name, worker.target, worker.device, worker.environment, seed)
+    return Triage(worker, report, corpus, on_finding)
+
+
+def fuzz(
+    worker: Worker,
+    seed: int,
+    budget: Budget,
+    corpus: Path,
+    *,
+    on_finding: Callable[[Finding], None] = lambda finding: None,
+    **options: Any,
+) -> Report:
+    """Returns what was found, also after Ctrl-C or a set-up error. `options` are a Campaign's."""
+    triage = begin(worker, seed, corpus, on_finding)
+    Campaign([triage], seed, budget, **options).run()
+    return triage.report
+
+
+@dataclass
+class Campaign:
+    """Gives every target the same cases, in step. All are of one operation and one device."""
+
+    triages: Sequence[Triage]
+    seed: int
+    budget: Budget
+    shard: Shard = WHOLE
+    seed_cases: Sequence[Path] = ()  # to mutate
+    stop_at_first: bool = False
+    extras: Collection[Extra] = ()
+    on_progress: Callable[[Report, str], None] = lambda report, activity: None
+    on_outcomes: Callable[[stream.CaseSpec, list[Outcome]], None] = lambda spec, outcomes: None
+
+    def __post_init__(self) -> None:
+        self._report = self.triages[0].report
+        self._started, self._cases_before = time.monotonic(), self._report.cases
+        self._shrinking = self._compiling_to_shrink = 0.0
+        self._too_late = timer(self.budget.wall_seconds)
+        self._pacer = Pacer(self._report.device)
+
+    def run(self) -> None:
+        searched_enough = timer(
+            self.budget.seconds,
+            lambda: self._compiling() + self._shrinking - self._compiling_to_shrink,
+        )
+        with keeping_findings(self._report):
+            with contextlib.closing(self._groups()) as groups:
+                for spec in self._while_fruitful(groups):
+                    outcomes = [self._try(triage, spec) for triage in self.triages]
+                    self._pacer.note(*outcomes)
+                    self.on_outcomes(spec, outcomes)
+                    for triage in self.triages:
+                        while triage.waiting and self._shrinking_is_due() and not self._done():
+                            self._shrink_next(triage)
+                    self.on_progress(self._report, "searching")
+                    if self._searched() >= self.budget.cases or searched_enough() or self._done():
+                        break
+            for triage in self.triages:
+                while triage.waiting and not (triage.report.new_findings and self._done()):
+                    self._shrink_next(triage)
+        for triage in self.triages:
+            self._conclude(triage)
+
+    def _groups(self) -> Generator[list[stream.CaseSpec], None, None]:
+        worker = self.triages[0].worker
+        contract = common([triage.worker.contract for triage in self.triages])
+        plan = (worker.op, contract, self.seed, self._pacer.pace, self.shard)
+        groups = stream.specs(*plan)
+        if worker.device != "cpu" and spare_cores() > 0:
+            groups = looking_ahead(worker, groups, spare_cores(), lambda: self._report.failed > 0)
+        return with_mutants(groups, self.seed_cases, *plan)
+
+    def _while_fruitful(self, groups: Iterator[list[stream.CaseSpec]]) -> Iterator[stream.CaseSpec]:
+        report, barren = self._report, 0
+        for group in groups:
+            judged = report.cases
+            yield from self._pacer.taken(group)
+            barren = 0 if report.cases > judged else barren + max(len(group), 1)
+            if barren >= _BARREN:
+                why = "stopped early: the contract leaves no input that fits this device"
+                report.notes[why] += 1
+                return
+
+    def _try(self, triage: Triage, spec: stream.CaseSpec) -> Outcome:
+        worker, history = triage.worker, tuple(triage.worker.history)
+        patience = HASTY if triage.knows_a_hang else 1
+        outcome = worker.run(spec, effort=spec.effort, patience=patience, extras=self.extras)
+        key = f"{worker.op.name}/{spec.key}" if "checksums" in self.extras else ""
+        triage.report.count(outcome, _coverage(spec), key)
+        if outcome.fault:
+            triage.add(spec, outcome, history)
+        return outcome
+
+    def _searched(self) -> int:
+        return self._report.cases - self._cases_before
+
+    def _compiling(self) -> float:
+        return sum(triage.worker.compile_seconds for triage in self.triages)
+
+    def _done(self) -> bool:
+        found = any(triage.report.new_findings for triage in self.triages)
+        return self._too_late() or (self.stop_at_first and found)
+
+    def _shrinking_is_due(self) -> bool:
+        """It has to leave time for searching, or the first faults would hide the rest."""
+        waiting = sum(len(triage.waiting) for triage in self.triages)
+        share = 0.5 if waiting < _BACKLOG else 0.75
+        return self._shrinking <= share * (time.monotonic() - self._started)
+
+    def _shrink_next(self, triage: Triage) -> None:
+        self.on_progress(triage.report, "shrinking")
+        since, compiled = time.monotonic(), self._compiling()
+        left = max(self._started + self.budget.wall_seconds - since, 0)
+        triage.shrink_next(self.budget.shrink_seconds, timer(left + _GRACE_SECONDS))
+        self._shrinking += time.monotonic() - since
+        self._compiling_to_shrink += self._compiling() - compiled
+
+    def _conclude(self, triage: Triage) -> None:
+        report, left = triage.report, len(triage.waiting)
+        if left and not self.stop_at_first:
+            report.notes["a failure was left unshrunk, and may be another fault"] += left
+        if report.skipped[OUT_OF_MEMORY] > report.cases:
+            report.errors.append("most cases ran out of memory, so too little was checked")
+        report.shard = "" if self.shard == WHOLE else str(self.shard)
+        report.seconds += time.monotonic() - self._started
+        report.compile_seconds = triage.worker.compile_seconds
+
+
+@contextlib.contextmanager
+def keeping_findings(report: Report) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        report.interrupted = True
+    except SetupError as error:
+        report.errors.append(str(error))
+
+
+def _coverage(spec: stream.CaseSpec) -> set[str]:
+    sizes = {
+        f"{axis}: {_size_class(value)}" if type(value) is int else f"{axis}: {_word(value)}"
+        for axis, value in spec.shape.items()
+    }
+    kinds = {kind for layout in spec.layouts.values() for kind in layout.kinds()} or {"packed"}
+    return {*spec.recipe.families(), *sizes, *(f"layout: {kind}" for kind in kinds)}
+
+
+def _word(value: object) -> str:
+    return "neither" if value == "" else str(value).removeprefix("torch.")
+
+
+def _size_class(size: int) -> str:
+    top = next(8**power for power in range(22) if size <= 8**power)
+    return str(size) if size <= 1 else f"{top // 8 + 1}-{top}"

@@ -1,0 +1,98 @@
+"""Which failures count as one fault.
+
+A shrunk case shows what a fault needs: a layout, a large batch, ties. A failure with the same
+symptom and all those traits is taken for the same fault; any other waits to be shrunk in its turn.
+"""
+
+from dataclasses import dataclass, replace
+
+from kernelfuzz._core.case import Case, Layouts, tensors
+from kernelfuzz._core.errors import Fault
+from kernelfuzz._core.operation import Operation, sizes
+from kernelfuzz._core.outcome import Outcome
+from kernelfuzz._core.report import Finding
+from kernelfuzz._engine.execute.messages import Source
+from kernelfuzz._engine.search.stream import CaseSpec
+
+_SMALL = 8  # an axis that shrinks to this is not what the fault needs
+
+Symptom = tuple[str, str]
+
+
+@dataclass(frozen=True)
+class Failed:
+    spec: CaseSpec
+    outcome: Outcome
+    fault: Fault
+    history: tuple[Source, ...]
+    # Large batches often take another kernel, so they queue apart.
+    large_batch: bool
+
+    @property
+    def symptom(self) -> Symptom:
+        return self.fault.kind, self.fault.cause
+
+    @property
+    def queue(self) -> tuple[Symptom, bool]:
+        return self.symptom, self.large_batch
+
+    @property
+    def oddity(self) -> int:
+        """The plainest failure is the most telling, and explains the most others."""
+        return len(self.fault.traits) + len(layout_traits(self.spec.layouts))
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a shrunk case has kept, and so what its fault needs."""
+
+    layouts: frozenset[str]
+    traits: frozenset[str]
+    sizes: dict[str, int]  # of the large axes
+
+
+def needs_of(op: Operation, case: Case, fault: Fault) -> Needs:
+    axes = {axis for argument in op.arguments for axis in argument.axes}
+    large = {a: n for a, n in sizes(op, case.args).items() if a in axes and n > _SMALL}
+    given = {name: layout for name, layout in case.layouts.items() if name in tensors(case.args)}
+    return Needs(layout_traits(given), fault.traits, large)
+
+
+@dataclass
+class Group:
+    """A finding, with the failures that it stands for. A known one stands for as few as it can."""
+
+    finding: Finding
+    symptoms: set[Symptom]
+    needs: Needs
+
+    def explains(self, failed: Failed) -> bool:
+        needs, shape = self.needs, failed.spec.shape
+        if failed.symptom not in self.symptoms:
+            return False
+        if failed.fault.kind == "hang" and not self.finding.known:
+            return True  # telling two apart would cost minutes
+        if needs.layouts:
+            return needs.layouts <= layout_traits(failed.spec.layouts)
+        large_enough = all(size <= shape.get(axis, size) for axis, size in needs.sizes.items())
+        return needs.traits <= failed.fault.traits and large_enough
+
+    def absorb(self, symptom: Symptom, kind: str, needs: Needs) -> bool:
+        """Count a shrunk case, if it repeats this finding."""
+        ours = self.needs
+        alike = ours.traits <= needs.traits and ours.sizes.keys() == needs.sizes.keys()
+        if self.finding.known:  # two shrinks of one fault end within a halving of each other
+            alike = alike and all(2 * needs.sizes[a] >= size for a, size in ours.sizes.items())
+        # A misread layout has many symptoms; otherwise the symptom is part of the fault.
+        same = kind == self.finding.kind if needs.layouts else symptom in self.symptoms and alike
+        if not same or needs.layouts != ours.layouts:
+            return False
+        self.symptoms.add(symptom)
+        smallest = {a: min(n, needs.sizes[a]) for a, n in ours.sizes.items() if a in needs.sizes}
+        self.needs = replace(ours, sizes=smallest)
+        self.finding.count += 1
+        return True
+
+
+def layout_traits(layouts: Layouts) -> frozenset[str]:
+    return frozenset(f"{kind} {name}" for name, one in layouts.items() for kind in one.kinds())

@@ -1,0 +1,119 @@
+"""Varies saved cases, since faults lie near faults, and real data has what no recipe thought of.
+
+A mutant follows from the seed and its parent alone, and is made on the CPU, so it is the same on
+every device. Values are only moved about or nudged, which keeps them in their operation's range.
+"""
+
+import contextlib
+import functools
+import itertools
+import random
+from collections.abc import Callable, Generator, Sequence
+from pathlib import Path
+
+import torch
+
+from kernelfuzz._core.case import Args, Case, bits, elements, tensors
+from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.operation import Operation, sizes
+from kernelfuzz._engine.corpus.files import content_hash, load_case
+from kernelfuzz._engine.execute.messages import BRIEF
+from kernelfuzz._engine.search import stream
+from kernelfuzz._engine.search.budget import Shard
+from kernelfuzz._engine.search.shrink import is_legal
+from kernelfuzz._engine.search.stream import CaseSpec, Pace
+from kernelfuzz._inputs.draws import Draw
+from kernelfuzz._inputs.layouts import layouts
+
+_EVERY = 8  # one group of mutants follows so many that were drawn
+_MUTANTS = 4  # in a group, at most
+_ROWS = (1, 2, 3, 8, 33, 65, 133)
+_LARGEST = 2**23  # elements, as a mutant goes to the worker whole
+
+
+def _resized(op: Operation, contract: Contract, args: Args, rng: random.Random) -> Args:
+    """Rows are drawn anew from the old ones. Now and then another axis loses some positions."""
+    if not op.cuts:
+        return args
+    axis = rng.choice([op.rows] * 2 * len(op.cuts) + [*op.cuts])
+    count = sizes(op, args).get(axis, 0)
+    if axis not in op.cuts or not count:
+        return args
+    choices = _ROWS if axis == op.rows else (count // 2, count - 1, count - 2)
+    length = contract.nearest(axis, max(rng.choice(choices), 1))
+    if elements(args) * length // count > _LARGEST or (axis != op.rows and length >= count):
+        return args
+    generator = torch.Generator().manual_seed(rng.getrandbits(32))
+    index = torch.randperm(max(count, length), generator=generator)[:length] % count
+    return next(iter(op.cuts[axis](args, index if axis == op.rows else index.sort().values)), args)
+
+
+def _edited(args: Args, rng: random.Random) -> tuple[str, Args]:
+    names = list(tensors(args))
+    name = rng.choice([names[0], *names])
+    tensor = args[name].clone()
+    edit = rng.choice(("ties", "swaps", "nudges", "coarser", "only resized"))
+    if tensor.numel() == 0 or edit == "only resized":
+        return "only resized", args
+    flat, width = bits(tensor).view(-1), tensor.shape[-1]
+    if edit == "coarser" and tensor.dtype == torch.float32:
+        flat &= -(2**16)  # as if it had been through bfloat16
+    start = rng.randrange(0, len(flat), width)
+    row = tensor.view(-1)[start : start + width].double()
+    # The largest values decide most answers.
+    best = row.nan_to_num(-torch.inf).argsort(descending=True, stable=True)[:64].tolist()
+    for place in rng.sample(best, min(rng.choice((1, 4, 64)), len(best))):
+        one, other = start + place, start + rng.randrange(width)
+        if edit == "ties":
+            flat[other] = flat[one]
+        elif edit == "swaps":
+            flat[[one, other]] = flat[[other, one]]
+        elif edit == "nudges" and row[place].isfinite() and row[place] != 0:
+            flat[one] -= 1  # the next value towards zero
+    return edit, {**args, name: tensor}
+
+
+def with_mutants(
+    groups: Generator[list[CaseSpec], None, None],
+    paths: Sequence[Path],
+    op: Operation,
+    contract: Contract,
+    seed: int,
+    pace: Callable[[], Pace],
+    shard: Shard,
+) -> Generator[list[CaseSpec], None, None]:
+    """The same groups, with groups of mutants among them."""
+
+    @functools.lru_cache(maxsize=16)
+    def parent(path: Path) -> tuple[str, Args] | None:
+        with contextlib.suppress(SetupError):  # it is for replaying to say what is wrong with it
+            its_op, case, _ = load_case(path)
+            if its_op.name == op.name and 0 < elements(case.args) <= _LARGEST:
+                return content_hash(op, case), case.args
+        return None
+
+    def mutants(draw: Draw, number: int) -> list[CaseSpec]:
+        rng = random.Random(f"{seed}/{number}/mutant")
+        if (chosen := parent(rng.choice(paths))) is None:
+            return []
+        name, args = f"{seed}/{number}/{chosen[0]}", _resized(op, contract, chosen[1], rng)
+        try:
+            shape = sizes(op, args)
+        except SetupError:  # a cut may propose what is not legal
+            return []
+        placement = draw(layouts(op.arguments, shape, contract), f"{name}/layouts")
+        specs = []
+        for index in range(min(stream.share(op, shape, elements(args), pace(), name), _MUTANTS)):
+            edit, edited = _edited(args, rng)
+            if is_legal(op, contract, case := Case(edited, placement)):
+                key, family = f"{name}/{index}", f"mutated corpus case: {edit}"
+                specs.append(stream.as_spec(op, case, key, family, effort=BRIEF))
+        return specs
+
+    varied = stream.each_group(shard, mutants)
+    with contextlib.closing(groups):
+        while True:
+            yield from itertools.islice(groups, _EVERY)
+            if paths:
+                yield next(varied)

@@ -1,0 +1,186 @@
+"""Proposes smaller and plainer versions of a case, whatever its operation."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import torch
+
+from kernelfuzz._core.case import PACKED, Args, Case, Layout, bits, elements, tensors
+from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.errors import Fault
+from kernelfuzz._core.operation import Operation, sizes
+
+# The first sizes to try. They are few, and the same for every finding, as each may cost a compile.
+_LADDER = (8, 64, 512, 4096, 32768)
+_PIECES = 8  # of an axis or tensor, tried at each scale
+
+Reduction = Callable[[Operation, Contract, Case, Fault], Iterable[Case]]
+
+
+def complexity(case: Case) -> tuple[float, ...]:
+    """Shrinking only ever lowers this, and so it ends."""
+    given = [value for value in case.args.values() if value is not None]
+    layouts = [
+        layout.changes() for name, layout in case.layouts.items() if name in tensors(case.args)
+    ]
+    return (
+        elements(case.args),
+        len(given),
+        sum(int((bits(t) != bits(t)[:1]).any()) for t in tensors(case.args).values()),
+        sum(t.dtype in (torch.float16, torch.bfloat16) for t in tensors(case.args).values()),
+        sum(map(len, layouts)),
+        sum(v for changes in layouts for v in changes.values() if isinstance(v, int)),
+        sum(_digits(torch.as_tensor(v)) for v in given if not isinstance(v, torch.dtype | str)),
+    )
+
+
+def _digits(tensor: torch.Tensor) -> float:
+    """About how long the values take to read."""
+    values = tensor.double()
+    finite = values[values.isfinite()]
+    inexact = sum(
+        int((_rounded(finite, digits).to(tensor.dtype).double() != finite).sum())
+        for digits in ((1, 2, 3, 5) if tensor.is_floating_point() else ())
+    )
+    magnitude = finite[finite != 0].abs().log10().abs().log1p().sum() + (finite != 0).sum() / 4
+    fractions = (finite != finite.round()).sum() / 2 + finite.signbit().sum() / 8
+    return float(inexact + magnitude + fractions) + 4 * (values.numel() - len(finite))
+
+
+def _rounded(values: torch.Tensor, digits: int) -> torch.Tensor:
+    """To so many significant digits."""
+    unit = 10 ** (values.abs().log10().floor() - digits + 1)
+    return torch.where(values.isfinite() & (values != 0), (values / unit).round() * unit, values)
+
+
+def _with(case: Case, variants: Iterable[Args]) -> Iterator[Case]:
+    return (replace(case, args=args) for args in variants)
+
+
+def all_at_once(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    """Packed, one distinct row and 8 columns in one step, without compiling for those between."""
+    for row in itertools.islice(one_row(op, contract, replace(case, layouts={}), fault), 2):
+        for axis in list(op.cuts)[1:]:
+            yield from _leaps_along(op, contract, row, replace(fault, row=0), axis, _LADDER[:1])
+
+
+def landing_shapes(op: Operation, contract: Contract, case: Case) -> Iterable[Case]:
+    """One case of each shape that `all_at_once` would try, whatever the fault."""
+    leaps = all_at_once(op, contract, case, Fault("wrong", "", "", row=0))
+    return {tuple(sizes(op, leap.args).values()): leap for leap in leaps}.values()
+
+
+def plainer_layouts(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    yield replace(case, layouts={})
+    for name, layout in case.layouts.items():
+        plainer = [PACKED, Layout(padding=1, fill=layout.fill), Layout(offset=1, fill=layout.fill)]
+        plainer += [replace(layout, **{f: getattr(PACKED, f)}) for f in layout.changes()]
+        for candidate in plainer:
+            if candidate.kinds() <= layout.kinds() or layout.kinds() & {"strided", "transposed"}:
+                yield replace(case, layouts={**case.layouts, name: candidate})
+
+
+def fewer_arguments(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    for argument in op.arguments:
+        if argument.keyword:
+            yield replace(case, args={n: v for n, v in case.args.items() if n != argument.name})
+        elif argument.optional:
+            yield replace(case, args={**case.args, argument.name: None})
+
+
+def one_row(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    """The failing row alone; or repeated, for a fault that needs a large batch."""
+    if op.rows not in op.cuts:
+        return
+    count = sizes(op, case.args)[op.rows]
+    suspects = range(min(count, _PIECES)) if fault.row is None else [min(fault.row, count - 1)]
+    for copies in (contract.nearest(op.rows, 1), count):
+        for row in suspects if count else ():
+            yield from _with(case, op.cuts[op.rows](case.args, torch.full((copies,), row)))
+
+
+def leaps(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    """Straight to a small size, keeping what stands out."""
+    for axis in op.cuts:
+        yield from _leaps_along(op, contract, case, fault, axis, _LADDER)
+
+
+def _leaps_along(
+    op: Operation, contract: Contract, case: Case, fault: Fault, axis: str, lengths: Iterable[int]
+) -> Iterator[Case]:
+    count = sizes(op, case.args)[axis]
+    for length in sorted({contract.nearest(axis, length) for length in lengths}):
+        if length < count:
+            everything = torch.arange(count)
+            for order in (*op.standouts(case.args, axis, fault), everything, everything.flip(0)):
+                yield from _with(case, op.cuts[axis](case.args, order[:length].sort().values))
+
+
+def halves(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    return _removals(op, contract, case, fault, finest=False)
+
+
+def slivers(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    return _removals(op, contract, case, fault, finest=True)
+
+
+def _removals(
+    op: Operation, contract: Contract, case: Case, fault: Fault, finest: bool
+) -> Iterator[Case]:
+    """Shorten each axis by half, a quarter, ... one position: at either end, or by interest."""
+    for axis, cut in op.cuts.items():
+        count = sizes(op, case.args)[axis]
+        everything = torch.arange(count)
+        orders = list(op.standouts(case.args, axis, fault))[:2]
+        steps = [2**power for power in reversed(range((count - 1).bit_length()))]
+        lengths = [count - step for step in steps] if finest else steps[:1]
+        for length in dict.fromkeys(contract.nearest(axis, length) for length in lengths):
+            if not 0 < length < count:
+                continue
+            gap = count - length
+            starts = [length, 0, *(range(gap, length, gap) if count <= _PIECES * gap else ())]
+            kept = [torch.cat([everything[:s], everything[s + gap :]]) for s in starts]
+            for index in [*kept, *(order[:length].sort().values for order in orders)]:
+                yield from _with(case, cut(case.args, index))
+
+
+def simpler_values(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    yield from _with(case, op.simpler(case.args))
+    for name, value in case.args.items():
+        if isinstance(value, torch.Tensor) and value.is_floating_point():
+            for simple in _roundings(value):
+                yield replace(case, args={**case.args, name: simple})
+        elif isinstance(value, int | float):
+            for number in (0, 1, 2, value // 2, value - 1):
+                yield replace(case, args={**case.args, name: type(value)(number)})
+
+
+def _roundings(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    values = tensor.double()
+    for simple in (values.round(), *(_rounded(values, digits) for digits in (1, 2, 3, 5))):
+        yield (simple + 0.0).to(tensor.dtype)
+
+
+def blanks(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    """Zero or round ever smaller stretches of the last axis, in all rows alike."""
+    for name, tensor in tensors(case.args).items():
+        width = tensor.shape[-1]
+        plain = [torch.zeros_like(tensor)]
+        if tensor.is_floating_point():
+            plain += [torch.ones_like(tensor), *list(_roundings(tensor))[:3]]
+        for pieces in sorted(
+            {1, min(2, width), min(_PIECES, width), min(2 * _PIECES, width)} - {0}
+        ):
+            for columns in torch.arange(width).chunk(pieces):
+                for source in plain if len(columns) in (1, width) else plain[:1]:
+                    simple = tensor.clone()
+                    bits(simple)[..., columns] = bits(source)[..., columns]
+                    yield replace(case, args={**case.args, name: simple})
+
+
+# The large steps come first, and those that change no shape before the small ones that do.
+REDUCTIONS: tuple[Reduction, ...] = (
+    *(all_at_once, one_row, plainer_layouts, leaps, fewer_arguments, halves),
+    *(simpler_values, slivers, blanks),
+)

@@ -1,0 +1,136 @@
+"""Sorts failures into findings, so that one fault neither hides another nor is told many times."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kernelfuzz._core.case import Case
+from kernelfuzz._core.errors import Fault, SetupError
+from kernelfuzz._core.outcome import Outcome
+from kernelfuzz._core.report import Finding, Report
+from kernelfuzz._core.writing import prepare_folder
+from kernelfuzz._engine.corpus.files import save_case
+from kernelfuzz._engine.execute.messages import BRIEF, Source
+from kernelfuzz._engine.execute.worker import Worker
+from kernelfuzz._engine.search.budget import timer
+from kernelfuzz._engine.search.confirm import Confirmed, confirm
+from kernelfuzz._engine.search.findings import finding_of
+from kernelfuzz._engine.search.grouping import Failed, Group, Symptom, needs_of
+from kernelfuzz._engine.search.shrink import Shrinker, Thrift, Witness, as_case
+from kernelfuzz._engine.search.stream import CaseSpec
+
+# These bound the time and memory that a thoroughly broken kernel can take.
+_SHRINKS_PER_CLASS, _WAITING_PER_CLASS = 5, 64
+_RECIPE_SECONDS = 2
+_LARGE_BATCH = 64
+
+
+@dataclass
+class Triage:
+    worker: Worker
+    report: Report
+    corpus: Path
+    on_finding: Callable[[Finding], None] = lambda finding: None
+    waiting: list[Failed] = field(default_factory=list)
+    _groups: list[Group] = field(default_factory=list)
+    _thrift: Thrift = field(default_factory=Thrift)
+    _shrinks: Counter[tuple[Symptom, bool]] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        prepare_folder(self.corpus)
+
+    @property
+    def knows_a_hang(self) -> bool:
+        return any(group.finding.kind == "hang" for group in self._groups)
+
+    def add(self, spec: CaseSpec, outcome: Outcome, history: tuple[Source, ...]) -> None:
+        assert outcome.fault is not None
+        large_batch = spec.shape.get(self.worker.op.rows, 0) > _LARGE_BATCH
+        self._enqueue(Failed(spec, outcome, outcome.fault, history, large_batch))
+
+    def adopt(self, finding: Finding, case: Case, fault: Fault) -> None:
+        """Report a finding, and put the failures that are like it down to it."""
+        needs = needs_of(self.worker.op, case, fault)
+        self._groups.append(Group(finding, {(fault.kind, fault.cause)}, needs))
+        self.report.findings.append(finding)
+        self.on_finding(finding)
+
+    def _enqueue(self, failed: Failed) -> None:
+        groups = [group for group in self._groups if group.explains(failed)]
+        if not groups and self._shrinks[failed.queue] >= _SHRINKS_PER_CLASS:
+            groups = [
+                g for g in self._groups if failed.symptom in g.symptoms and not g.finding.known
+            ]
+        if groups:
+            groups[0].finding.count += 1
+            return
+        self.waiting.append(failed)
+        queue = [other for other in self.waiting if other.queue == failed.queue]
+        if len(queue) > _WAITING_PER_CLASS:
+            oddest = max(queue, key=lambda other: other.oddity)
+            self.waiting = [other for other in self.waiting if other is not oddest]
+
+    def shrink_next(self, seconds: float, out_of_time: Callable[[], bool]) -> None:
+        """Take the failure that stands for the most others. A new finding is saved and told."""
+        cells = Counter((failed.queue, failed.fault.traits) for failed in self.waiting)
+
+        def urgency(failed: Failed) -> tuple[float, int]:
+            covered = sum(
+                count
+                for (queue, traits), count in cells.items()
+                if queue == failed.queue and failed.fault.traits <= traits
+            )
+            return -covered / (1 + self._shrinks[failed.queue]), failed.oddity
+
+        failed, *others = sorted(self.waiting, key=urgency)
+        self._shrinks[failed.queue] += 1
+        self.waiting = []
+        try:
+            self._shrink(failed, seconds, out_of_time)
+        finally:
+            for other in others:
+                self._enqueue(other)
+
+    def _shrink(self, failed: Failed, seconds: float, out_of_time: Callable[[], bool]) -> None:
+        timed_out = timer(seconds, lambda: self.worker.compile_seconds)
+        effort = failed.spec.effort if self.worker.op.study or failed.fault.thorough else BRIEF
+        # A bias that was only just caught needs more draws to be caught again and again.
+        effort = max(effort, 1 if failed.fault.kind == "distribution" else 0)
+        original = Witness(as_case(failed.spec), failed.outcome, failed.history)
+        shrinker = Shrinker(
+            self.worker, original, effort, self._thrift, lambda: timed_out() or out_of_time()
+        )
+        try:
+            shrinker.shrink_recipe(failed.spec, timer(_RECIPE_SECONDS))
+            shrinker.shrink_tensors()
+            if self._merge(shrinker.best.case, shrinker.best.fault, failed.symptom):
+                return
+            witnesses = [original] if shrinker.best is original else [shrinker.best, original]
+            confirmed = confirm(self.worker, witnesses, timer(seconds))
+        except (KeyboardInterrupt, SetupError):
+            self._file(Confirmed(shrinker.best.case, shrinker.best.outcome, 0, 0), failed.symptom)
+            raise
+        if confirmed is None:
+            self.report.notes[f"dismissed on a closer look: {failed.fault.cause}"] += 1
+        else:
+            self._file(confirmed, failed.symptom)
+
+    def _merge(self, case: Case, fault: Fault, symptom: Symptom) -> bool:
+        needs = needs_of(self.worker.op, case, fault)
+        return any(group.absorb(symptom, fault.kind, needs) for group in self._groups)
+
+    def _file(self, confirmed: Confirmed, symptom: Symptom) -> None:
+        op, case, fault = self.worker.op, confirmed.case, confirmed.outcome.fault
+        assert fault is not None
+        finding = finding_of(op, self.worker, case, confirmed.outcome)
+        finding.failures, finding.runs = confirmed.failures, confirmed.runs
+        found: dict[str, object] = {
+            "kind": fault.kind,
+            "cause": fault.cause,
+            "message": fault.message,
+        }
+        found |= {**fault.call, "target": self.worker.target, **self.worker.environment}
+        finding.case = str(save_case(self.corpus, op, case, found))
+        self.adopt(finding, case, fault)
+        self._groups[-1].symptoms.add(symptom)

@@ -1,0 +1,1 @@
+"""Masking logits, and drawing tokens from them."""

@@ -1,0 +1,162 @@
+"""What the plugin's fixtures do."""
+
+import base64
+import os
+import random
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import pytest
+
+from kernelfuzz._core.errors import SetupError, unknown
+from kernelfuzz._core.report import Report
+from kernelfuzz._engine.corpus.folders import saved_cases
+from kernelfuzz._engine.execute.devices import available_devices, resolve_device
+from kernelfuzz._engine.execute.targets import Unavailable, name_of
+from kernelfuzz._engine.execute.worker import Worker
+from kernelfuzz._engine.search.budget import BUDGETS, WHOLE, Shard
+from kernelfuzz._engine.search.campaign import fuzz
+from kernelfuzz._engine.search.replay import Replayer
+from kernelfuzz._ops import registry
+from kernelfuzz._ops.catalogue import open_operation
+from kernelfuzz._pytest.collector import KEY, RUNS, SETTINGS
+from kernelfuzz._report import text
+from kernelfuzz._report.documents import document
+
+Target = str | Callable[..., Any]
+
+
+class Session(ExitStack):
+    """One pytest process's settings, and the worker that its replays share."""
+
+    def __init__(self, session: pytest.Session) -> None:
+        super().__init__()
+        self.options = session.config.option
+        self.settings = session.config.stash[SETTINGS]
+        self.worker = getattr(session.config, "workerinput", {}).get("workerid", "")
+        with _as_test_outcome():
+            self.device = resolve_device(self.options.fuzz_device)
+            if self.options.fuzz_device in (None, "cuda") and self.device != "cpu":
+                self.device = self.among(available_devices()[:-1])
+            if not 0 < self.options.fuzz_alpha < 1:
+                raise SetupError("--fuzz-alpha should lie between 0 and 1")
+        self.corpus = self.saving_to = Path(self.settings["corpus"])
+        if self.settings.get("remote"):  # the corpus is on the host that collects the reports
+            self.saving_to = Path(self.enter_context(tempfile.TemporaryDirectory()))
+        # Half of the false-alarm budget goes to the tests, which every xdist worker collects in
+        # full, and half to the workers' replays.
+        self.alpha_per_test = self.options.fuzz_alpha / 2 / len(session.items)
+        workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+        self.replayer = self.enter_context(
+            Replayer(self.device, self.options.fuzz_alpha / 2 / workers)
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def among(self, devices: Sequence[str]) -> str:
+        """xdist numbers its workers host by host, so taking turns spreads each host's evenly."""
+        return devices[int(re.sub(r"\D", "", self.worker) or 0) % len(devices)]
+
+    def for_test(self, item: pytest.Item) -> "Fixtures":
+        item.stash[RUNS] = []
+        return Fixtures(self, item)
+
+
+@dataclass
+class Fixtures:
+    session: Session
+    item: pytest.Item
+    shard: Shard = WHOLE
+    _runs: int = 0
+
+    def fuzz(self, op: str, target: Target = "bundled", *, budget: str = "default") -> None:
+        __tracebackhide__ = True
+        session, options = self.session, self.session.options
+        self._runs += 1
+        alpha = session.alpha_per_test / (self._runs * (self._runs + 1))
+        seed = self._own_seed() if options.fuzz_seed is None else options.fuzz_seed
+        with _as_test_outcome():
+            if budget not in BUDGETS:
+                raise unknown("budget", budget, BUDGETS)
+            name = _name(target)
+            with Worker(open_operation(op, name), name, session.device, alpha) as worker:
+                report = fuzz(
+                    worker,
+                    seed,
+                    BUDGETS[options.fuzz_budget or budget],
+                    session.saving_to,
+                    shard=self.shard,
+                    seed_cases=saved_cases(worker.op.name, session.corpus),
+                    extras=["checksums"] if options.fuzz_json else [],
+                )
+        self.send(report)
+        lines = [text.heading(report), *(f"  {line}" for line in text.summary(report).splitlines())]
+        if options.verbose > 0:
+            lines.append(text.coverage_text(report))
+        self.item.user_properties.append((KEY, "\n".join(lines)))
+        if report.interrupted:
+            print(*map(text.finding_text, report.findings), sep="\n\n")
+            raise KeyboardInterrupt(text.heading(report))  # pytest shows this, and no summary
+        _fail_on_findings(report, text.heading(report))
+        if not report.cases:
+            pytest.fail(f"nothing was checked\n{text.summary(report)}", pytrace=False)
+
+    def replay(self, case: str | os.PathLike[str], target: Target = "bundled") -> None:
+        __tracebackhide__ = True
+        with _as_test_outcome():
+            report = Report(None, _name(target), self.session.device)
+            registry.offer(report.target)
+            self.session.replayer.replay(Path(case), report.target, report)
+        self.send(report)
+        _fail_on_findings(report, f"{case} fails")
+        if report.skipped:
+            pytest.skip(next(iter(report.skipped)))
+
+    def send(self, report: Report) -> None:
+        """Put a run into the test's report, with the case files that only this host has."""
+        session, files = self.session, {}
+        for finding in report.findings:
+            if session.saving_to != session.corpus and not finding.replayed:
+                path = Path(finding.case)
+                # The tensors come first, so that a case never names a file that is not there.
+                for file in filter(Path.exists, (path.with_suffix(".safetensors"), path)):
+                    name = str(file.relative_to(session.saving_to))
+                    files[name] = base64.b64encode(file.read_bytes()).decode()
+                finding.case = str(session.corpus / path.relative_to(session.saving_to))
+        report.worker = session.worker
+        self.item.stash[RUNS].append({"report": document(report), "files": files})
+
+    def _own_seed(self) -> int:
+        """A new one for each run of pytest and each test, which its shards have in common."""
+        test = re.sub(r"\bshard\d+\b", "", self.item.nodeid)
+        return random.Random(f"{self.session.settings['entropy']}/{test}/{self._runs}").getrandbits(
+            32
+        )
+
+
+def _name(target: Target) -> str:
+    return target if isinstance(target, str) else name_of(target)
+
+
+def _fail_on_findings(report: Report, heading: str) -> None:
+    if report.findings or report.errors:
+        errors = [f"kernelfuzz: {error}" for error in report.errors]
+        pytest.fail(
+            "\n\n".join([heading, *map(text.finding_text, report.findings), *errors]), pytrace=False
+        )
+
+
+@contextmanager
+def _as_test_outcome() -> Iterator[None]:
+    try:
+        yield
+    except Unavailable as error:
+        raise pytest.skip.Exception(str(error), _use_item_location=True) from None
+    except SetupError as error:
+        raise pytest.fail.Exception(f"kernelfuzz: {error}", pytrace=False) from None

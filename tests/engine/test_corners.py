@@ -1,0 +1,163 @@
+"""Costly shapes that have their own turns: vast batches, and the samplers' deep studies."""
+
+import importlib
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from kernelfuzz._core.case import MOST_ROWS, PACKED, Case, Layout
+from kernelfuzz._core.outcome import Outcome
+from kernelfuzz._engine.corpus.files import load_case, save_case
+from kernelfuzz._engine.search import stream
+from kernelfuzz._engine.search.offsets import offsets_hint
+from kernelfuzz._engine.search.pacing import Pacer
+from kernelfuzz._engine.search.shrink import as_case
+from kernelfuzz._inputs.studied import RAGGED
+from kernelfuzz._ops.catalogue import NAMES, find_operation
+from kernelfuzz._report.script import script
+
+from helpers import DEVICE, mask_args, needs_gpu, python, specs, worker
+from targets.catalogue import MODULES
+
+VAST = [name for name in NAMES if find_operation(name).arguments[0].vast]
+
+
+def correct_targets(op):
+    module = MODULES[op]
+    return [f"{module}:{name}" for name in importlib.import_module(f"targets.{module}").CORRECT]
+
+
+def narrow_studies(op, study):
+    return (d for d in specs(op) if d.shape.get("study") == study and d.shape["V"] not in RAGGED)
+
+
+def vast_drafts(op, count, **terms):
+    operation = find_operation(op)
+    contract = operation.contract(
+        sizes={**operation.usual_sizes, **terms.pop("sizes", {})}, **terms
+    )
+    groups = itertools.islice(stream.specs(operation, contract, 0, lambda: stream.GPU), count)
+    first = operation.arguments[0].name
+    return [(g[0], n) for g in groups if g and (n := g[0].layouts.get(first, PACKED).preceded)]
+
+
+def test_a_gpu_gets_rows_past_every_32_bit_offset():
+    taken = vast_drafts("top_k_top_p", 48)
+    assert {(n * spec.shape["V"]).bit_length() - 1 for spec, n in taken} == {30, 31, 32}
+    assert all(n + spec.shape["B"] <= MOST_ROWS for spec, n in taken)
+
+
+@pytest.mark.parametrize("terms", [{"layouts": ("far",)}, {"sizes": {"B": range(4096)}}])
+def test_a_contract_can_rule_vast_batches_out(terms):
+    assert not vast_drafts("top_k_top_p", 48, **terms)
+
+
+@pytest.mark.parametrize(
+    ("pace", "experts", "taken"),
+    # With 8 experts, only the cost of its rows keeps the batch from the interpreter.
+    [(stream.CPU, 128, True), (stream.INTERPRETER, 128, False), (stream.INTERPRETER, 8, False)],
+)
+def test_a_cpu_routes_tall_batches_but_the_interpreter_does_not(pace, experts, taken):
+    operation = find_operation("moe_gate")
+    contract = operation.contract(sizes={"E": [experts]})
+    groups = itertools.islice(stream.specs(operation, contract, 0, lambda: pace), 48)
+    assert any(group[0].shape["T"] > 2**16 for group in groups if group) == taken
+
+
+@pytest.mark.parametrize("op", VAST)
+def test_a_correct_kernel_and_its_script_pass_after_filler(op, tmp_path):
+    operation = find_operation(op)
+    target = correct_targets(op)[0]
+    small = (d for d in specs(op) if 1 < d.shape[operation.rows] < 8 and d.size < 2**16)
+    case = Case(as_case(next(small)).args, {operation.arguments[0].name: Layout(preceded=5)})
+    with worker(op, target) as running:
+        outcome = running.run(case)
+        text = script(operation, case, tmp_path, f"targets.{target}", running.contract)
+    assert (outcome.fault, outcome.skipped, outcome.refusal) == (None, None, None)
+    if op == "paged_mqa_logits":  # its weights have several rows for each sequence
+        (tmp_path / "script.py").write_text(text)
+        assert python(tmp_path / "script.py").returncode == 0
+
+
+def test_a_fault_of_late_rows_is_found_saved_and_reproduced(tmp_path):
+    op, target = find_operation("top_k_top_p"), "masks:gives_up_in_large_batches"
+    args = mask_args([[3, 2, 1, -110]], p=[0.5])
+    path = save_case(tmp_path, op, Case(args, {"logits": Layout(preceded=100)}), {})
+    case = load_case(path)[1]
+    with worker(op.name, target) as running:
+        assert running.run(Case(args)).fault is None
+        assert running.run(case).fault.kind == "wrong"
+    ran = python("-c", script(op, case, path, f"targets.{target}", op.contract()))
+    assert "row 0 keeps 4 tokens" in ran.stderr
+
+
+def test_far_columns_are_checked_and_reproduced(tmp_path):
+    op, layout = find_operation("top_k_top_p"), Layout(transposed=True, reach=2**33)
+    case = Case(mask_args([list(range(100))] * 2, k=[1, 2]), {"logits": layout})
+    with worker(op.name, "masks:reference") as running:
+        assert "far_columns" in running.run(case).skipped
+    target = "masks:wraps_a_columns_offset"
+    with worker(op.name, target) as running:
+        assert running.run(Case(case.args, {"logits": Layout(transposed=True)})).fault is None
+        assert running.run(case).fault.kind == "wrong"
+    assert "column stride" in offsets_hint(op, case)
+    ran = python("-c", script(op, case, tmp_path, f"targets.{target}", op.contract()))
+    assert "row 0 keeps" in ran.stderr
+
+
+def test_gigabytes_are_not_laid_out_on_a_cpu():
+    case = Case(mask_args([[0.0] * 2**13]), {"logits": Layout(preceded=2**15)})
+    with worker("top_k_top_p", "masks:reference") as running:
+        assert "a GPU" in running.run(case).skipped
+
+
+@pytest.mark.parametrize("op", VAST)
+def test_a_gpus_vast_case_is_skipped_on_a_cpu(op):
+    target = correct_targets(op)[0]
+    cases = [as_case(spec) for spec, _ in vast_drafts(op, 24)]
+    with worker(op, target) as running:
+        assert all("a GPU" in running.run(case).skipped for case in cases)
+    assert len(cases) == 4
+
+
+@needs_gpu
+def test_a_packed_offset_that_wraps_is_found_on_a_gpu():
+    target = "reported.masking:wraps_an_unsigned_packed_offset"
+    args = mask_args([list(range(2**17))], k=[1])
+    with worker("top_k_top_p", target, DEVICE) as running:
+        assert running.run(Case(args, {"logits": Layout(preceded=2**15)})).fault.kind == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("op", "target", "study"),
+    [
+        ("sample", "samplers:sixteen_bit_noise", "faint tail"),
+        ("sample", "samplers:inverts_a_16_bit_uniform", "faint tail"),
+        ("sample", "samplers:takes_the_first_token_once_in_a_million", "accidents"),
+        ("speculative_sample", "chains:rejects_at_a_uniform_of_one", "accidents"),
+        ("speculative_sample", "chains:accepts_at_a_uniform_of_zero", "accidents"),
+        ("speculative_sample", "reported.sampling:guards_the_ratio_with_a_millionth", "acceptance"),
+    ],
+)
+def test_a_deep_study_finds_its_kind_of_fault(op, target, study):
+    studies = narrow_studies(op, study)
+    with worker(op, target) as running:
+        outcomes = (running.run(d, effort=d.effort) for d in itertools.islice(studies, 8))
+        assert any(outcome.fault for outcome in outcomes)
+
+
+@pytest.mark.parametrize("target", correct_targets("speculative_sample"))
+def test_a_study_of_accidents_passes_a_correct_chain(target):
+    spec = next(narrow_studies("speculative_sample", "accidents"))
+    with worker("speculative_sample", target) as running:
+        outcome = running.run(spec, effort=spec.effort)
+    assert (outcome.fault, outcome.skipped) == (None, None)
+
+
+def test_spare_drafts_are_taken_only_after_a_compilation():
+    spec = next(specs("top_k_top_p"))
+    group, pacer = [spec, replace(spec, spare=True)], Pacer("cuda:0")
+    for compiled, count in ((True, 2), (False, 1)):
+        noted = [pacer.note(Outcome(compiled=compiled)) for _ in pacer.taken(group)]
+        assert len(noted) == count

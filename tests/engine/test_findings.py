@@ -1,0 +1,148 @@
+"""From a failure to a small, confirmed, saved case that replays and reproduces."""
+
+from pathlib import Path
+
+import pytest
+
+from kernelfuzz._core.case import Case, Layout
+from kernelfuzz._core.errors import Fault
+from kernelfuzz._core.operation import sizes
+from kernelfuzz._core.outcome import Outcome
+from kernelfuzz._engine.corpus.files import load_case
+from kernelfuzz._engine.search.confirm import confirm, run_case
+from kernelfuzz._engine.search.grouping import needs_of
+from kernelfuzz._engine.search.shrink import Witness
+from kernelfuzz._ops.catalogue import find_operation
+from kernelfuzz._report.script import script
+
+from helpers import campaign, mask_args, python, worker
+
+
+def first_finding(op, target, corpus):
+    (finding,) = campaign(op, target, corpus, stop_at_first=True).findings
+    return finding, load_case(Path(finding.case))[1]
+
+
+def replayed(op, target, case):
+    with worker(op, target) as running:
+        return run_case(running, case).fault
+
+
+def test_one_fault_hides_no_other_and_each_shrinks_to_what_it_needs(tmp_path):
+    report = campaign("top_k_top_p", "masks:two_faults", tmp_path, cases=300)
+    cases = [load_case(Path(finding.case))[1] for finding in report.findings]
+    assert {(len(c.args["logits"]), c.args["k"] is None) for c in cases} == {(1, False), (65, True)}
+    assert max(case.args["logits"].shape[1] for case in cases) <= 4
+    assert len(cases) <= 5 < report.failed
+
+
+def test_a_misread_layout_is_not_told_once_for_each_symptom(tmp_path):
+    report = campaign("top_k_top_p", "masks:ignores_the_row_stride", tmp_path, cases=150)
+    assert 1 <= len(report.findings) <= 2
+    for finding in report.findings:
+        assert load_case(Path(finding.case))[1].layouts["logits"].kinds() == {"padded"}
+
+
+def test_a_fault_does_not_need_the_layout_of_an_absent_tensor():
+    case = Case(mask_args([[0.0]]), {"logits": Layout(padding=1), "k": Layout(offset=1)})
+    needs = needs_of(find_operation("top_k_top_p"), case, Fault("wrong", "", ""))
+    assert needs.layouts == {"padded logits"}
+
+
+def test_a_size_cliff_is_found_exactly(tmp_path):
+    _, case = first_finding("top_k_top_p", "masks:skips_the_last_partial_tile", tmp_path)
+    assert case.args["logits"].shape == (1, 4097)
+
+
+def test_shrinking_stays_inside_the_contract(tmp_path):
+    finding, case = first_finding("top_k_top_p", "unruly:narrow", tmp_path)
+    assert (finding.kind, case.args["logits"].shape) == ("wrong", (2, 16))
+
+
+def test_a_crash_shrinks_and_the_run_goes_on(tmp_path):
+    report = campaign("top_k_top_p", "unruly:segfaults", tmp_path, cases=30)
+    assert ([finding.kind for finding in report.findings], report.cases) == (["crash"], 30)
+    assert load_case(Path(report.findings[0].case))[1].args["logits"].shape == (3, 1)
+
+
+def test_a_set_up_error_met_while_shrinking_loses_nothing(tmp_path):
+    _, case = first_finding("top_k_top_p", "unruly:lacks_a_library_for_one_column", tmp_path)
+    assert case.args["logits"].shape == (1, 2)
+
+
+def test_a_hang_shrinks(tmp_path):
+    finding, case = first_finding("top_k_top_p", "unruly:hangs", tmp_path)
+    assert (finding.kind, case.args["logits"].shape) == ("hang", (1, 2))
+
+
+def test_a_failure_that_needs_an_earlier_call_is_saved_with_it(tmp_path):
+    _, case = first_finding("top_k_top_p", "unruly:keeps_stale_scratch", tmp_path)
+    assert len(case.after) == 1
+    assert replayed("top_k_top_p", "unruly:keeps_stale_scratch", case).kind == "wrong"
+
+
+def test_a_failure_that_comes_and_goes_has_a_rate_and_replays(tmp_path):
+    finding, case = first_finding("top_k_top_p", "unruly:races", tmp_path)
+    assert 0.04 < finding.failures / finding.runs < 0.5
+    assert replayed("top_k_top_p", "unruly:races", case).kind == "wrong"
+
+
+@pytest.mark.parametrize(
+    ("op", "target", "kind", "verdict"),
+    [
+        ("sample", "samplers:inverse_cdf", "distribution", None),
+        ("top_k_top_p", "masks:reference", "wrong", "unstable"),
+        ("top_k_top_p", "unruly:sleeps", "hang", None),
+    ],
+)
+def test_what_does_not_recur_is_dropped_only_if_it_was_chance_or_slowness(
+    op, target, kind, verdict
+):
+    args = mask_args([[1, 0]]) | ({"seed": 0} if op == "sample" else {})
+    witness = Witness(Case(args), Outcome(Fault(kind, "cause", "message")), ())
+    with worker(op, target) as running:
+        confirmed = confirm(running, [witness], lambda: False)
+    assert (confirmed and confirmed.outcome.fault.kind) == verdict
+
+
+@pytest.mark.parametrize(
+    ("op", "faulty", "correct", "most"),
+    [
+        ("top_k_top_p", "masks:drops_ties", "masks:thresholds", {"B": 1, "V": 3}),
+        ("top_k_top_p", "masks:writes_past_the_end", "masks:reference", {"B": 1, "V": 3}),
+        ("sample", "samplers:never_draws_the_boundary", "samplers:gumbel", {"B": 1, "V": 8}),
+        ("sample", "samplers:falls_off_the_end", "samplers:gumbel", {"B": 1, "V": 8}),
+        ("speculative_sample", "chains:redraws_from_the_target", "chains:vectorised", {"V": 8}),
+        ("window_top_k", "selections:repeats_an_index", "selections:row_by_row", {"R": 1, "L": 3}),
+        ("mqa_logits", "logits:weighs_before_the_relu", "logits:reference", {"M": 1, "N": 1}),
+        ("paged_mqa_logits", "pages:takes_one_token_per_page", "pages:reference", {"B": 1, "W": 1}),
+        (
+            "indexer",
+            "indexers:whole_row_without_cleaning",
+            "indexers:windowed_with_cleaning",
+            {"N": 2},
+        ),
+    ],
+)
+def test_a_finding_is_small_and_its_script_fails_only_the_faulty_kernel(
+    op, faulty, correct, most, tmp_path
+):
+    finding, case = first_finding(op, faulty, tmp_path)
+    operation = load_case(Path(finding.case))[0]
+    assert all(sizes(operation, case.args)[axis] <= size for axis, size in most.items())
+    assert replayed(op, faulty, case).kind == finding.kind
+    assert replayed(op, correct, case) is None
+    for target, fails in ((faulty, True), (correct, False)):
+        code = script(
+            operation,
+            case,
+            Path(finding.case),
+            f"targets.{target}",
+            operation.contract(),
+            finding.kind == "memory",
+        )
+        (tmp_path / "reproduce.py").write_text(code)
+        result = python(tmp_path / "reproduce.py", CUDA_VISIBLE_DEVICES="")
+        assert (result.returncode, "AssertionError" in result.stderr) == (fails, fails), (
+            result.stderr
+        )

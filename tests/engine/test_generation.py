@@ -1,0 +1,67 @@
+"""Cases are legal, repeatable, and as varied as they claim."""
+
+import itertools
+
+import pytest
+import torch
+
+from kernelfuzz._engine.corpus.files import content_hash
+from kernelfuzz._engine.search import stream
+from kernelfuzz._engine.search.shrink import as_case, is_legal
+from kernelfuzz._ops.adapter import adapters
+from kernelfuzz._ops.catalogue import NAMES, find_operation
+
+from helpers import python, specs
+
+
+def hashes(op, seed, pace=stream.CPU, count=20):
+    taken = itertools.islice(specs(op, seed=seed, pace=pace), count)
+    return {spec.key: content_hash(find_operation(op), as_case(spec)) for spec in taken}
+
+
+@pytest.mark.parametrize("op", NAMES)
+@pytest.mark.parametrize("bare", [True, False])
+def test_every_draft_is_legal_and_inside_its_contract(op, bare):
+    operation = find_operation(op)
+    contract = operation.contract() if bare else adapters(op)["bundled"].contract
+    for spec in itertools.islice(specs(op, contract, seed=1), 120):
+        assert is_legal(operation, contract, as_case(spec)), spec
+
+
+def test_a_seed_gives_the_same_cases_in_another_process_under_ci():
+    code = "from test_generation import hashes; print(hashes('top_k_top_p', 5))"
+    assert python("-c", code, CI="true").stdout.strip() == str(hashes("top_k_top_p", 5))
+
+
+def test_another_seed_gives_other_cases():
+    assert not set(hashes("top_k_top_p", 5).values()) & set(hashes("top_k_top_p", 6).values())
+
+
+def test_a_slower_device_takes_a_subset_of_the_same_cases():
+    slow, fast = hashes("sample", 5, stream.INTERPRETER, 10), hashes("sample", 5, stream.CPU, 80)
+    assert slow.items() <= fast.items()
+
+
+def test_masking_reaches_its_extremes():
+    taken = list(itertools.islice(specs("top_k_top_p", pace=stream.GPU), 6000))
+    assert {0, 1, 64, 65, 1024} <= {spec.shape["B"] for spec in taken}
+    assert {1, 4097, 262144} <= {spec.shape["V"] for spec in taken}
+    kinds = {kind for spec in taken for layout in spec.layouts.values() for kind in layout.kinds()}
+    assert kinds == {"offset", "padded", "strided", "transposed", "far", "vast", "fenced"}
+
+
+def test_every_fp8_code_meets_every_byte_lane():
+    wanted = (d for d in specs("mqa_logits") if d.recipe.operands.pair[1] == "every code")
+    keys, _ = next(wanted).recipe.operands.keys(
+        torch.ones(300, dtype=bool), 32, torch.float8_e4m3fn
+    )
+    assert all(len(lane.unique()) == 254 for lane in keys.T)
+
+
+def test_vectors_are_fenced_whenever_another_tensor_is():
+    fenced = [
+        {name for name, layout in spec.layouts.items() if layout.fence}
+        for spec in itertools.islice(specs("paged_mqa_logits"), 200)
+    ]
+    assert any(fenced)
+    assert all("context_lens" in names for names in fenced if names)

@@ -1,0 +1,111 @@
+"""What `replay` and `show --script` tell of saved cases, and where the corpus is."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import kernelfuzz
+from kernelfuzz._core.case import Case, Layout
+from kernelfuzz._engine.corpus import folders
+from kernelfuzz._engine.search.offsets import offsets_hint
+from kernelfuzz._ops.catalogue import find_operation
+from kernelfuzz._pytest.collector import Collector
+
+from helpers import MASKS, UNRULY, mask_args, python, write_case
+
+FAR = {"data": [[3, 2, 1]] * 3, "layout": {"reach": 2**31}}
+
+
+def test_replay_says_what_it_runs_and_what_it_does_not(cli):
+    case = write_case(Path("a.json"), logits=[[1]])
+    case.write_text(json.dumps(json.loads(case.read_text()) | {"found": {"target": "mine.py:f"}}))
+    heading, warning, _ = cli("replay", case).stdout.splitlines()
+    assert heading.startswith("replay: bundled on ")
+    assert warning == "found with mine.py:f, which this does not run: pass --target"
+    assert "mine.py:f" not in cli("replay", case, "--target", "bundled").stdout
+
+
+def test_cases_of_other_operations_are_one_line_but_a_misspelt_target_is_named(cli):
+    write_case(Path("a.json"), "sample", logits=[[0, "-inf"]], seed=0)
+    write_case(Path("b.json"), "window_top_k", scores=[[0]], ks=[0], ke=[1], k=1)
+    write_case(Path("c.json"), logits=[[0]])
+    result = cli("replay", ".", "--target", "targets.samplers:gumbel")
+    assert result.exit_code == 0
+    assert "skipped 2×: cases of other operations than the target's" in result.stdout
+    result = cli("replay", ".", "--target", "bundeld")
+    assert "did you mean 'bundled'" in result.stderr
+    assert result.stdout.endswith(": nothing was checked\n")
+
+
+def test_a_far_finding_points_at_32_bit_offsets(cli):
+    case = write_case(Path("a.json"), logits=FAR)
+    words = ["--target", f"{UNRULY}:multiplies_rows_in_32_bits", "--device", "cpu"]
+    said = cli("replay", case, *words).stdout
+    assert "the row stride of logits is 1,073,741,824, so offsets pass 2³¹" in said
+    assert 'leave "far" out' in said
+
+
+@pytest.mark.parametrize(
+    ("rows", "layout", "kind"),
+    [(1, {"preceded": 2**15}, "vast"), (1, {"preceded": 9}, ""), (2, {"reach": 2**20}, "")],
+)
+def test_only_offsets_that_pass_32_bits_are_pointed_at(rows, layout, kind):
+    case = Case(mask_args([[0] * 2**14] * rows), {"logits": Layout(**layout)})
+    hint = offsets_hint(find_operation("top_k_top_p"), case)
+    assert f'leave "{kind}" out' in hint if kind else not hint
+
+
+def test_a_far_script_touches_a_few_pages_and_fails_only_faulty_kernels(cli):
+    case = write_case(Path("a.json"), logits=FAR)
+    for name, target in (
+        ("right", f"{MASKS}:reference"),
+        ("writes", f"{MASKS}:writes_past_the_end"),
+        ("wraps", f"{UNRULY}:multiplies_rows_in_32_bits"),
+    ):
+        Path(f"{name}.py").write_text(cli("show", case, "--script", "--target", target).stdout)
+    assert "On a GPU this allocates 8.0 GiB" in Path("right.py").read_text()
+    code = """
+import psutil, pytest, runpy
+kept = runpy.run_path("right.py")
+assert psutil.Process().memory_info().rss < 2**31
+pytest.raises(AssertionError, runpy.run_path, "writes.py").match("outside a tensor")
+runpy.run_path("wraps.py")
+"""
+    result = python("-c", code, cwd=Path.cwd(), CUDA_VISIBLE_DEVICES="")
+    assert (result.returncode, "in _first_column" in result.stderr) == (-11, True), result.stderr
+
+
+def pytests_corpus(root, option=None):
+    options = SimpleNamespace(fuzz_corpus=option, fuzz_json=None, fuzz_html=None)
+    return Collector(SimpleNamespace(option=options, rootpath=root)).settings["corpus"]
+
+
+def test_the_configured_corpus_is_every_default(cli, tmp_path, monkeypatch):
+    Path("pyproject.toml").write_text('[tool.kernelfuzz]\ncorpus = "cases"')
+    Path("below").mkdir()
+    Path("shipped/top_k_top_p").mkdir(parents=True)
+    monkeypatch.setattr(folders, "BUNDLED", tmp_path / "shipped")
+    monkeypatch.setattr("kernelfuzz._cli.saved.NAMES", ["top_k_top_p"])
+    monkeypatch.chdir("below")
+    case = write_case(Path("a.json"), logits=[[1, 0]])
+    for more in ([], ["--corpus", "named"]):
+        cli("import", "top_k_top_p", case, "--target", f"{MASKS}:reference", *more)
+    (saved,) = kernelfuzz.saved_cases("top_k_top_p")
+    assert saved.parent == Path("../cases/top_k_top_p")
+    assert Path("named/top_k_top_p", saved.name).exists()
+    assert "\n1 case in" in cli("replay", "--target", f"{MASKS}:reference").stdout
+    assert (pytests_corpus(tmp_path), pytests_corpus(tmp_path, "named")) == ("../cases", "named")
+
+    for value, complaint in (("1", "should be a string"), ("cases", "cannot read")):
+        (tmp_path / "pyproject.toml").write_text(f"[tool.kernelfuzz]\ncorpus = {value}")
+        assert complaint in cli("run", "top_k_top_p").stderr
+
+
+@pytest.mark.parametrize("settings", ["[tool.kernelfuzz]\nbudgte = 1", "no TOML"])
+def test_without_the_key_the_corpus_stays_where_it_was(cli, tmp_path, monkeypatch, settings):
+    Path("pyproject.toml").write_text(settings)
+    Path("below").mkdir()
+    monkeypatch.chdir("below")
+    assert (folders.default_corpus(), pytests_corpus(tmp_path)) == (Path("corpora"), "../corpora")

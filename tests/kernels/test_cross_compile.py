@@ -1,0 +1,39 @@
+"""The bundled kernels compile for five architectures, within each one's shared memory."""
+
+import os
+
+import pytest
+
+from kernelfuzz._ops.catalogue import NAMES
+
+from helpers import ROOT, python
+
+CASES = os.environ.get("KERNELFUZZ_COMPILE_CASES", 1)  # `tox -e compile` takes more
+WITHOUT_A_KERNEL = ("indexer", "tuned_lookup")  # the first launches those of two others
+GREEDY = """
+from cross_compile import check_each, torch, triton
+import triton.language as tl
+
+@triton.jit
+def square(ptr, ROWS: tl.constexpr, DEPTH: tl.constexpr):
+    rows, depth = tl.arange(0, ROWS), tl.arange(0, DEPTH)
+    a = tl.load(ptr + rows[:, None] * DEPTH + depth)
+    b = tl.load(ptr + depth[:, None] * ROWS + rows)
+    tl.store(ptr + rows[:, None] * ROWS + rows, tl.dot(a, b))
+
+check_each(["sm_90"], lambda: square[(1,)](torch.zeros(1).half(), 128, 512, num_warps=8))
+"""
+
+
+@pytest.mark.parametrize("op", [op for op in NAMES if op not in WITHOUT_A_KERNEL])
+def test_a_kernel_compiles_and_fits(op):
+    result = python(ROOT / "tests" / "cross_compile.py", op, CASES, timeout=3600)
+    assert result.returncode == 0, result.stderr
+    compiled = {line.split()[0] for line in result.stdout.splitlines()}
+    assert compiled == {"sm_80", "sm_90", "sm_100", "gfx942", "gfx950"}
+
+
+def test_a_kernel_that_needs_too_much_is_refused(tmp_path):
+    (tmp_path / "greedy.py").write_text(GREEDY)
+    result = python(tmp_path / "greedy.py")
+    assert (result.returncode, "over the 227 KiB that sm_90 has" in result.stderr) == (1, True)

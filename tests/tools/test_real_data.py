@@ -1,0 +1,157 @@
+"""Importing dumps, capturing calls, and mutating what was saved."""
+
+import itertools
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+import kernelfuzz
+from kernelfuzz._engine.corpus.files import content_hash, load_case
+from kernelfuzz._engine.search import stream
+from kernelfuzz._engine.search.budget import WHOLE
+from kernelfuzz._engine.search.mutate import with_mutants
+from kernelfuzz._engine.search.shrink import as_case, is_legal
+from kernelfuzz._ops.adapter import adapters
+from kernelfuzz._ops.catalogue import NAMES, find_operation
+from kernelfuzz._tools.real.strides import layout_of
+
+from helpers import MASKS, mask_args, read_json, write_case
+from targets.masks import thresholds
+
+LOGITS = torch.randn(3, 900, generator=torch.Generator().manual_seed(0)).round()
+K = torch.tensor([50, 50, 50], dtype=torch.int32)
+
+
+class RunsCode:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+def imports(cli, *words, function="reference"):
+    return cli("import", "top_k_top_p", *words, "--target", f"{MASKS}:{function}")
+
+
+def saved(folder="corpora"):
+    return [load_case(path)[1] for path in Path(folder).rglob("*.json")]
+
+
+def test_every_format_gives_the_same_case(cli):
+    safetensors.torch.save_file({"logits": LOGITS, "k": K}, "a.safetensors")
+    torch.save({"logits": LOGITS, "k": 50, "p": None}, "b.pt")
+    torch.save((LOGITS, K), "c.pt")
+    np.savez("d.npz", logits=LOGITS.numpy().astype(">f4"), k=50)
+    np.save("e.npy", LOGITS)
+    np.savez("f.npz", scores=LOGITS.double(), k=K.long(), hidden=[1])
+    for words in (
+        "a.safetensors b.pt c.pt d.npz",
+        "e.npy --set k=50",
+        "f.npz --set logits=scores --ignore hidden --cast",
+    ):
+        assert imports(cli, *words.split()).exit_code == 0
+    (case,) = saved()
+    assert torch.equal(case.args["logits"], LOGITS)
+    assert torch.equal(case.args["k"], K)
+
+
+def test_a_dump_that_fails_is_shrunk(cli):
+    torch.save({"logits": LOGITS, "k": K}, "a.pt")
+    assert imports(cli, "a.pt", function="drops_ties").exit_code == 1
+    (case,) = saved()
+    assert case.args["logits"].numel() <= 3
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ({"logits": LOGITS[0]}, "logits has shape [900], but should have [B, V]"),
+        ({"logits": LOGITS, "k": K[:2]}, "k has shape [2], but should have [B=3]"),
+        ({"logits": LOGITS.double()}, "logits is float64, but should be float32 or"),
+        ({"logits": LOGITS, "top_k": K}, "holds 'top_k', but top_k_top_p takes logits, k, p"),
+        ({"k": K}, "logits is missing"),
+        ({"logits": LOGITS, "k": 0}, "should be from 1 to V=900"),
+        ({"logits": "text"}, "should be a dense tensor"),
+        ({"logits": torch.zeros(1, 1).expand(2**20, 2**20)}, "the limit is 4 GiB"),
+        ({"logits": RunsCode()}, "does not load as weights only"),
+    ],
+)
+def test_a_bad_dump_says_what_was_expected(cli, content, complaint):
+    torch.save(content, "a.pt")
+    result = imports(cli, "a.pt")
+    (line,) = result.stderr.splitlines()
+    assert (result.exit_code, complaint in line) == (2, True)
+    assert not Path("ran").exists()
+
+
+def test_files_that_do_not_open_leave_the_others_alone(cli):
+    np.save("pickled.npy", np.array([RunsCode()]))
+    np.save("good.npy", LOGITS)
+    bad = ["a.npy", "a.npz", "a.pt", "a.safetensors", "a.csv"]
+    for name in bad:
+        Path(name).write_text("1, 2")
+    result = imports(cli, *bad, "pickled.npy", "missing.pt", "good.npy")
+    assert (result.exit_code, len(result.stderr.splitlines()), len(saved())) == (2, 7, 1)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    "view",
+    [LOGITS, LOGITS[:, 3:-1], LOGITS[:, ::2], LOGITS.T, LOGITS.view(3, 9, 100)[:, -1], K[::2]],
+)
+def test_a_layout_has_the_views_strides(view):
+    layout = layout_of(view)
+    assert layout.strides(view.shape, view.itemsize) == view.stride()
+    assert layout.offset == view.storage_offset() % 64
+
+
+def test_a_captured_call_keeps_its_strides_and_shows_a_fault_that_needs_them(cli):
+    live = kernelfuzz.capture("top_k_top_p", limit=2, every=2)(thresholds)
+    for number in range(6):
+        logits = (LOGITS + number)[:, :40]
+        assert live(logits, p=None, k=K // 10) is logits
+    assert sorted(
+        float(case.args["logits"][0, 0] - LOGITS[0, 0]) for case in saved("captured")
+    ) == [0, 2]
+    assert all(case.args["logits"].isfinite().all() for case in saved("captured"))
+    assert imports(cli, "captured", function="ignores_the_row_stride").exit_code == 1
+    assert saved()[0].layouts["logits"].padding
+
+
+def test_a_call_that_cannot_be_captured_goes_ahead(cli):
+    live = kernelfuzz.capture("top_k_top_p")(thresholds)
+    with pytest.warns(UserWarning, match="not captured: k is int64, but should be int32"):
+        assert live(**mask_args([[1, 0]]) | {"k": torch.tensor([1])}).isneginf().any()
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if find_operation(name).rows])
+def test_mutants_are_legal_new_and_repeatable(name):
+    op, contract = find_operation(name), adapters(name)["bundled"].contract
+    paths = kernelfuzz.saved_cases(name)
+
+    def hashes():
+        nothing = ([] for _ in itertools.count())
+        groups = with_mutants(nothing, paths, op, contract, 0, lambda: stream.CPU, WHOLE)
+        cases = [as_case(spec) for group in itertools.islice(groups, 9 * 16) for spec in group]
+        assert all(is_legal(op, contract, case) for case in cases)
+        return [content_hash(op, case) for case in cases]
+
+    first = hashes()
+    assert first == hashes()
+    assert set(first) - {path.stem for path in paths}
+
+
+def test_mutating_a_passing_case_finds_a_fault_beside_it(cli, monkeypatch):
+    Path("kernel.py").write_text(
+        "from targets.masks import reference\n"
+        "def mask(logits, k, p):\n"
+        "    assert len(logits) < 2 or not (logits == 12.345).any()\n"
+        "    return reference(logits, k, p)\n"
+    )
+    case = write_case(Path("case.json"), logits=[[12.345, 0, 1]])
+    monkeypatch.setattr("kernelfuzz._engine.corpus.folders.saved_cases", lambda op, corpus: [case])
+    words = ["--target", "kernel.py:mask", "--seed", 0, "--cases", 60, "-x", "--json", "r.json"]
+    assert cli("run", "top_k_top_p", *words).exit_code == 1
+    assert "mutated corpus case" in read_json("r.json")["coverage"]
