@@ -71,9 +71,9 @@ def check_each(architectures, launch):
 def launcher(name, cases):
     op, adapter = find_operation(name), adapters(name)["bundled"]
     groups = stream.specs(op, adapter.contract, 0, lambda: stream.CPU)
-    drafts = (group[0] for group in groups if group and group[0].shape.get(op.rows, 1))
+    specs = (group[0] for group in groups if group and group[0].shape.get(op.rows, 1))
     # The largest tiles need the most memory, so the largest of many shapes come first.
-    pool = sorted(itertools.islice(drafts, 2 * cases + 14), key=lambda d: -op.work(d.shape))
+    pool = sorted(itertools.islice(specs, 2 * cases + 14), key=lambda d: -op.work(d.shape))
     chosen = pool[: -(-cases // 2)] + pool[len(pool) - cases // 2 :]
 
     def launch():

@@ -11,6 +11,8 @@ import torch
 from kernelfuzz._core.errors import Failure
 from kernelfuzz.oracles import formats, mqa_logits, paged_mqa_logits
 
+from helpers import specs
+
 CODES = torch.arange(256, dtype=torch.uint8)
 CPU = torch.device("cpu")
 
