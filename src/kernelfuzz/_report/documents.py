@@ -61,7 +61,9 @@ def report_of(run: Any) -> Report:
         raise SetupError("a run should be a JSON object, in braces")
     groups = build(dict[str, dict[str, int]], run.get("coverage", {}), "coverage")
     coverage = {f"{group}: {n}": count for group in groups for n, count in groups[group].items()}
-    return build(Report, run | {"coverage": coverage}, "the run", strict=False)
+    report = build(Report, run | {"coverage": coverage}, "the run", ignore_unknown=True)
+    report.power = run.get("power")  # as it was given, so that its counts stay whole numbers
+    return report
 
 
 def read_reports(path: Path) -> list[Report]:
