@@ -1,102 +1,69 @@
-"""Mends Triton's interpreter where it differs from compiled code.
+"""Patches Triton's interpreter where it differs from compiled code, for as long as it is asked to.
 
-It keeps bf16 and FP8 as raw bits and computes on those, rounds them wrongly, loses their NaNs,
-counts loops in Python integers, and ignores the annotated width of an integer argument. Everything
-patched here is private to Triton.
+Besides its faults in bf16 and FP8, it counts loops in Python integers, and ignores the annotated
+width of an integer argument. Everything patched here is private to Triton.
 """
 
 import ast
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from triton.runtime import interpreter
-from triton.runtime.autotuner import Autotuner
 
-Builder = interpreter.InterpreterBuilder
-Handle = interpreter.TensorHandle
+from kernelfuzz.kernels._interpreter_floats import Handle, patch_floats
+from kernelfuzz.kernels._interpreter_hooks import Setter, around
 
-# The formats that numpy lacks.
-NARROW = {
-    tl.bfloat16: torch.bfloat16,
-    tl.float8e4nv: torch.float8_e4m3fn,
-    tl.float8e4b8: torch.float8_e4m3fnuz,
-    tl.float8e5: torch.float8_e5m2,
-    tl.float8e5b16: torch.float8_e5m2fnuz,
-}
 _INTEGERS = {str(dtype): dtype for dtype in (tl.int32, tl.int64, tl.uint32, tl.uint64)}
+# Triton's cache of rewritten functions is not shared, as helpers such as tl.max are in both.
+_REWRITTEN: dict[Callable[..., Any], Callable[..., Any]] = {}
+_interpreted = functools.cache(interpreter.InterpretedFunction)
 
 
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace `owner.name` by `wrapper`, which gets the original as its first argument."""
-    original = getattr(owner, name, None)
-    if original is None:
-        raise RuntimeError(
-            f"kernelfuzz cannot hook the interpreter of Triton {triton.__version__}: "
-            f"it has no {name}"
-        )
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    """Inside, every kernel runs in the patched interpreter. Afterwards, Triton is as it was."""
+    scope = interpreter._LangPatchScope()
+    try:
+        patch(scope.set_attr)
+        yield
+    finally:
+        scope.restore()
 
 
-def _is_narrow(handle: Any) -> bool:
-    return handle.dtype.scalar in NARROW
+def patch(put: Setter = setattr) -> None:
+    """By default for the life of the process, which must then be one of our own."""
+    if interpreter.InterpretedFunction.rewritten_fn is _REWRITTEN:
+        return  # it is patched already
+    put(interpreter.InterpretedFunction, "rewritten_fn", _REWRITTEN)
+    patch_floats(put)
+    # The overflow checks feed assertions that the interpreter never evaluates.
+    builder = interpreter.interpreter_builder
+    put(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+
+    put(interpreter, "_typed_range", _typed_range)
+    put(interpreter.ASTTransformer, "visit_For", _visit_for)
+    around(interpreter.GridExecutor, "_init_args_hst", _annotated_integers, put)
+    around(interpreter, "_patch_lang_tensor", _patch_tensor, put)
+    _patch_language_once_per_launch(put)
+
+    # Without TRITON_INTERPRET, triton.jit has made our kernels and its helpers for the compiler.
+    put(triton.JITFunction, "run", _launch)
+    put(triton.JITFunction, "__call__", _call)
 
 
-def _widen(handle: Any) -> Any:
-    if not _is_narrow(handle):
-        return handle
-    bits = torch.from_numpy(np.array(handle.data))
-    return Handle(bits.view(NARROW[handle.dtype.scalar]).float().numpy(), tl.float32)
+def _launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _interpreted(kernel.fn).run(*args, **kwargs)
 
 
-def _narrow(values: Any, dtype: Any, toward_zero: bool = False) -> Any:
-    exact = torch.from_numpy(np.array(values, dtype=np.float32))
-    if dtype.is_fp8():  # GPUs saturate
-        limit = torch.finfo(NARROW[dtype]).max
-        exact = exact.clamp(-limit, limit)
-    rounded = exact.to(NARROW[dtype])
-    bits = rounded.view(torch.uint8 if dtype.is_fp8() else torch.uint16).numpy()
-    if toward_zero:
-        bits = bits - (rounded.float().abs() > exact.abs()).numpy()
-    return Handle(np.asarray(bits), dtype)
-
-
-def _cast(original: Any, builder: Any, source: Any, to: Any, *rounding: Any) -> Any:
-    if to.scalar in NARROW:
-        toward_zero = rounding == (interpreter._ir.ROUNDING_MODE.RTZ,)
-        return _narrow(_widen(source).data, to.scalar, toward_zero)
-    if _is_narrow(source) or source.data.dtype == np.bool_:
-        return Handle(_widen(source).data.astype(interpreter._get_np_dtype(to)), to.scalar)
-    return original(builder, source, to, *rounding)
-
-
-def _arithmetic(original: Any, builder: Any, *operands: Any) -> Any:
-    narrow = _is_narrow(operands[0])
-    given = (_widen(x) if narrow and isinstance(x, Handle) else x for x in operands)
-    result = original(builder, *given)
-    if result.data.dtype == np.bool_:  # with its operands' type, it would broadcast into numbers
-        return Handle(result.data, tl.int1)
-    return _narrow(result.data, operands[0].dtype.scalar) if narrow else result
-
-
-def _dot(original: Any, builder: Any, a: Any, b: Any, *rest: Any) -> Any:
-    return original(builder, _widen(a), _widen(b), *rest)
-
-
-def _reduce(original: Any, reduction: Any, inputs: Any) -> Any:
-    dtype = inputs[0].dtype
-    if dtype not in NARROW:
-        return original(reduction, inputs)
-    wide = tl.tensor(_widen(inputs[0].handle), inputs[0].type.with_element_ty(tl.float32))
-    result = original(reduction, (wide, *inputs[1:]))
-    first, *rest = result if isinstance(result, list | tuple) else [result]
-    narrow_type = first.type.with_element_ty(dtype) if first.type.is_block() else dtype
-    return (tl.tensor(_narrow(first.handle.data, dtype), narrow_type), *rest)
+def _call(helper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _interpreted(helper.fn)(*args, **kwargs)
 
 
 def _typed_range(*bounds: Any, step: Any = None, **hints: Any) -> Iterator[Any]:
@@ -135,64 +102,17 @@ def _patch_tensor(original: Any, tensor: Any, scope: Any) -> None:
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
-def _patch_core(original: Any, language: Any, scope: Any) -> None:
-    original(language, scope)
-    to_ir = language.dtype.to_ir  # older ones do not know the fnuz formats
-    scope.set_attr(
-        language.dtype,
-        "to_ir",
-        lambda self, builder: self if self in NARROW else to_ir(self, builder),
-    )
+def _patch_language_once_per_launch(put: Setter) -> None:
+    """Triton patches `tl` again at every call of a helper, which is most of its run time.
 
+    It never undoes those patches either, and then no kernel in the process compiles.
+    """
+    sees_everything = SimpleNamespace(__globals__={"tl": tl, "core": tl.core})
+    scopes: list[Any] = []
 
-def _patch_language_once_per_launch() -> None:
-    # Triton patches all of `tl` again at every call of a helper, which is most of its run time.
-    patched: dict[int, Any] = {}
+    def patch_language(original: Any, function: Any) -> Any:
+        if not scopes:
+            scopes.append(original(sees_everything))
+        return SimpleNamespace(restore=lambda: scopes.pop().restore())  # a launch ends with this
 
-    def launch(original: Any, *args: Any, **kwargs: Any) -> Any:
-        patched.clear()
-        return original(*args, **kwargs)
-
-    def patch(original: Any, function: Any) -> Any:
-        module = id(function.__globals__)
-        if module not in patched:
-            patched[module] = original(function)
-        return patched[module]
-
-    around(interpreter.GridExecutor, "__call__", launch)
-    around(interpreter, "_patch_lang", patch)
-
-
-@functools.cache
-def mend() -> None:
-    for name in ("cast_impl", "create_fp_to_fp"):
-        around(Builder, name, _cast)
-    for name in ("binary_op", "unary_op", "ternary_op", "create_fma"):
-        around(Builder, name, _arithmetic)
-    around(Builder, "create_dot", _dot)
-    around(interpreter.ReduceOps, "apply_impl", _reduce)
-    around(interpreter.ScanOps, "apply_impl", _reduce)
-    Builder.get_bf16 = lambda _, value: _narrow([value], tl.bfloat16)
-    Builder.create_maxnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmax)
-    Builder.create_minnumf = lambda builder, a, b: builder.binary_op(a, b, np.fmin)
-    builder = interpreter.interpreter_builder
-    formats = (*builder.options.supported_fp8_dtypes, "fp8e4b8", "fp8e5b16")
-    # The overflow checks feed assertions that the interpreter never evaluates.
-    builder.options = dataclasses.replace(
-        builder.options, supported_fp8_dtypes=formats, sanitize_overflow=False
-    )
-
-    interpreter._typed_range = _typed_range
-    interpreter.ASTTransformer.visit_For = _visit_for
-    around(interpreter.GridExecutor, "_init_args_hst", _annotated_integers)
-    around(interpreter, "_patch_lang_tensor", _patch_tensor)
-    around(interpreter, "_patch_lang_core", _patch_core)
-    _patch_language_once_per_launch()
-    # There is nothing to time on, so all configurations tie and the first is taken.
-    around(Autotuner, "_bench", lambda *args, **kwargs: [0.0])
-
-    # Helpers such as tl.max are already compiled-mode if Triton was imported before the switch.
-    interpreted = functools.cache(interpreter.InterpretedFunction)
-    triton.JITFunction.__call__ = lambda self, *args, **kwargs: interpreted(self.fn)(
-        *args, **kwargs
-    )
+    around(interpreter, "_patch_lang", patch_language, put)

@@ -9,8 +9,6 @@ Negative floats have their lower 31 bits flipped.
 import triton
 import triton.language as tl
 
-from kernelfuzz.kernels import _runtime  # noqa: F401
-
 
 @triton.jit
 def float_to_key(value: tl.tensor) -> tl.tensor:

@@ -1,7 +1,7 @@
 """Where the kernels run, and what they ask of their arguments.
 
-Importing this on a machine without a GPU switches Triton to its interpreter, unless
-TRITON_INTERPRET says otherwise. Every kernel module imports it before its first `triton.jit`.
+On a machine without a GPU they run in Triton's interpreter, unless TRITON_INTERPRET says otherwise.
+Every launch stands inside `launching_on`, and nothing outside it is changed.
 """
 
 import functools
@@ -12,15 +12,9 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 import triton
 
-if "TRITON_INTERPRET" not in os.environ and not torch.cuda.is_available():
-    triton.knobs.runtime.interpret = True
-
-INTERPRETED: bool = triton.knobs.runtime.interpret
-
-if INTERPRETED:
-    from kernelfuzz.kernels._interpreter import mend
-
-    mend()
+INTERPRETED: bool = triton.knobs.runtime.interpret or (
+    "TRITON_INTERPRET" not in os.environ and not torch.cuda.is_available()
+)
 
 
 def require(
@@ -52,7 +46,9 @@ def packed(vector: torch.Tensor | None) -> torch.Tensor | None:
 def launching_on(device: torch.device) -> AbstractContextManager[object]:
     """Triton launches on the current GPU, wherever the tensors are."""
     if INTERPRETED:
-        return nullcontext()
+        from kernelfuzz.kernels._interpreter import patched  # a GPU never needs Triton's insides
+
+        return patched()
     if device.type != "cuda":
         raise ValueError(f"the tensors are on {device}: move them or set TRITON_INTERPRET=1")
     return (

@@ -1,4 +1,4 @@
-"""The mended interpreter against torch, over every code of the narrow formats."""
+"""The patched interpreter against torch, over every code of the narrow formats."""
 
 import pytest
 import torch
@@ -6,13 +6,18 @@ import triton
 import triton.language as tl
 
 from kernelfuzz._core.case import bits
-from kernelfuzz.kernels import _runtime
+from kernelfuzz.kernels._interpreter import patched
+from kernelfuzz.kernels._interpreter_floats import Builder
+from kernelfuzz.kernels._interpreter_hooks import around
 
-pytestmark = [
-    pytest.mark.skipif(not _runtime.INTERPRETED, reason="Triton is compiling here"),
-    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # numpy's, about infinities and NaN
-]
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, about inf and NaN
 FORMATS = [torch.bfloat16, torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2]
+
+
+@pytest.fixture(autouse=True)
+def interpreter():
+    with patched():
+        yield
 
 
 def every_code(dtype):
@@ -147,20 +152,6 @@ def test_an_integer_argument_is_as_wide_as_its_annotation():
     assert out.tolist() == [-(2**31), 2**31]
 
 
-@triton.autotune([triton.Config({"VALUE": value}) for value in (7, 8)], key=[])
-@triton.jit
-def _tuned(out_ptr, VALUE: tl.constexpr):
-    tl.store(out_ptr, VALUE)
-
-
-def test_an_autotuned_kernel_runs_with_its_first_configuration():
-    out = torch.empty(1, dtype=torch.int32)
-    _tuned[(1,)](out)
-    assert out.item() == 7
-
-
 def test_a_hook_that_triton_lacks_is_an_error():
-    from kernelfuzz.kernels._interpreter import Builder, around
-
     with pytest.raises(RuntimeError, match="cannot hook the interpreter of Triton"):
         around(Builder, "create_renamed_load", print)

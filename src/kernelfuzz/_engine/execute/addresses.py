@@ -39,11 +39,15 @@ class Interpreter:
 
     def __init__(self) -> None:
         from triton.runtime import interpreter
+        from triton.runtime.autotuner import Autotuner
 
-        from kernelfuzz.kernels._interpreter import around, mend
+        from kernelfuzz.kernels._interpreter import patch
+        from kernelfuzz.kernels._interpreter_hooks import around
 
         self.watch = Watch()
-        mend()
+        patch()
+        # There is nothing to time on, so all configurations tie and the first is taken.
+        around(Autotuner, "_bench", lambda *args, **kwargs: [0.0])
         builder = interpreter.InterpreterBuilder
         around(interpreter.GridExecutor, "_init_args_hst", self._launch)
         around(builder, "set_grid_idx", self._program)

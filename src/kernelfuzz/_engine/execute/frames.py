@@ -8,7 +8,7 @@ from traceback import StackSummary
 _NOT_THE_TARGET = (
     *(f"-packages/{library}/" for library in ("torch", "numpy")),
     *("/triton/language/", "/triton/runtime/", "/triton/compiler/", "/triton/_utils.py"),
-    *("<frozen", "/kernelfuzz/_engine/execute/", "/kernels/_interpreter.py"),
+    *("<frozen", "/kernelfuzz/_engine/execute/", "/kernels/_interpreter"),
 )
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + "/"  # installed packages may lie below it
 

@@ -63,7 +63,7 @@ class _Planter:
         import triton
         from triton.runtime import interpreter
 
-        from kernelfuzz.kernels._interpreter import around
+        from kernelfuzz.kernels._interpreter_hooks import around
 
         self._library = Path(triton.__file__).resolve().parent
         self._functions_in = functools.cache(functions_in)
