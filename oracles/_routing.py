@@ -21,7 +21,7 @@ from kernelfuzz.oracles._ranking import row_chunks, traits
 from kernelfuzz.oracles._scoring import Range
 from kernelfuzz.oracles.filters import check_logits, healthy
 
-SCORINGS = {"softmax": _scoring.softmax, "sigmoid": _scoring.sigmoid}
+SCORINGS = ("softmax", "sigmoid")
 _BEATEN = "leaves out a better expert than it chooses"
 _WRONG_WEIGHT = "gives a wrong weight"
 _WRONG_GROUPS = "chooses from the wrong groups"
@@ -32,6 +32,13 @@ class RouterContract(Contract):
     ties: Literal["any", "first"] = "any"  # among experts with the same logit and bias
     order: Literal["any", "by_score"] = "any"
     nan_rows: bool = False  # a row with NaN gets any distinct experts, and any weights
+    renormalize_eps: float = _scoring.RENORMALIZE_EPS  # the most that it adds to the divisor
+    sigmoid_error: float = _scoring.SIGMOID_ERROR  # absolute; 0 for 1 / (1 + exp(-x))
+
+    def __post_init__(self) -> None:
+        for name in ("renormalize_eps", "sigmoid_error"):
+            if not 0 <= (value := getattr(self, name)) < 1:
+                raise SetupError(f"contract term {name}={value} should be at least 0 and below 1")
 
 
 @dataclass(frozen=True)
@@ -59,14 +66,18 @@ def check(args: Args) -> None:
         raise SetupError(f"scale is {args['scale']}, but should be from 1e-6 to 1e6")
 
 
-def routings(args: Args, scoring: str) -> Iterator[Routing]:
+def routings(
+    args: Args, scoring: str, sigmoid_error: float = _scoring.SIGMOID_ERROR
+) -> Iterator[Routing]:
     tokens, experts = args["logits"].shape
     bias = args.get("bias", args["logits"].new_zeros(experts)).double()
     for rows in row_chunks(tokens, 4 * experts):
         sound, logits = healthy(args["logits"][rows].double())
-        scores = ranks = SCORINGS[scoring](logits)
-        if scoring == "softmax":  # the sum rounds once for each expert, alike for the whole row
-            scores = scores.rounded(experts)
+        if scoring == "softmax":
+            ranks = _scoring.softmax(logits)
+            scores = ranks.rounded(experts)  # the sum rounds once for each, alike for the whole row
+        else:
+            scores = ranks = _scoring.sigmoid(logits, sigmoid_error)
         if "bias" in args:
             ranks = Range(scores.low + bias, scores.high + bias).rounded()
         groups = args.get("groups", 1), args.get("top_groups", 1)
@@ -115,7 +126,7 @@ def judge(args: Args, output: Any, contract: RouterContract, scoring: str) -> No
         raise Failure("invalid", "returns the wrong outputs", f"out should be ({wanted})")
     weights = expect_tensor(output[0], logits, shape, [torch.float32], "weights")
     ids = expect_tensor(output[1], logits, shape, INDICES, "ids")
-    for routing in routings(args, scoring):
+    for routing in routings(args, scoring, contract.sigmoid_error):
         rows = slice(routing.first_row, routing.first_row + len(routing.logits))
         _judge_rows(args, routing, weights[rows], ids[rows].long(), contract)
 
@@ -131,7 +142,12 @@ def _judge_rows(
     waiting = ~chosen & used.repeat_interleave(experts // routing.groups, 1)
     rivals = routing.ranks.low.masked_fill(~waiting, -math.inf)
     ranks = routing.ranks.gather(safe)
-    due = _scoring.weights(routing.scores.gather(safe), args["renormalize"], args.get("scale", 1))
+    due = _scoring.weights(
+        routing.scores.gather(safe),
+        args["renormalize"],
+        args.get("scale", 1),
+        contract.renormalize_eps,
+    )
 
     problems: dict[tuple[Kind, str], torch.Tensor] = {
         ("invalid", "gives an expert that does not exist"): ids != safe,

@@ -6,6 +6,14 @@ import torch
 
 from kernelfuzz.oracles.formats import ROUNDOFF, UNDERFLOW
 
+# TensorRT-LLM and some kernels of vLLM and FlashInfer compute a sigmoid as (1 + tanh(x / 2)) / 2.
+# Near -1, tanh is 2 / (1 + exp(-x)) - 1 rounded to either neighbour. These lie a roundoff apart,
+# and the sigmoid halves that. Its other errors are relative ones.
+SIGMOID_ERROR = ROUNDOFF / 2
+# What transformers, TensorRT-LLM, FlashInfer and vLLM add to the sum, or take as its least value.
+# SGLang and aiter add nothing.
+RENORMALIZE_EPS = 1e-20
+
 
 @dataclass(frozen=True)
 class Range:
@@ -34,16 +42,17 @@ def softmax(logits: torch.Tensor) -> Range:
     return _around(logits.softmax(1), roundings, UNDERFLOW)
 
 
-def sigmoid(logits: torch.Tensor) -> Range:
-    # vLLM and TensorRT-LLM compute (1 + tanh(x / 2)) / 2, whose 2 ulps are those of 1.
-    return _around(logits.sigmoid(), 3 * (-logits).clamp(min=0) + 8, 2 * ROUNDOFF)
+def sigmoid(logits: torch.Tensor, absolute: float = SIGMOID_ERROR) -> Range:
+    # As for softmax, the exponent is rounded three times, and then come exp and the division.
+    return _around(logits.sigmoid(), 3 * (-logits).clamp(min=0) + 8, absolute + UNDERFLOW)
 
 
-def weights(chosen: Range, renormalize: bool, scale: float) -> Range:
-    low, high = chosen.low, chosen.high
+def weights(chosen: Range, renormalize: bool, scale: float, eps: float = RENORMALIZE_EPS) -> Range:
+    # The product with the scale may underflow, before the division or after it.
+    low, high = (chosen.low - UNDERFLOW / scale).clamp(min=0), chosen.high
     if renormalize:
         low_rest, high_rest = (x.sum(1, keepdim=True) - x for x in (low, high))
-        # Kernels keep the sum from 0 with a guard, 1e-20 as a rule. Anything below u passes.
-        low, high = low / (low + high_rest + ROUNDOFF), high / (high + low_rest)
+        low, high = (low / (low + high_rest + eps)).nan_to_num(0), high / (high + low_rest)
     # One rounding for each term of the sum, two for the division, and two for the scale.
-    return Range(low * scale, high * scale + UNDERFLOW).rounded(low.shape[1] + 4)
+    scaled = Range((low * scale - UNDERFLOW).clamp(min=0), high * scale + UNDERFLOW)
+    return scaled.rounded(low.shape[1] + 4)

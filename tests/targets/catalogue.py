@@ -122,6 +122,7 @@ _ENTRIES = {
         ("reported.experts:sometimes_zeroes_the_sum", 14, "sglang#11183"),
         ("reported.experts:refuses_wide_groups_from_64449_tokens", 15, "aiter#2369"),
         ("grouped_routers:divides_zero_by_zero", 16, "flashinfer#3803"),
+        ("grouped_routers:subtracts_the_bias_again", 16, "flashinfer#3875"),
         ("grouped_routers:reads_the_bias_as_bfloat16", 16, "aiter e4048607"),
     ],
     "w8a8_gemm": [

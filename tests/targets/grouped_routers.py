@@ -2,6 +2,8 @@
 
 import torch
 
+import kernelfuzz
+
 INF = torch.inf
 
 
@@ -17,6 +19,10 @@ def last(values, count):
     return values.sort(stable=True).indices[:, -count:]
 
 
+def by_tanh(logits):
+    return (logits.float() / 2).tanh() / 2 + 0.5
+
+
 def router(
     *,
     sigmoid=lambda logits: logits.float().sigmoid(),
@@ -25,7 +31,7 @@ def router(
     best=first,
     excluded=-INF,
     guard=1e-20,
-    biased_weights=False,
+    weigh=lambda scores, ranks, bias: scores,
 ):
     """The rule, with one step that can be done in another way."""
 
@@ -36,7 +42,7 @@ def router(
         dropped = torch.ones_like(grouped[..., 0], dtype=torch.bool)
         dropped.scatter_(1, best(rank_groups(grouped), top_groups), False)
         ids = best(grouped.masked_fill(dropped[..., None], excluded).flatten(1), k)
-        weights = (ranks if biased_weights else scores).gather(1, ids)
+        weights = weigh(scores, ranks, bias).gather(1, ids)
         if renormalize:
             weights = weights / (weights.sum(1, keepdim=True) + guard)
         return (weights * scale).float(), ids
@@ -45,7 +51,11 @@ def router(
 
 
 reference = router()
-by_tanh_last_on_ties = router(sigmoid=lambda x: (x.float() / 2).tanh() / 2 + 0.5, best=last)
+by_tanh_last_on_ties = router(sigmoid=by_tanh, best=last)
+says_that_it_guards_widely = kernelfuzz.target("grouped_moe_gate", renormalize_eps=1e-6)(
+    router(guard=1e-6)
+)
+keeps_small_scores = kernelfuzz.target("grouped_moe_gate", sigmoid_error=0)(router())
 in_float64 = router(sigmoid=lambda logits: logits.double().sigmoid(), guard=1e-300)
 
 
@@ -62,7 +72,14 @@ def gathers_the_best_groups(logits, bias, k, groups, top_groups, renormalize, sc
     return weights * scale / total, ids.int()
 
 
-CORRECT = ("reference", "by_tanh_last_on_ties", "in_float64", "gathers_the_best_groups")
+CORRECT = (
+    "reference",
+    "by_tanh_last_on_ties",
+    "in_float64",
+    "gathers_the_best_groups",
+    "says_that_it_guards_widely",
+    "keeps_small_scores",
+)
 
 
 def _two_best_values(grouped):
@@ -84,7 +101,12 @@ drops_both_of_a_tied_best = router(rank_groups=_two_best_values)
 ranks_groups_from_zero = router(rank_groups=lambda grouped: two_best(grouped.clamp(min=0)))
 divides_zero_by_zero = router(guard=0)
 guards_with_a_millionth = router(guard=1e-6)
-weighs_with_the_bias = router(biased_weights=True)
+guards_with_a_billionth = router(guard=1e-9)
+weighs_with_the_bias = router(weigh=lambda scores, ranks, bias: ranks)
+subtracts_the_bias_again = router(weigh=lambda scores, ranks, bias: ranks - bias)
+promises_small_scores_but_uses_tanh = kernelfuzz.target("grouped_moe_gate", sigmoid_error=0)(
+    router(sigmoid=by_tanh)
+)
 reads_the_bias_as_bfloat16 = router(add=lambda scores, bias: scores + bias.bfloat16())
 waits_for_a_positive_group = router(best=_until_enough_are_positive)
 
@@ -115,6 +137,9 @@ FAULTY = {
     "ranks_groups_from_zero": "wrong",
     "divides_zero_by_zero": "invalid",
     "guards_with_a_millionth": "wrong",
+    "guards_with_a_billionth": "wrong",
+    "subtracts_the_bias_again": "wrong",
+    "promises_small_scores_but_uses_tanh": "wrong",
     "weighs_with_the_bias": "invalid wrong",
     "reads_the_bias_as_bfloat16": "wrong",
     "waits_for_a_positive_group": "hang",

@@ -43,7 +43,12 @@ def with_every_option(
     return (weights * scale, ids, positions.to(ids.device))[: 2 + token_expert_indices]
 
 
-CORRECT = ("reference", "last_on_ties_worst_first", "with_every_option")
+def in_float64(logits, k, renormalize):
+    weights, ids = finish(logits.double().softmax(1), logits.topk(k).indices, renormalize)
+    return weights.float(), ids
+
+
+CORRECT = ("reference", "last_on_ties_worst_first", "with_every_option", "in_float64")
 
 
 def argmax_rounds(ranks, k, taken, pick=lambda ranks: ranks.argmax(1, keepdim=True)):
