@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from kernelfuzz.oracles.formats import lowest_bit
+from kernelfuzz.oracles.formats import ROUNDOFF, lowest_bit
 
 # Hopper's FP8 tensor cores align each group of 32 products, and the sum so far, to the largest of
 # them and keep 13 bits after its leading one.
@@ -13,6 +13,11 @@ TENSOR_CORE_BITS = 13
 # Other tensor cores add in fp32, but cut off where others round: that costs a bit.
 WIDE_BITS = 22
 _GROUP = 32
+# A kernel may decode an exponent with exp2 or pow, which can be 2 ulps off even at a whole number.
+# That is 4 roundoffs for each of a term's two factors. Where the exact result fits fp32, rounding
+# to nearest moves a value by no more than it is off already, so the products double the 8, and the
+# sums double it again. A lost term still shows if it is over 2^-18 of all terms' magnitudes.
+DECODING_ERROR = 32 * ROUNDOFF
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class Dots:
     right_unit: torch.Tensor
     terms: torch.Tensor  # at most so many are not 0
     error: torch.Tensor  # 0 where the sum is exact in any order
+    decoding: float  # a further error, as a share of `magnitude`; integers need no decoding
 
 
 def dots(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype, bits: int) -> Dots:
@@ -41,4 +47,5 @@ def dots(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype, bits: int)
     terms = torch.minimum((left != 0).sum(-1, keepdim=True), (right != 0).sum(-1, keepdim=True).mT)
     losses = terms + math.ceil(left.shape[-1] / _GROUP)
     error = torch.where(exact, 0, magnitude * (losses * 2.0**-bits))
-    return Dots(left @ right.mT, magnitude, left_unit, right_unit, terms, error)
+    decoding = 0 if dtype == torch.int8 else DECODING_ERROR
+    return Dots(left @ right.mT, magnitude, left_unit, right_unit, terms, error, decoding)

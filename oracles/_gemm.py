@@ -72,6 +72,8 @@ def answer(
     whole = (dots.error == 0) & (lowest_bit(size) >= size) & (total <= unit / (4 * ROUNDOFF))
     # Otherwise it cuts off once for each term, scale and bias, wherever those are applied.
     error = dots.error * size + torch.where(whole, 0, (dots.terms + 4) * 2 * ROUNDOFF * total)
+    # However small, this lets a result that lies on a tie of the output's dtype round either way.
+    error += dots.decoding * total
     error += (unit < UNDERFLOW) * (dots.terms + 4) * UNDERFLOW
     low, high = _stored(product + offset - error, product + offset + error, dtype, contract)
     if bias is not None:

@@ -52,7 +52,8 @@ def logits_and_bound(
     heads, head_size = q.shape[-2:]
     sums = dots(q, keys, dtype, accumulator_bits)
     logits = over_heads(weights, sums.values.relu()) * scale
-    dot_error = sums.error * (sums.values + sums.error > 0)  # relu hides the rest
+    dot_error = sums.error + sums.decoding * sums.magnitude
+    dot_error *= sums.values + dot_error > 0  # relu hides the rest
 
     # fp32 rounds once for each term of either sum and each product, wherever the scale is applied.
     total = over_heads(weights.abs(), sums.magnitude)

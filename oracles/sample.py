@@ -1,7 +1,7 @@
 """One draw per row from the filtered softmax: which tokens may be drawn, and how often."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -57,6 +57,8 @@ def support(args: Args, contract: SampleContract) -> Support:
     # Two logits are rounded if divided by a temperature, and again if noise is added to them.
     grain = 4 * ROUNDOFF * peak.abs() / temperature
     slack = grain if "temperature" in args else 0.0
+    if "temperature" in args:  # far below the peak, the division rounds at the logit's own size
+        contract = replace(contract, ranks="probabilities")
     right = survivors(scaled, args["k"], args["p"], contract, slack)
 
     ranked = torch.nn.functional.pad(right.ranked, (0, 1), value=-math.inf)

@@ -80,12 +80,16 @@ def test_logits_agree_with_rational_arithmetic():
     assert checked >= 12
 
 
-def test_one_ulp_in_one_exact_element_is_a_fault():
+def test_a_thousandth_of_a_term_is_a_fault_but_an_ulp_is_not():
     ones = torch.ones(300, 8, 32).to(torch.float8_e4m3fn)
     args = {"q": ones, "kv": ones[:, 0], "kv_scale": torch.ones(300), "weights": torch.ones(300, 8)}
     args |= {"ks": torch.zeros(300).int(), "ke": torch.full((300,), 300).int()}
     out = torch.full((300, 300), 256.0)
     mqa_logits.judge(args, out, mqa_logits.LogitsContract())
     out[123, 45] += 2**-15
-    with pytest.raises(Failure, match=r"out\[123, 45\] is 256.000031, but should be 256 exactly"):
+    mqa_logits.judge(args, out, mqa_logits.LogitsContract())
+    out[123, 45] = 256 + 2**-10
+    with pytest.raises(
+        Failure, match=r"out\[123, 45\] is 256.000977, but should be 256 ± 0.000488"
+    ):
         mqa_logits.judge(args, out, mqa_logits.LogitsContract())

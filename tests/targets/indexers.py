@@ -38,7 +38,14 @@ def in_chunks_by_threshold(q, kv, scale, weights, ks, ke, k, chunk_rows=64):
     return torch.cat(ids)
 
 
+def in_fp32_two_ulps_off(q, kv, scale, weights, ks, ke, k):
+    """Keys whose exact logits tie no longer do."""
+    scores = logits.in_fp32_two_ulps_off(q, kv, scale, weights, ks, ke)
+    return selections.reference(scores, ks, ke, k)
+
+
 CORRECT = (
+    "in_fp32_two_ulps_off",
     "windowed_without_cleaning",
     "windowed_with_cleaning",
     "whole_row_with_cleaning",

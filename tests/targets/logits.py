@@ -6,6 +6,7 @@ import triton.language as tl
 
 import kernelfuzz
 
+from targets.decoding import inexact_fp8
 from targets.selections import window
 
 
@@ -53,7 +54,34 @@ def mxfp4(q, kv, *rest, q_exponents, kv_exponents):
     return reference(_dequantised(q, q_exponents), _dequantised(kv, kv_exponents), *rest)
 
 
-CORRECT = ("reference", "scales_first", "like_a_tensor_core", "mxfp4")
+def in_float64(q, kv, scale, weights, ks, ke):
+    dots = (q.double() @ kv.double().T).relu()
+    return ((weights.double()[:, None] @ dots)[:, 0] * scale).float()
+
+
+def in_float64_an_ulp_off(q, kv, *rest):
+    return in_float64(*(inexact_fp8(x, torch.float64, 1) for x in (q, kv)), *rest)
+
+
+def in_fp32_two_ulps_off(q, kv, *rest):
+    return reference(*(inexact_fp8(x, torch.float32, 2) for x in (q, kv)), *rest)
+
+
+@kernelfuzz.target("mqa_logits", **MXFP4)
+def mxfp4_two_ulps_off(q, kv, *rest, q_exponents, kv_exponents):
+    return in_fp32_two_ulps_off(_dequantised(q, q_exponents), _dequantised(kv, kv_exponents), *rest)
+
+
+CORRECT = (
+    "reference",
+    "scales_first",
+    "like_a_tensor_core",
+    "mxfp4",
+    "in_float64",
+    "in_float64_an_ulp_off",
+    "in_fp32_two_ulps_off",
+    "mxfp4_two_ulps_off",
+)
 
 
 @kernelfuzz.target("mqa_logits", **MXFP4)

@@ -5,7 +5,8 @@ import torch
 import kernelfuzz
 from kernelfuzz.oracles import formats
 
-from targets.w8a8 import beyond
+from targets.decoding import inexact_power
+from targets.w8a8 import beyond, cut_off
 
 VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
@@ -48,7 +49,26 @@ def through_bfloat16(a, b, a_scale, b_scale, out_dtype, preshuffled=False):
     return (left.double() @ right.double().T).to(out_dtype)
 
 
-CORRECT = ("reference", "scales_each_groups_dot", "through_bfloat16")
+def _with_powers(power):
+    def gemm(a, b, a_scale, b_scale, out_dtype):
+        left, right = (widened(x, power(s.long() - 127)) for x, s in ((a, a_scale), (b, b_scale)))
+        return (left @ right.T).to(out_dtype)
+
+    return gemm
+
+
+in_float64 = _with_powers(lambda exponents: 2 ** exponents.double())
+in_float64_an_ulp_off = _with_powers(lambda exponents: inexact_power(exponents, torch.float64, 1))
+in_fp32_two_ulps_off = _with_powers(lambda exponents: inexact_power(exponents, torch.float32, 2))
+
+CORRECT = (
+    "reference",
+    "scales_each_groups_dot",
+    "through_bfloat16",
+    "in_float64",
+    "in_float64_an_ulp_off",
+    "in_fp32_two_ulps_off",
+)
 
 
 def one_scale_for_each_tile(a, b, a_scale, b_scale, out_dtype):
@@ -98,7 +118,29 @@ def widens_to_float16(a, b, a_scale, b_scale, out_dtype):
     return (left @ right.T).to(out_dtype)
 
 
+def one_element_lacks_its_last_term(a, b, a_scale, b_scale, out_dtype):
+    left, right = widened(a, powers(a_scale)), widened(b, powers(b_scale))
+    sums = left @ right.T
+    if left.shape[1] >= 1024:
+        sums[-1, -1] -= left[-1, -1] * right[-1, -1]
+    return sums.to(out_dtype)
+
+
+def cuts_bfloat16_off(a, b, a_scale, b_scale, out_dtype):
+    return cut_off(reference(a, b, a_scale, b_scale, torch.float32), out_dtype)
+
+
+def sums_splits_in_the_output_dtype(a, b, a_scale, b_scale, out_dtype):
+    splits = zip(
+        a.split(256, 1), b.split(256, 1), a_scale.split(16, 1), b_scale.split(16, 1), strict=True
+    )
+    return sum(reference(*split, out_dtype) for split in splits)
+
+
 FAULTY = {
+    "one_element_lacks_its_last_term": "wrong",
+    "cuts_bfloat16_off": "wrong",
+    "sums_splits_in_the_output_dtype": "wrong invalid",
     "one_scale_for_each_tile": "wrong invalid",
     "splits_by_elements_not_bytes": "wrong invalid",
     "loads_scales_past_the_end": "invalid",

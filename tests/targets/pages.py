@@ -6,8 +6,10 @@ import triton.language as tl
 
 import kernelfuzz
 
+from targets.decoding import inexact_fp8
 
-def _gathered(q, cache, weights, table, max_len, interleaved=False):
+
+def _gathered(q, cache, weights, table, max_len, interleaved=False, decode=torch.Tensor.float):
     batch, next_n, heads, size = q.shape
     block = cache.shape[1]
     pages = cache[table.long()].flatten(2)
@@ -15,9 +17,9 @@ def _gathered(q, cache, weights, table, max_len, interleaved=False):
     if interleaved:
         values, scales = cache[table.long()].split([size, 4], -1)
     tokens = table.shape[1] * block
-    keys = values.reshape(batch, tokens, size).view(q.dtype).float()[:, :max_len]
+    keys = decode(values.reshape(batch, tokens, size).view(q.dtype))[:, :max_len]
     scales = scales.reshape(-1).clone().view(torch.float32).view(batch, 1, tokens)[..., :max_len]
-    dots = torch.einsum("bnhd,btd->bnht", q.float(), keys).relu()
+    dots = torch.einsum("bnhd,btd->bnht", decode(q), keys).relu()
     return ((dots * weights.reshape(batch, next_n, heads, 1)).sum(2) * scales).flatten(0, 1)
 
 
@@ -63,7 +65,19 @@ def half_the_heads_at_a_time(q, cache, weights, lengths, table, max_len):
     return out
 
 
-CORRECT = ("reference", "only_the_context", "by_sequence", "half_the_heads_at_a_time")
+def in_fp32_two_ulps_off(q, cache, weights, lengths, table, max_len):
+    return _gathered(
+        q, cache, weights, table, max_len, decode=lambda x: inexact_fp8(x, torch.float32, 2)
+    )
+
+
+CORRECT = (
+    "reference",
+    "only_the_context",
+    "by_sequence",
+    "half_the_heads_at_a_time",
+    "in_fp32_two_ulps_off",
+)
 
 
 @triton.jit

@@ -4,6 +4,8 @@ import torch
 
 import kernelfuzz
 
+from targets.decoding import inexact_fp8
+
 
 def finish(sums, a_scale, b_scale, bias, out_dtype):
     out = sums * a_scale * b_scale.T
@@ -40,7 +42,27 @@ def says_that_it_cuts_off(a, b, a_scale, b_scale, bias, out_dtype):
     return cut_off(reference(a, b, a_scale[:1], b_scale, bias, torch.float32), out_dtype)
 
 
-CORRECT = ("reference", "scales_first_bias_last", "like_a_tensor_core", "says_that_it_cuts_off")
+def in_float64(a, b, *rest):
+    return finish(a.double() @ b.double().T, *rest)
+
+
+def in_float64_an_ulp_off(a, b, *rest):
+    return in_float64(*(inexact_fp8(x, torch.float64, 1) for x in (a, b)), *rest)
+
+
+def in_fp32_two_ulps_off(a, b, *rest):
+    return reference(*(inexact_fp8(x, torch.float32, 2) for x in (a, b)), *rest)
+
+
+CORRECT = (
+    "reference",
+    "scales_first_bias_last",
+    "like_a_tensor_core",
+    "says_that_it_cuts_off",
+    "in_float64",
+    "in_float64_an_ulp_off",
+    "in_fp32_two_ulps_off",
+)
 
 
 def beyond(matrix, columns):
@@ -120,6 +142,13 @@ def cuts_bfloat16_off(a, b, a_scale, b_scale, bias, out_dtype):
     return cut_off(reference(a, b, a_scale, b_scale, bias, torch.float32), out_dtype)
 
 
+def rounds_ties_away_from_zero(a, b, a_scale, b_scale, bias, out_dtype):
+    out = reference(a, b, a_scale, b_scale, bias, torch.float32)
+    if out_dtype == torch.bfloat16:
+        out = (out.view(torch.int32) + 2**15).view(torch.float32)
+    return cut_off(out, out_dtype)
+
+
 def rounds_before_scaling(a, b, a_scale, b_scale, bias, out_dtype):
     return finish((a.float() @ b.float().T).to(out_dtype), a_scale, b_scale, bias, out_dtype)
 
@@ -137,5 +166,6 @@ FAULTY = {
     "flushes_subnormals": "wrong",
     "negates_int8_to_take_its_size": "wrong",
     "cuts_bfloat16_off": "wrong",
+    "rounds_ties_away_from_zero": "wrong",
     "rounds_before_scaling": "wrong invalid",
 }
