@@ -1,6 +1,8 @@
 """What `replay` and `show --script` tell of saved cases, and where the corpus is."""
 
+import itertools
 import json
+import shlex
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,22 +11,84 @@ import pytest
 import kernelfuzz
 from kernelfuzz._core.case import Case, Layout
 from kernelfuzz._engine.corpus import folders
+from kernelfuzz._engine.search import replay
 from kernelfuzz._engine.search.offsets import offsets_hint
 from kernelfuzz._ops.catalogue import find_operation
 from kernelfuzz._pytest.collector import Collector
 
-from helpers import MASKS, UNRULY, mask_args, python, write_case
+from helpers import MASKS, UNRULY, mask_args, python, read_json, write_case
 
 FAR = {"data": [[3, 2, 1]] * 3, "layout": {"reach": 2**31}}
 
 
-def test_replay_says_what_it_runs_and_what_it_does_not(cli):
-    case = write_case(Path("a.json"), logits=[[1]])
-    case.write_text(json.dumps(json.loads(case.read_text()) | {"found": {"target": "mine.py:f"}}))
-    heading, warning, _ = cli("replay", case).stdout.splitlines()
-    assert heading.startswith("replay: bundled on ")
-    assert warning == "found with mine.py:f, which this does not run: pass --target"
-    assert "mine.py:f" not in cli("replay", case, "--target", "bundled").stdout
+def found_with(target, path="a.json", **args):
+    case = write_case(Path(path), **(args or {"logits": [[2, 1, 1]], "k": [2]}))
+    case.write_text(json.dumps(json.loads(case.read_text()) | {"found": {"target": target}}))
+    return case
+
+
+@pytest.mark.slow
+def test_the_last_line_says_whose_kernel_passed_and_replays_the_one_that_failed(cli):
+    Path("it's; mine.py").write_text(
+        "from targets.masks import drops_ties\nopen('imported', 'w').close()\n"
+    )
+    case = found_with("it's; mine.py:drops_ties")
+    result = cli("replay", case)
+    said, _, command = result.stdout.splitlines()[-1].partition(": ")
+    assert said.startswith("Only the kernel bundled with kernelfuzz passed.")
+    assert (result.exit_code, Path("imported").exists()) == (0, False)
+    assert cli(*shlex.split(command)[1:]).exit_code == 1
+    assert "mine.py" not in cli("replay", case, "--target", f"{MASKS}:reference").stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["lib/mask.py:drops_ties", "lib.mask:drops_ties"])
+def test_the_projects_targets_are_the_default_in_any_of_its_folders(cli, monkeypatch, target):
+    for folder in ("lib", "docs", "corpora", "shipped/top_k_top_p"):
+        Path(folder).mkdir(parents=True)
+    Path("shared.py").write_text("from targets.masks import drops_ties")
+    Path("lib/mask.py").write_text("from shared import drops_ties")
+    Path("pyproject.toml").write_text(
+        f"[tool.kernelfuzz.targets]\ntop_k_top_p.target = '{MASKS}:reference'\n"
+        f"fast = {{ op = 'top_k_top_p', target = '{target}' }}"
+    )
+    found_with(target, "corpora/a.json")
+    monkeypatch.setattr(folders, "BUNDLED", Path("shipped").resolve())
+    monkeypatch.chdir("docs")
+    result = cli("replay", "--json", "r.json")
+    right, faulty = read_json("r.json")["runs"]
+    assert (result.exit_code, right["cases"], right["failed"], faulty["failed"]) == (1, 1, 0, 1)
+    assert "the kernel that failed" not in result.stdout
+    command = shlex.split(faulty["findings"][0]["replay"])
+    assert python("-m", *command, cwd=Path.cwd()).returncode == 1
+
+
+def test_a_mistake_in_the_settings_does_not_fall_back_on_the_bundled_kernel(cli):
+    Path("pyproject.toml").write_text("[tool.kernelfuzz.targets]\ntopk.target = 'bundled'")
+    result = cli("replay", found_with("mine.py:f"))
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert "tool.kernelfuzz.targets.topk: unknown operation" in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("runs", "confirmed"), [(2, [0]), (3, [1])])
+def test_an_interrupt_loses_no_finding(cli, monkeypatch, runs, confirmed):
+    """The second case fails in a used process, and the third run is its second try."""
+    cases = [write_case(Path("a.json"), logits=[[1]]), found_with("", "b.json")]
+    cases.append(write_case(Path("c.json"), logits=[[2]]))
+    calls, run_case = itertools.count(), replay.run_case
+
+    def interrupted(worker, case):
+        if next(calls) == runs:
+            raise KeyboardInterrupt
+        return run_case(worker, case)
+
+    monkeypatch.setattr(replay, "run_case", interrupted)
+    result = cli("replay", *cases, "--target", f"{MASKS}:drops_ties", "--json", "r.json")
+    report = read_json("r.json")
+    assert (result.exit_code, report["interrupted"], report["failed"]) == (1, True, 1)
+    assert [finding["runs"] for finding in report["findings"]] == confirmed
+    assert "wrong: keeps too few" in result.stdout
 
 
 def test_cases_of_other_operations_are_one_line_but_a_misspelt_target_is_named(cli):
@@ -87,7 +151,7 @@ def test_the_configured_corpus_is_every_default(cli, tmp_path, monkeypatch):
     Path("below").mkdir()
     Path("shipped/top_k_top_p").mkdir(parents=True)
     monkeypatch.setattr(folders, "BUNDLED", tmp_path / "shipped")
-    monkeypatch.setattr("kernelfuzz._cli.saved.NAMES", ["top_k_top_p"])
+    monkeypatch.setattr("kernelfuzz._cli.replay.NAMES", ["top_k_top_p"])
     monkeypatch.chdir("below")
     case = write_case(Path("a.json"), logits=[[1, 0]])
     for more in ([], ["--corpus", "named"]):

@@ -1,6 +1,6 @@
 """Runs stored cases again."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
@@ -70,17 +70,35 @@ class Replayer:
         return report.findings[-1]
 
 
-def replay_case(worker: Worker, path: Path, case: Case, report: Report) -> Outcome:
+def replay_case(
+    worker: Worker,
+    path: Path,
+    case: Case,
+    report: Report,
+    on_unconfirmed: Callable[[Finding], None] | None = None,
+) -> Outcome:
+    """A failure in a used process is tried again in a fresh one.
+
+    If that is cut short, the first failure goes to `on_unconfirmed`, or else into the report.
+    """
     op, fresh = worker.op, not worker.history
+    key = f"{op.name}/{content_hash(op, case)}"
     outcome = run_case(worker, case)
-    if outcome.fault and not fresh:  # an earlier case may have left something behind
-        worker.stop()
-        again = run_case(worker, case)
-        if not again.fault:
-            report.notes[f"{path} failed after other cases, but not in a fresh process"] += 1
-        outcome = again if again.fault else outcome
-    report.count(outcome, [f"operation: {op.name}"], f"{op.name}/{content_hash(op, case)}")
-    report.replayed += not outcome.skipped
+    try:
+        if outcome.fault and not fresh:  # an earlier case may have left something behind
+            worker.stop()
+            again = run_case(worker, case)
+            if not again.fault:
+                report.notes[f"{path} failed after other cases, but not in a fresh process"] += 1
+            outcome = again if again.fault else outcome
+    except (KeyboardInterrupt, SetupError):
+        if outcome.fault:
+            finding = replace(replayed_finding(worker, path, case, outcome), failures=0, runs=0)
+            (on_unconfirmed or report.findings.append)(finding)
+        raise
+    finally:
+        report.count(outcome, [f"operation: {op.name}"], key)
+        report.replayed += not outcome.skipped
     return outcome
 
 
