@@ -208,6 +208,32 @@ def test_each_new_finding_is_offered_an_entry(gate):
     assert {"a", "b"} <= {Path(entry["case"]).stem for entry in known["mask"]["known"]}
 
 
+@pytest.mark.slow
+def test_refused_layouts_and_skipped_cases_never_read_as_clean(gate):
+    add("python/lib/mask.py")
+    assert "refused" not in gate("--time", 0.01).stdout
+    assert "✅ clean" in Path("r.md").read_text()
+
+    Path("corpora/top_k_top_p").mkdir(parents=True)
+    half = {"data": [[1, 0]], "dtype": "float16"}
+    write_case(Path("corpora/top_k_top_p/half.json"), logits=half)
+    assert gate("--time", 0.01).stdout.endswith(", but 2 cases skipped\n")
+    assert "✅" not in Path("r.md").read_text()
+    assert "1 case skipped: `the contract does not take float16`" in Path("r.md").read_text()
+
+    padded = {"data": [[1, 0], [0, 1]], "layout": {"padding": 3}}
+    write_case(Path("corpora/top_k_top_p/padded.json"), logits=padded)
+    raise_if("not x.is_contiguous()")
+    result = gate("--time", 0.01)
+    assert (result.exit_code, "refused" in result.stdout.splitlines()[-1]) == (0, True)
+    summary = Path("r.md").read_text()
+    assert "⚠️ no new findings" in summary
+    assert "required_layouts" in summary
+    skipped = [test.get("message") for test in ElementTree.parse("r.xml").iter("skipped")]
+    assert any("refused" in message and "ValueError" in message for message in skipped)
+    assert any("float16" in message for message in skipped)
+
+
 def test_a_targets_text_stays_text(gate):
     raise_if("True", r"ValueError('\x1b[2J ``` ]]><b>')")
     assert gate().exit_code == 1

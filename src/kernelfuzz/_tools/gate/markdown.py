@@ -4,8 +4,14 @@ import re
 
 from kernelfuzz._report import text
 from kernelfuzz._report.documents import worst_first
-from kernelfuzz._report.matrix import card, matrix
-from kernelfuzz._tools.gate.verdict import Verdict, mended_in_words
+from kernelfuzz._report.matrix import Cell, card, matrix
+from kernelfuzz._tools.gate.verdict import (
+    REFUSAL_HINT,
+    Verdict,
+    gaps_in_words,
+    mended_in_words,
+    reasons_for_gaps,
+)
 
 _MOST_FINDINGS = 20  # a comment on GitHub holds 65,536 characters
 _SIGNS = {"clean": "✅", "known": "⚠️", "failed": "❌", "error": "⛔"}
@@ -26,6 +32,15 @@ def _block(content: str) -> str:
     return f"{_ticks(content, 3)}text\n{content}\n{_ticks(content, 3)}"
 
 
+def _cell(cell: Cell) -> str:
+    sign, words, gaps = _SIGNS[cell.state], cell.verdict, gaps_in_words(cell.reports)
+    if gaps and cell.state in ("clean", "known"):
+        # Most contracts leave out a few of the cases that ship, so skips alone are no warning.
+        warn = cell.state == "known" or any(report.refusals for report in cell.reports)
+        sign, words = "⚠️" if warn else "☑️", words.replace("clean", "no new findings")
+    return f"{sign} {'; '.join(filter(None, [words, text.counted(cell.cases, 'case'), gaps]))}"
+
+
 def markdown(verdict: Verdict) -> str:
     title, _, detail = verdict.headline.partition(": ")
     parts = [f"## kernelfuzz {title}"]
@@ -34,10 +49,7 @@ def markdown(verdict: Verdict) -> str:
     devices, rows = matrix(verdict.reports)
     table = [["Operation", "Target", *map(_code, devices)], ["---"] * (2 + len(devices))]
     for names, cells in rows.items():
-        states = {
-            device: f"{_SIGNS[cell.state]} {cell.verdict}; {text.counted(cell.cases, 'case')}"
-            for device, cell in cells.items()
-        }
+        states = {device: _cell(cell) for device, cell in cells.items()}
         table.append([*map(_code, names), *(states.get(device, "not run") for device in devices)])
     if rows:
         parts.append("\n".join(f"| {' | '.join(line)} |" for line in table))
@@ -54,6 +66,10 @@ def markdown(verdict: Verdict) -> str:
                 phase = "replay" if finding.replayed else "fuzzing"
                 parts += [f"### New in {where}, from {phase}", _block(text.finding_text(finding))]
         parts += [f"In {where}, {_code(line)}" for line in mended_in_words(report) + report.errors]
+        if gaps := [f"- {what}: {_code(reason)}" for what, reason in reasons_for_gaps(report)]:
+            parts += [f"Not checked in {where}:", "\n".join(gaps)]
+    if any(report.refusals for report in verdict.reports):
+        parts.append(REFUSAL_HINT)
     if shown > _MOST_FINDINGS:
         parts.append(f"{shown - _MOST_FINDINGS} more are in the log.")
     return "\n\n".join(parts) + "\n"

@@ -2,10 +2,16 @@
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kernelfuzz._core.report import Finding, Report, exit_status
 from kernelfuzz._report.text import counted
+
+REFUSAL_HINT = (
+    "A target refuses a layout when it raises an error for it, but takes the same values packed. "
+    "To fail the gate on that, list the layout under `required_layouts` in the target's contract."
+)
 
 
 @dataclass
@@ -33,7 +39,29 @@ class Verdict:
             return f"gate passed: nothing to check, as no target is touched since {self.since}"
         targets = counted(len({report.name for report in self.reports}), "target")
         cases = counted(sum(report.cases for report in self.reports), "case")
-        return f"gate passed: no new findings in {targets} and {cases}"
+        passed = f"gate passed: no new findings in {targets} and {cases}"
+        return f"{passed}, but {gaps}" if (gaps := gaps_in_words(self.reports)) else passed
+
+
+def gaps_in_words(reports: Sequence[Report]) -> str:
+    """How much was not judged as it was drawn, or "" if all was."""
+    refused = sum(report.refusals.total() for report in reports)
+    skipped = sum(report.skipped.total() for report in reports)
+    gaps = [f"{counted(refused, 'layout')} refused"] if refused else []
+    gaps += [f"{counted(skipped, 'case')} skipped"] if skipped else []
+    return " and ".join(gaps)
+
+
+def reasons_for_gaps(report: Report) -> list[tuple[str, str]]:
+    """What was refused or skipped how often, each with its reason."""
+    return [
+        (f"{counted(count, noun)} {verb}", reason)
+        for noun, verb, reasons in (
+            ("layout", "refused", report.refusals),
+            ("case", "skipped", report.skipped),
+        )
+        for reason, count in reasons.most_common()
+    ]
 
 
 def mended_in_words(report: Report) -> list[str]:
