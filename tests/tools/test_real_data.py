@@ -57,6 +57,68 @@ def test_every_format_gives_the_same_case(cli):
     assert torch.equal(case.args["k"], K)
 
 
+@pytest.mark.slow
+def test_nested_dumps_and_batch_axes_give_the_same_case(cli):
+    logits = torch.arange(24.0).view(6, 4)
+    k = torch.tensor([1, 1, 1, 2, 2, 2], dtype=torch.int32)
+    dumps = [
+        {"args": (logits,), "kwargs": {"k": k, "p": None}},
+        {"args": [logits, k, None], "kwargs": {}, "name": "sampler"},
+        ((logits,), {"k": k}),
+        [logits, k.tolist()],
+        {"step": {"logits": logits, "sampling": {"k": k}}, "out": {"logits": -logits, "n": 1}},
+        {"logits": logits.view(2, 3, 4), "k": k.view(2, 3)},
+        {"logits": logits.view(2, 3, 4), "k": k[::3].clone()},
+        {"logits": logits.view(2, 3, 4), "k": [1, 2]},
+        {"logits": logits.view(1, 6, 1, 4), "k": k},
+        {"logits": logits, "k": k[:, None]},
+    ]
+    for number, dump in enumerate(dumps):
+        torch.save(dump, f"{number}.pt")
+    np.savez("a.npz", logits=logits, k=k, p=None, model="gpt2", prompts=["a", "b"], bias=None)
+    np.savez_compressed("b.npz", logits, kwargs={"k": k.tolist(), "p": None}, out=RunsCode())
+    result = imports(cli, *Path().glob("*.*"), "--ignore", "out")
+    assert (result.exit_code, result.stdout.count(" passes")) == (0, 12), result.output
+    assert "model is no argument of top_k_top_p, so it is ignored" in result.stdout
+    (case,) = saved()
+    assert torch.equal(case.args["logits"], logits)
+    assert torch.equal(case.args["k"], k)
+    assert not Path("ran").exists()
+
+
+def test_a_pickled_object_in_an_npz_is_never_loaded(cli):
+    np.savez("a.npz", logits=LOGITS, k=RunsCode())
+    result = imports(cli, "a.npz")
+    assert "mkdir, which is never loaded" in result.stderr
+    assert (result.exit_code, Path("ran").exists()) == (2, False)
+
+
+@pytest.mark.slow
+def test_cast_converts_bfloat16_for_a_target_that_takes_only_float32(cli):
+    torch.save({"logits": LOGITS.bfloat16(), "k": K}, "a.pt")
+    result = imports(cli, "a.pt", function="drops_ties")
+    assert (result.exit_code, "--cast would convert it" in result.stdout) == (2, True)
+    assert imports(cli, "a.pt", "--cast", function="drops_ties").exit_code == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("spoilt", "named"), [([1], "row 1 is"), ([0, 1], "rows 0, 1 are")])
+def test_nan_rows_are_left_out_and_the_others_keep_their_numbers(cli, spoilt, named):
+    logits = torch.tensor([[3.0, 2, 1], [3, 2, 1], [2, 1, 1], [3, 2, 1]])
+    logits[spoilt, 1] = torch.nan
+    torch.save({"logits": logits.view(2, 2, 3), "k": 2}, "a.pt")
+    result = imports(cli, "a.pt", function="drops_ties")
+    assert result.exit_code == 1
+    assert f"a.pt: {named} left out, because " in result.stdout
+    assert "a.pt, row 2 (index [1, 0]) fails: keeps too few" in result.stdout
+    assert imports(cli, "a.pt").exit_code == 0
+
+
+def test_a_dump_of_nothing_but_nan_does_not_pass(cli):
+    torch.save(LOGITS * torch.nan, "a.pt")
+    assert imports(cli, "a.pt").exit_code == 2
+
+
 def test_a_dump_that_fails_is_shrunk(cli):
     torch.save({"logits": LOGITS, "k": K}, "a.pt")
     assert imports(cli, "a.pt", function="drops_ties").exit_code == 1
@@ -71,6 +133,10 @@ def test_a_dump_that_fails_is_shrunk(cli):
         ({"logits": LOGITS, "k": K[:2]}, "k has shape [2], but should have [B=3]"),
         ({"logits": LOGITS.double()}, "logits is float64, but should be float32 or"),
         ({"logits": LOGITS, "top_k": K}, "holds 'top_k', but top_k_top_p takes logits, k, p"),
+        ({"logits": LOGITS.view(3, 2, 450), "k": K[:2]}, "k has shape [2], but should have [B=6]"),
+        ({"logits": LOGITS.view(3, 2, 450), "k": K.repeat(2, 1)}, "k has shape [2, 3], but"),
+        ({"a": {"logits": LOGITS}, "b": {"logits": LOGITS}}, "could be 'a.logits' or 'b.logits'"),
+        ({"args": (LOGITS, K, None, 1)}, "holds 'args.3', but top_k_top_p takes logits, k, p"),
         ({"k": K}, "logits is missing"),
         ({"logits": LOGITS, "k": 0}, "should be from 1 to V=900"),
         ({"logits": "text"}, "should be a dense tensor"),

@@ -28,7 +28,7 @@ def capture(
     from kernelfuzz._core.writing import prepare_folder
     from kernelfuzz._engine.corpus.files import save_case
     from kernelfuzz._ops.catalogue import find_operation
-    from kernelfuzz._tools.real.strides import case_of
+    from kernelfuzz._tools.real.fitting import case_of, check_values
 
     operation, corpus = find_operation(op), Path(folder).absolute()
     if not all(type(number) is int and number > 0 for number in (limit, every)):
@@ -43,6 +43,7 @@ def capture(
             values = bound.args
         given = named | dict(zip(operation.positional, values, strict=False))
         case, packed = case_of(operation, given)
+        check_values(operation, case.args)
         save_case(corpus, operation, case, {"source": "captured"})
         for name in packed:
             warnings.warn(f"kernelfuzz: no layout has the strides of {name}", stacklevel=3)
