@@ -22,10 +22,10 @@ jobs:
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 30
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           fetch-depth: 0 # the gate refuses a shallow clone
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: pip install "${KERNELFUZZ:?set the repository variable KERNELFUZZ}"
@@ -40,7 +40,7 @@ jobs:
       - if: ${{ !cancelled() }}
         run: cat gate/*.md >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: gate-${{ matrix.runner }}
           path: |
@@ -52,15 +52,16 @@ jobs:
     if: ${{ failure() }}
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/setup-python@v5
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.12"
       - run: pip install "$KERNELFUZZ"
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v8
         with:
           pattern: gate-*
-      - run: kernelfuzz report ./gate-*/gate/*.json --html report.html
-      - uses: actions/upload-artifact@v4
+          merge-multiple: true
+      - run: kernelfuzz report gate/*.json --html report.html
+      - uses: actions/upload-artifact@v7
         with:
           name: report
           path: report.html
