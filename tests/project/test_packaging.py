@@ -1,9 +1,17 @@
 """The wheel and a git URL give the whole product."""
 
+import re
 import shutil
+import tomllib
 import zipfile
 
+import numpy
 import pytest
+import torch
+import triton
+
+from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.requirements import OLDEST, check_requirements
 
 from helpers import EXAMPLE, ROOT, commit, edit, git, python, read_json, write_case
 
@@ -100,3 +108,31 @@ def test_a_git_url_installs_and_runs_elsewhere(checkout, tmp_path):
     case = write_case(tmp_path / "case.json", logits=[[3, 2, 1, -110]], p=[0.5])
     result = python(site / "bin" / "kernelfuzz", "replay", case, cwd=tmp_path, PYTHONPATH=str(site))
     assert (result.returncode, "1 case" in result.stdout) == (0, True)
+
+
+def test_installing_cannot_replace_a_vendors_torch_or_triton():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    named = [line for line in project["dependencies"] if line.startswith(tuple(OLDEST))]
+    assert sorted(named) == ["numpy", "torch"]
+
+
+@pytest.mark.parametrize(
+    ("library", "version"), [(torch, "2.9.1+cu130"), (triton, "3.5.1"), (numpy, "1.26.4")]
+)
+def test_tensorrt_llms_old_pins_are_refused_by_name(library, version, monkeypatch):
+    monkeypatch.setattr(library, "__version__", version)
+    with pytest.raises(SetupError, match=f"{library.__name__} .* has {re.escape(version)}"):
+        check_requirements()
+
+
+def test_a_vendors_prerelease_of_the_oldest_torch_is_taken(monkeypatch):
+    monkeypatch.setattr(torch, "__version__", "2.11.0a0+eb65b36914.nv26.02")
+    assert check_requirements() is None
+
+
+@pytest.mark.slow
+def test_a_missing_triton_is_told_in_one_line(tmp_path):
+    (tmp_path / "triton.py").write_text("raise ModuleNotFoundError(\"No module named 'triton'\")")
+    result = python("-m", "kernelfuzz", "run", "top_k_top_p", cwd=tmp_path)
+    assert (result.returncode, result.stderr.count("\n")) == (2, 1)
+    assert "pip install triton" in result.stderr

@@ -9,9 +9,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-import triton
 
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.gpus import architecture
+from kernelfuzz._core.requirements import check_requirements, installed_version
+
+check_requirements()  # every front end names its device before anything imports Triton
 
 
 def available_devices() -> list[str]:
@@ -50,7 +53,7 @@ def environment(device: str) -> dict[str, str]:
         "device": describe_device(device),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "triton": triton.__version__,
+        "triton": installed_version("triton"),
         # These three decide what a seed means.
         **{name: version(name) for name in ("kernelfuzz", "hypothesis", "numpy")},
         **({} if device == "cpu" else _toolkit(device)),
@@ -58,10 +61,9 @@ def environment(device: str) -> dict[str, str]:
 
 
 def _toolkit(device: str) -> dict[str, str]:
-    card = torch.cuda.get_device_properties(device)
-    if torch.version.hip:
-        return {"architecture": card.gcnArchName.partition(":")[0], "rocm": torch.version.hip}
-    return {"architecture": f"sm_{card.major}{card.minor}", "cuda": str(torch.version.cuda)}
+    hip = torch.version.hip
+    toolkit = {"rocm": hip} if hip else {"cuda": str(torch.version.cuda)}
+    return {"architecture": architecture(device), **toolkit}
 
 
 @functools.cache
