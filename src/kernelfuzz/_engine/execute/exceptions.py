@@ -3,6 +3,8 @@
 import traceback
 
 import torch
+import triton
+from torch._ops import _OpNamespace
 from triton.runtime.errors import InterpreterError
 
 from kernelfuzz._core.errors import Failure, SetupError, one_line
@@ -12,7 +14,10 @@ from kernelfuzz._engine.execute.fences import NoRoom
 from kernelfuzz._engine.execute.frames import own_line
 
 OUT_OF_MEMORY = "out of memory"
-_NO_GPU = ("cuda", "active drivers", "nvidia driver", "hip gpus")  # in torch's and Triton's words
+# In the words of torch, Triton and the libraries that are built on them.
+_NO_GPU = ("cuda", "rocm", "active drivers", "nvidia driver", "hip gpus", "platform")
+# Where they ask about the device. Whatever goes wrong in there has nothing to do with the input.
+_DEVICE_QUERIES = ("/torch/cuda/", "/triton/runtime/driver.py", "/platforms/", "pynvml")
 
 
 def explain(error: BaseException, device: torch.device) -> Exception:
@@ -39,11 +44,36 @@ def explain(error: BaseException, device: torch.device) -> Exception:
         return SetupError(
             f"{told}; if that is no mistake, Triton's interpreter cannot run this kernel: use a GPU"
         )
-    said = source if isinstance(error, AssertionError) and "is_cuda" in source else str(error)
-    if device.type == "cpu" and any(word in said.lower() for word in _NO_GPU):
+    if isinstance(error, AttributeError) and isinstance(error.obj, _OpNamespace):
+        return SetupError(f"the target's library has not loaded its compiled operators: {told}")
+    if library := _without_triton(error):
+        return SetupError(
+            f"{library} has switched Triton off, as it does when it finds no GPU: {told}"
+        )
+    if device.type == "cpu" and _misses_a_gpu(error, frames, source):
         return SetupError(f"the target seems to need a GPU: {told}")
     where = f" at {place or 'the GPU'}" if place or device.type != "cpu" else ""
     return Failure("error", f"raises {type(error).__name__}{where}", told)
+
+
+def _misses_a_gpu(error: BaseException, frames: traceback.StackSummary, source: str) -> bool:
+    said = source if isinstance(error, AssertionError) and "is_cuda" in source else str(error)
+    asked = any(query in frame.filename for frame in frames for query in _DEVICE_QUERIES)
+    return asked or any(word in said.lower() for word in _NO_GPU)
+
+
+def _without_triton(error: BaseException) -> str:
+    """The library that raised, if it did so on its own placeholder for Triton, or "".
+
+    A placeholder leaves kernels as plain functions, which cannot be launched, and lacks most names.
+    """
+    for frame, _ in list(traceback.walk_tb(error.__traceback__))[-1:]:
+        placeholder = frame.f_globals.get("triton", triton)
+        unlaunchable = "'function' object is not subscriptable" in str(error)
+        lacking = isinstance(error, AttributeError) and "module 'triton" in str(error)
+        if placeholder is not triton and (unlaunchable or lacking):
+            return str(frame.f_globals["__name__"]).partition(".")[0]
+    return ""
 
 
 def _compiler_would_refuse(error: BaseException, frame: traceback.FrameSummary) -> bool:
