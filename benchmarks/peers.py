@@ -3,7 +3,8 @@
     python benchmarks/peers.py vllm==0.35.0 vllm==0.17.0
     PYTHONPATH=.peers/vllm-0.35.0 kernelfuzz run top_k_top_p --target vllm.triton
 
-The pieces load under any recent torch. A library that is installed whole needs none of this.
+The pieces load under any recent torch, and SGLang's also need msgspec and apache-tvm-ffi. A library
+that is installed whole needs none of this.
 """
 
 import importlib
@@ -28,8 +29,9 @@ PIECES = {
         "vllm/model_executor/warmup/jit_warmup.py",
         "vllm/model_executor/warmup/jit_warmup_triton_helper.py",
     ),
-    "sglang": ("sglang/kernels/ops/moe/moe_fused_gate.py",),
+    "sglang": ("sglang/kernels/*", "sglang/srt/environ.py"),
 }
+VENDORED = {"deep_gemm": "vllm.third_party.deep_gemm"}
 PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (28, 31, 34, 35)]
 
 
@@ -47,15 +49,13 @@ def unpack(requirement: str) -> Path:
             wheel.extractall(folder, wanted)
     shutil.copytree(HERE / "standins" / name, folder / name, dirs_exist_ok=True)
     shutil.copy(HERE / "standins" / "standin.py", folder)
-    if (deep_gemm := folder / "vllm/third_party/deep_gemm").exists():
-        shutil.copytree(deep_gemm, folder / "deep_gemm", dirs_exist_ok=True)
-        shutil.rmtree(deep_gemm)
     (folder / name / "VERSION").write_text(version)
     return folder
 
 
 def load(release: str, module: str):
     """A module of an unpacked peer. Another release of the same package is forgotten first."""
+    module = VENDORED.get(module, module)
     folder, package = PEERS / release, module.partition(".")[0]
     if not folder.is_dir():
         sys.exit(f"{folder} is missing; docs/benchmarks.md says how to get it")

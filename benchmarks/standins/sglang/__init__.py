@@ -1,14 +1,20 @@
-"""Stands in for SGLang's top-level package, so that its Triton router imports without the rest."""
+"""Stands in for SGLang's top-level package, so that `sglang.kernels` imports without the server.
+
+Everything that chooses a kernel is SGLang's own code.
+"""
 
 from pathlib import Path
-from types import SimpleNamespace
 
+import torch
 from standin import module
 
 __version__ = (Path(__file__).parent / "VERSION").read_text()
 
-_off = SimpleNamespace(get=lambda: False)
-module("sglang.kernels.jit.utils", is_arch_support_pdl=lambda: False, get_jit_cuda_arch=None)
-module("sglang.kernels.kernel_api_logging", debug_kernel_api=lambda function: function)
-module("sglang.kernels.ops.moe.moe_route_radix", covered=lambda *_: False)
-module("sglang.srt.environ", envs=SimpleNamespace(SGLANG_OPT_SM120_MTP_ROUTER_TOP22=_off))
+
+def _cuda_version() -> tuple[int, ...]:
+    return tuple(map(int, (torch.version.cuda or "0.0").split(".")))
+
+
+module("sglang.utils", is_in_ci=lambda: False)
+for _name in ("sglang.srt.utils.common", "sglang.srt.utils.device"):
+    module(_name, is_cuda=torch.cuda.is_available, get_cuda_version=_cuda_version)

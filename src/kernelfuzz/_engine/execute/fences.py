@@ -78,10 +78,12 @@ def _keep(mapping: _Mapping) -> None:
 def _map(
     size: int, runs: Iterable[range], device: torch.device, cleanup: ExitStack
 ) -> torch.Tensor:
+    if torch.version.hip:  # cuda-bindings may be installed all the same, and would raise
+        raise NoRoom("guard pages and huge strides need an NVIDIA GPU")
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise NoRoom("guard pages and far rows need cuda-bindings") from error
+        raise NoRoom("guard pages and huge strides need cuda-bindings") from error
 
     def checked(result: Any) -> Any:
         if result[0] != driver.CUresult.CUDA_SUCCESS:

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._ops.adapter import Adapter
+from kernelfuzz._ops.adapter import AITER_SOURCE, Adapter, Gpus
 from kernelfuzz._ops.declare import target
 from kernelfuzz._ops.gemm.adapters.w8a8_gemm import BUNDLED
 
@@ -44,8 +44,9 @@ def aiter_preshuffled(a: Any, b: Any, a_scale: Any, b_scale: Any, out_dtype: Any
 
 
 _MODULE = "aiter.ops.triton.gemm.basic.gemm_afp4wfp4"
+_FP4 = Gpus("an AMD GPU with MXFP4 (gfx950 or gfx1250)", ("gfx950", "gfx1250"))
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.mxfp4_gemm", "run on an H200"),
-    Adapter("aiter", aiter, _MODULE, "only checked against source"),
-    Adapter("aiter.preshuffled", aiter_preshuffled, _MODULE, "only checked against source"),
+    Adapter("aiter", aiter, _MODULE, AITER_SOURCE, _FP4),
+    Adapter("aiter.preshuffled", aiter_preshuffled, _MODULE, AITER_SOURCE, _FP4),
 ]

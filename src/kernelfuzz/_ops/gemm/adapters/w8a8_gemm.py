@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kernelfuzz._core.contract import ALL_LAYOUTS
-from kernelfuzz._ops.adapter import Adapter
+from kernelfuzz._ops.adapter import AITER_SOURCE, AMD, Adapter, Gpus, native_fp8
 from kernelfuzz._ops.declare import target
 from kernelfuzz.oracles.formats import FP8
 
@@ -16,6 +16,7 @@ BUNDLED: dict[str, Any] = {
     "layouts": ALL_LAYOUTS,
 }
 _FORMATS = (*FP8, torch.int8)
+_VENDOR_FP8 = FP8 if torch.version.hip else FP8[:1]  # only AMD has e4m3fnuz
 _SIXTEENS = range(16, 2**31, 16)
 # cuBLAS and CUTLASS want 16-byte rows, and a bias only with 16-bit outputs.
 _LIBRARY: dict[str, Any] = {
@@ -42,13 +43,22 @@ def bundled_per_tensor(
     return w8a8_gemm(a, b, a_scale[:1], b_scale[:1], *rest, **options)
 
 
-@target("w8a8_gemm", dtypes=FP8[:1], **{**_LIBRARY, "out_dtypes": (torch.bfloat16,)})
+def _is_native(a: Any, *args: Any, **options: Any) -> bool:
+    return a.dtype in (torch.int8, native_fp8(a.device))
+
+
+@target(
+    "w8a8_gemm",
+    accepts=_is_native,
+    dtypes=_VENDOR_FP8,
+    **{**_LIBRARY, "out_dtypes": (torch.bfloat16,)},
+)
 def scaled_mm(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, out_dtype: Any) -> Any:
     bias = None if bias is None else bias.to(out_dtype)
     return torch._scaled_mm(a, b.T, a_scale, b_scale.T, bias, out_dtype=out_dtype)
 
 
-@target("w8a8_gemm", dtypes=FP8[:1], per_tensor=("a", "b"), **_LIBRARY)
+@target("w8a8_gemm", accepts=_is_native, dtypes=_VENDOR_FP8, per_tensor=("a", "b"), **_LIBRARY)
 def scaled_mm_fast(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, out_dtype: Any) -> Any:
     bias = None if bias is None else bias.to(out_dtype)
     scales = a_scale[0, 0].clone(), b_scale[0, 0].clone()
@@ -89,8 +99,21 @@ def vllm_triton(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, out_dtype
     return triton_scaled_mm(a, b.T, a_scale, b_scale, out_dtype, bias)
 
 
-# Composable Kernel may cut bf16 off instead of rounding it.
-@target("w8a8_gemm", options=("preshuffled",), rounding="any", **{**_LIBRARY, "layouts": ()})
+def _ck_takes(a: Any, *args: Any, preshuffled: bool = False) -> bool:
+    # Only FP8 weights can be preshuffled, and the default kernels for them need whole tiles.
+    tiled = a.dtype != torch.int8 and a.shape[1] in range(192, 2**31, 64)
+    return _is_native(a) and (tiled or not preshuffled)
+
+
+# Composable Kernel may truncate to bf16 instead of rounding.
+@target(
+    "w8a8_gemm",
+    accepts=_ck_takes,
+    dtypes=_FORMATS,
+    options=("preshuffled",),
+    rounding="any",
+    **{**_LIBRARY, "layouts": ()},
+)
 def aiter_ck(
     a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, out_dtype: Any, preshuffled: bool = False
 ) -> Any:
@@ -103,7 +126,7 @@ def aiter_ck(
     return out if bias is None else out + bias
 
 
-@target("w8a8_gemm", devices=("cuda",))
+@target("w8a8_gemm", accepts=_is_native, dtypes=_FORMATS, devices=("cuda",))
 def aiter_triton(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, out_dtype: Any) -> Any:
     from aiter.ops.triton.gemm.basic.gemm_a8w8 import gemm_a8w8
 
@@ -111,20 +134,31 @@ def aiter_triton(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, out_dtyp
 
 
 _VLLM_TRITON = "vllm.model_executor.layers.quantization.compressed_tensors.triton_scaled_mm"
+_FP8_NVIDIA = Gpus("an NVIDIA GPU with FP8", ("sm_89", "sm_9", "sm_1"))
+_FP8_GPU = Gpus("a GPU with FP8", (*_FP8_NVIDIA.architectures, "gfx942", "gfx950", "gfx12"))
 _KERNEL = "kernelfuzz.kernels.w8a8_gemm"
 ADAPTERS = [
     Adapter("bundled", bundled, _KERNEL, "run on an H200"),
     Adapter("bundled.per_tensor", bundled_per_tensor, _KERNEL, "run on an H200"),
-    Adapter("torch.scaled_mm", scaled_mm, "torch:_scaled_mm", "run on an H200 at 2.11.0"),
-    Adapter("torch.scaled_mm.fast", scaled_mm_fast, "torch:_scaled_mm", "run on an H200 at 2.11.0"),
+    Adapter("torch.scaled_mm", scaled_mm, "torch:_scaled_mm", "run on an H200 at 2.11.0", _FP8_GPU),
+    Adapter(
+        "torch.scaled_mm.fast",
+        scaled_mm_fast,
+        "torch:_scaled_mm",
+        "run on an H200 at 2.11.0",
+        _FP8_GPU,
+    ),
     Adapter("torch.int_mm", int_mm, "torch:_int_mm", "run on an H200 at 2.11.0"),
-    Adapter("vllm.cutlass", vllm_cutlass, "vllm._custom_ops", "run on an H200 at 0.35.0"),
+    Adapter(
+        "vllm.cutlass", vllm_cutlass, "vllm._custom_ops", "run on an H200 at 0.35.0", _FP8_NVIDIA
+    ),
     Adapter("vllm.triton", vllm_triton, _VLLM_TRITON, "run on an H200 at 0.35.0"),
-    Adapter("aiter.ck", aiter_ck, "aiter:gemm_a8w8", "only checked against source"),
+    Adapter("aiter.ck", aiter_ck, "aiter:gemm_a8w8", AITER_SOURCE, AMD),
     Adapter(
         "aiter.triton",
         aiter_triton,
         "aiter.ops.triton.gemm.basic.gemm_a8w8",
-        "only checked against source",
+        AITER_SOURCE,
+        AMD,
     ),
 ]

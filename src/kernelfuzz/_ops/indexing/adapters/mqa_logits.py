@@ -1,12 +1,14 @@
 """Dense MQA logits: the bundled kernel, DeepGEMM and aiter."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from kernelfuzz._core.contract import ALL_LAYOUTS
-from kernelfuzz._ops.adapter import Adapter
+from kernelfuzz._ops.adapter import AITER_SOURCE, AMD, HOPPER, Adapter, native_fp8
 from kernelfuzz._ops.declare import target
+from kernelfuzz.oracles.formats import FP8
 
 # What the bundled indexer kernels all promise.
 BUNDLED: dict[str, Any] = {
@@ -40,15 +42,29 @@ def bundled(*args: Any, **options: Any) -> Any:
     deterministic=True,
 )
 def deep_gemm(q: Any, kv: Any, kv_scale: Any, weights: Any, ks: Any, ke: Any) -> Any:
-    from deep_gemm import fp8_fp4_mqa_logits
+    try:
+        from deep_gemm import fp8_fp4_mqa_logits
+    except ModuleNotFoundError:
+        from vllm.third_party.deep_gemm import fp8_fp4_mqa_logits
 
-    from_start = fp8_fp4_mqa_logits((q, None), (kv, kv_scale), weights, ks, ke, len(kv))
+    args = (q, None), (kv, kv_scale), weights, ks, ke
+    try:
+        from_start = fp8_fp4_mqa_logits(*args, clean_logits=False, max_seqlen_k=len(kv))
+    except TypeError:  # newer releases never clean, and have no such argument
+        from_start = fp8_fp4_mqa_logits(*args, max_seqlen_k=len(kv))
     columns = torch.arange(len(kv), device=q.device) - ks[:, None]
     return from_start.gather(1, columns.clamp(min=0))
 
 
+def _aiter_takes(q: Any, *args: Any, **options: Any) -> bool:
+    # On gfx942 it converts the other format, which halves the values and so loses the smallest.
+    return bool(q.dtype == native_fp8(q.device))
+
+
 @target(
     "mqa_logits",
+    accepts=_aiter_takes,
+    dtypes=FP8,
     options=("clean_logits",),
     sizes={"M": range(1, 2**31), "H": (16, 32, 64)},
     devices=("cuda",),
@@ -62,10 +78,18 @@ def aiter(
     return fp8_mqa_logits(q, kv, kv_scale, weights, ks, ke, clean_logits)
 
 
+def deep_gemm_adapter(function: Callable[..., Any], name: str) -> Adapter:
+    """Like vLLM, it prefers a DeepGEMM that is installed by itself to the copy in vLLM's wheel.
+
+    Blackwell's kernels take other scales and another schedule.
+    """
+    verified = "run on an H200 at 2.8.1"
+    copy = f"vllm.third_party.deep_gemm:{name}"
+    return Adapter("deep_gemm", function, f"deep_gemm:{name}", verified, HOPPER, vendored=copy)
+
+
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.mqa_logits", "run on an H200"),
-    Adapter("deep_gemm", deep_gemm, "deep_gemm:fp8_fp4_mqa_logits", "run on an H200 at 2.8.1"),
-    Adapter(
-        "aiter", aiter, "aiter.ops.triton.attention.fp8_mqa_logits", "only checked against source"
-    ),
+    deep_gemm_adapter(deep_gemm, "fp8_fp4_mqa_logits"),
+    Adapter("aiter", aiter, "aiter.ops.triton.attention.fp8_mqa_logits", AITER_SOURCE, AMD),
 ]

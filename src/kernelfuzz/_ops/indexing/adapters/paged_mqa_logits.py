@@ -1,12 +1,13 @@
 """Paged MQA logits: the bundled kernel, DeepGEMM and aiter."""
 
+import importlib.util
 from typing import Any
 
 import torch
 
-from kernelfuzz._ops.adapter import Adapter
+from kernelfuzz._ops.adapter import AITER_SOURCE, AMD, Adapter, native_fp8
 from kernelfuzz._ops.declare import target
-from kernelfuzz._ops.indexing.adapters.mqa_logits import BUNDLED
+from kernelfuzz._ops.indexing.adapters.mqa_logits import BUNDLED, deep_gemm_adapter
 from kernelfuzz.oracles.formats import FP8
 
 
@@ -23,8 +24,15 @@ def bundled(*args: Any, **options: Any) -> Any:
     return paged_mqa_logits(*args, **options)
 
 
+def _deep_gemm_takes(q: Any, cache: Any, *args: Any) -> bool:
+    # Only vLLM's copy has Hopper kernels for next_n=4 and for blocks of 32.
+    vendored = importlib.util.find_spec("deep_gemm") is None
+    return vendored or (q.shape[1] <= 2 and cache.shape[1] == 64)
+
+
 @target(
     "paged_mqa_logits",
+    accepts=_deep_gemm_takes,
     sizes={"B": range(1, 2**31), "n": (1, 2, 4), "H": (32, 64), "P": (32, 64)},
     devices=("cuda",),
     layouts=("vast",),
@@ -32,14 +40,15 @@ def bundled(*args: Any, **options: Any) -> Any:
     deterministic=True,
 )
 def deep_gemm(q: Any, cache: Any, weights: Any, lengths: Any, table: Any, max_len: int) -> Any:
-    import deep_gemm
+    try:
+        import deep_gemm
+    except ModuleNotFoundError:
+        from vllm.third_party import deep_gemm
 
     next_n = q.shape[1]
     steps = torch.arange(1 - next_n, 1, dtype=torch.int32, device=q.device)
     ends = (lengths[:, None] + steps).clamp(min=0)
-    # On Hopper, next_n=4 runs on pairs of units.
-    paired = next_n == 4 and torch.cuda.get_device_capability()[0] == 9
-    units = deep_gemm.get_num_sms() // (2 if paired else 1)
+    units = deep_gemm.get_num_sms() // (2 if next_n == 4 else 1)  # next_n=4 runs on pairs of SMs
     schedule = deep_gemm.get_paged_mqa_logits_metadata(ends, cache.shape[1], units)
     return deep_gemm.fp8_fp4_paged_mqa_logits(
         (q, None), cache, weights, ends, table, schedule, max_len
@@ -48,8 +57,7 @@ def deep_gemm(q: Any, cache: Any, weights: Any, lengths: Any, table: Any, max_le
 
 def _aiter_takes(q: Any, cache: Any, *args: Any, preshuffled: bool = False, **options: Any) -> bool:
     # It reads the bytes as the GPU's own FP8, and only its preshuffled path knows about blocks.
-    is_fnuz = "gfx942" in getattr(torch.cuda.get_device_properties(q.device), "gcnArchName", "")
-    return q.dtype == FP8[is_fnuz] and (preshuffled or cache.shape[1] == 1)
+    return q.dtype == native_fp8(q.device) and (preshuffled or cache.shape[1] == 1)
 
 
 @target(
@@ -82,10 +90,6 @@ def aiter(
 
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.paged_mqa_logits", "run on an H200"),
-    Adapter(
-        "deep_gemm", deep_gemm, "deep_gemm:fp8_fp4_paged_mqa_logits", "run on an H200 at 2.8.1"
-    ),
-    Adapter(
-        "aiter", aiter, "aiter.ops.triton.attention.pa_mqa_logits", "only checked against source"
-    ),
+    deep_gemm_adapter(deep_gemm, "fp8_fp4_paged_mqa_logits"),
+    Adapter("aiter", aiter, "aiter.ops.triton.attention.pa_mqa_logits", AITER_SOURCE, AMD),
 ]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kernelfuzz._core.contract import ALL_LAYOUTS
-from kernelfuzz._ops.adapter import Adapter
+from kernelfuzz._ops.adapter import AITER_SOURCE, AMD, NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 
 _ROWS = range(1, 2**31)
@@ -105,14 +105,16 @@ ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.window_top_k", "run on an H200"),
     Adapter("vllm.prefill", vllm_prefill, "vllm._custom_ops", "run on an H200 at 0.35.0"),
     Adapter("vllm.decode", vllm_decode, "vllm._custom_ops", "run on an H200 at 0.35.0"),
-    Adapter("vllm.persistent", vllm_persistent, "vllm._custom_ops", "run on an H200 at 0.35.0"),
-    Adapter("flashinfer", flashinfer, "flashinfer.topk", "run on an H200 at 0.7.8"),
+    Adapter(
+        "vllm.persistent", vllm_persistent, "vllm._custom_ops", "run on an H200 at 0.35.0", NVIDIA
+    ),
+    Adapter("flashinfer", flashinfer, "flashinfer.topk", "run on an H200 at 0.7.8", NVIDIA),
     Adapter(
         "sglang",
         sglang,
         "sglang.kernels.ops.attention.fast_topk",
         "only checked against the source of 0.5.23",
     ),
-    Adapter("trtllm", trtllm, "tensorrt_llm", "only checked against source"),
-    Adapter("aiter", aiter, "aiter:top_k_per_row_prefill", "only checked against source"),
+    Adapter("trtllm", trtllm, "tensorrt_llm", "never run; 1.2.1 pins too old a torch", NVIDIA),
+    Adapter("aiter", aiter, "aiter:top_k_per_row_prefill", AITER_SOURCE, AMD),
 ]

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._ops.adapter import Adapter
+from kernelfuzz._ops.adapter import AITER_SOURCE, AMD, NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 from kernelfuzz._ops.routing.adapters.moe_gate import BUNDLED, TOKENS
 
@@ -16,9 +16,17 @@ def bundled(*args: Any) -> Any:
     return grouped_moe_gate(*args)
 
 
+def _vllm_takes(logits: Any, bias: Any, k: int, groups: int, *args: Any) -> bool:
+    # To it a logit that is not finite means "never this expert", and not a score of 0. With one
+    # group it takes the bias off the rank again to get the weight, which so keeps the rounding of
+    # score + bias. That is within the verdict's allowance for a sigmoid while the sum is below 2.
+    return bool(logits.isfinite().all() and (groups > 1 or bias.abs().max() <= 1))
+
+
 # It computes the scores in the logits' dtype, so only fp32 has ours.
 @target(
     "grouped_moe_gate",
+    accepts=_vllm_takes,
     sizes={"T": TOKENS, "k": range(1, 33), "groups": range(1, 33)},
     devices=("cuda",),
     layouts=("fenced",),
@@ -31,7 +39,8 @@ def vllm(
     return grouped_topk(logits, groups, top_groups, k, renormalize, scale, bias, 1)
 
 
-@target("grouped_moe_gate", dtypes=BUNDLED["dtypes"], order="by_score", nan_rows=True)
+# It promises no order: for 16 of 896 experts in one group, it gives them by id.
+@target("grouped_moe_gate", dtypes=BUNDLED["dtypes"], nan_rows=True)
 def sglang(
     logits: Any, bias: Any, k: int, groups: int, top_groups: int, renormalize: bool, scale: float
 ) -> Any:
@@ -42,9 +51,21 @@ def sglang(
     )
 
 
+def _aiter_takes(
+    logits: Any, bias: Any, k: int, groups: int, top_groups: int, renormalize: bool, scale: float
+) -> bool:
+    # Large batches of small groups go to a second kernel, which asserts that it is to renormalise.
+    units = torch.cuda.get_device_properties(logits.device).multi_processor_count
+    return bool(renormalize or len(logits) <= 212 * units or logits.shape[1] // groups > 32)
+
+
 # It reads the bias in the logits' dtype, so only fp32 has ours.
 @target(
-    "grouped_moe_gate", sizes={"T": TOKENS, "groups": (1, 2, 4, 8)}, devices=("cuda",), layouts=()
+    "grouped_moe_gate",
+    accepts=_aiter_takes,
+    sizes={"T": TOKENS, "groups": (1, 2, 4, 8)},
+    devices=("cuda",),
+    layouts=(),
 )
 def aiter(
     logits: Any, bias: Any, k: int, groups: int, top_groups: int, renormalize: bool, scale: float
@@ -59,7 +80,7 @@ def aiter(
 
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.grouped_moe_gate", "run on an H200"),
-    Adapter("vllm", vllm, "vllm._custom_ops:grouped_topk", "run on an H200 at 0.35.0"),
+    Adapter("vllm", vllm, "vllm._custom_ops:grouped_topk", "run on an H200 at 0.35.0", NVIDIA),
     Adapter("sglang", sglang, "sglang.kernels.ops.moe.moe_fused_gate", "run on an H200 at 0.5.23"),
-    Adapter("aiter", aiter, "aiter:biased_grouped_topk", "only checked against source"),
+    Adapter("aiter", aiter, "aiter:biased_grouped_topk", AITER_SOURCE, AMD),
 ]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kernelfuzz._core.contract import ALL_LAYOUTS
-from kernelfuzz._ops.adapter import Adapter
+from kernelfuzz._ops.adapter import AITER_SOURCE, AMD, Adapter
 from kernelfuzz._ops.declare import target
 
 BUNDLED: dict[str, Any] = {
@@ -83,5 +83,5 @@ ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.moe_gate", "run on an H200"),
     Adapter("vllm", vllm, "vllm._custom_ops:topk_softmax", "run on an H200 at 0.35.0"),
     Adapter("sglang", sglang, "sglang.kernels.ops.moe.moe_fused_gate", "run on an H200 at 0.5.23"),
-    Adapter("aiter", aiter, "aiter:topk_softmax", "only checked against source"),
+    Adapter("aiter", aiter, "aiter:topk_softmax", AITER_SOURCE, AMD),
 ]

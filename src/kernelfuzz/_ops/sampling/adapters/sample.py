@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._ops.adapter import Adapter
+from kernelfuzz._ops.adapter import NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 from kernelfuzz._ops.sampling.adapters.top_k_top_p import BUNDLED
 
@@ -117,9 +117,21 @@ def multinomial(logits: Any, k: Any, p: Any, seed: int) -> Any:
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.sample", "run on an H200"),
     Adapter("bundled.invariant", bundled, "kernelfuzz.kernels.sample", "the same as bundled"),
-    Adapter("flashinfer", flashinfer, "flashinfer.sampling", "run on an H200 at 0.7.8"),
-    Adapter("flashinfer.joint", flashinfer_joint, "flashinfer.sampling", "run on an H200 at 0.7.8"),
-    Adapter("flashinfer.min_p", flashinfer_min_p, "flashinfer.sampling", "run on an H200 at 0.7.8"),
+    Adapter("flashinfer", flashinfer, "flashinfer.sampling", "run on an H200 at 0.7.8", NVIDIA),
+    Adapter(
+        "flashinfer.joint",
+        flashinfer_joint,
+        "flashinfer.sampling",
+        "run on an H200 at 0.7.8",
+        NVIDIA,
+    ),
+    Adapter(
+        "flashinfer.min_p",
+        flashinfer_min_p,
+        "flashinfer.sampling",
+        "run on an H200 at 0.7.8",
+        NVIDIA,
+    ),
     Adapter(
         "vllm.random",
         vllm_random,

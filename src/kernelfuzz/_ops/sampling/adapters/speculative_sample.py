@@ -3,7 +3,7 @@
 from typing import Any
 
 from kernelfuzz._core.contract import ALL_LAYOUTS
-from kernelfuzz._ops.adapter import Adapter
+from kernelfuzz._ops.adapter import NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 
 
@@ -35,5 +35,5 @@ def flashinfer(draft_probs: Any, draft_ids: Any, target_probs: Any, seed: int) -
 
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.speculative_sample", "run on an H200"),
-    Adapter("flashinfer", flashinfer, "flashinfer.sampling", "run on an H200 at 0.7.8"),
+    Adapter("flashinfer", flashinfer, "flashinfer.sampling", "run on an H200 at 0.7.8", NVIDIA),
 ]

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kernelfuzz._core.contract import ALL_LAYOUTS
-from kernelfuzz._ops.adapter import Adapter
+from kernelfuzz._ops.adapter import NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 
 BUNDLED: dict[str, Any] = {
@@ -27,7 +27,8 @@ def bundled(logits: Any, k: Any, p: Any) -> Any:
 
 
 # It aims at exactly k tokens but does not promise them, so it gets the default tie rules.
-@target("top_k_top_p")
+# Since 0.36.0 it does not compile for one token, and its caller sends that elsewhere.
+@target("top_k_top_p", sizes={"V": range(2, 2**20)})
 def vllm_triton(logits: Any, k: Any, p: Any) -> Any:
     from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
 
@@ -87,7 +88,7 @@ ADAPTERS = [
         "vllm.v1.sample.ops.topk_topp_sampler",
         "run on an H200 at 0.35.0",
     ),
-    Adapter("flashinfer", flashinfer, "flashinfer.sampling", "run on an H200 at 0.7.8"),
+    Adapter("flashinfer", flashinfer, "flashinfer.sampling", "run on an H200 at 0.7.8", NVIDIA),
     Adapter(
         "transformers", transformers, "transformers:TopPLogitsWarper", "run on a CPU at 5.27.1"
     ),

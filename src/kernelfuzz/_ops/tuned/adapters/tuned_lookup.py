@@ -106,7 +106,7 @@ ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.tuned_lookup", "run on a CPU; it uses no GPU"),
     Adapter("aiter.csv", aiter_csv, "aiter.ops.gemm_op_a8w8", _AITER),
     Adapter("aiter.triton", aiter_triton, "aiter.ops.triton.utils.gemm_config_utils", _AITER),
-    Adapter("vllm.w8a8", vllm_w8a8, "vllm._aiter_ops", _VLLM),
-    Adapter("vllm.blockscale", vllm_blockscale, "vllm._aiter_ops", _VLLM),
-    Adapter("vllm.mxfp4", vllm_mxfp4, "vllm._aiter_ops", _VLLM),
+    Adapter("vllm.w8a8", vllm_w8a8, "vllm._aiter_ops", _VLLM, beside=("aiter",)),
+    Adapter("vllm.blockscale", vllm_blockscale, "vllm._aiter_ops", _VLLM, beside=("aiter",)),
+    Adapter("vllm.mxfp4", vllm_mxfp4, "vllm._aiter_ops", _VLLM, beside=("aiter",)),
 ]

@@ -1,0 +1,40 @@
+"""The adapters against whole installs of their libraries, in tox's optional environments.
+
+pytest collects this file only when it is named. A library's faults are not what it looks for.
+"""
+
+import itertools
+
+import pytest
+
+from kernelfuzz._core.errors import SetupError
+from kernelfuzz._ops.adapter import adapters
+from kernelfuzz._ops.catalogue import NAMES
+
+from helpers import DEVICE, specs, worker
+
+TARGETS = [
+    (op, name) for op in NAMES for name in adapters(op) if not name.startswith(("bundled", "torch"))
+]
+REMOVED_UPSTREAM = {"vllm.random"}
+
+
+@pytest.mark.parametrize(("op", "name"), TARGETS)
+def test_a_target_runs_or_says_why_not(op, name):
+    adapter = adapters(op)[name]
+    reason = adapter.why_unavailable(DEVICE)
+    if reason and "is not installed" in reason:
+        pytest.skip(reason)
+    if name not in REMOVED_UPSTREAM:
+        assert adapter.import_library() is None
+    try:
+        with worker(op, name, DEVICE) as running:
+            cases = itertools.islice(specs(op, running.contract), 8)
+            outcomes = [running.run(case) for case in cases]
+    except SetupError as error:
+        if DEVICE != "cpu" and not reason and name not in REMOVED_UPSTREAM:
+            raise
+        pytest.skip(str(error))
+    judged = [outcome for outcome in outcomes if not outcome.skipped]
+    assert judged
+    assert not [o.fault.message for o in judged if o.fault and o.fault.kind == "error"]
