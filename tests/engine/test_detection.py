@@ -9,7 +9,7 @@ import pytest
 
 from kernelfuzz._engine.search import stream
 
-from helpers import specs, worker
+from helpers import needs_gpu, specs, worker
 from targets.catalogue import CATALOGUE, KINDS, MODULES
 
 # The same cases as a CPU's, with fewer of the large ones and none of the deepest studies.
@@ -45,8 +45,8 @@ def shared_drafts(op, contract):
     return copy.copy(_streams.setdefault((op, repr(contract)), fresh))
 
 
-def first_fault(op, name, cases, patience=1):
-    with worker(op, name) as running:
+def first_fault(op, name, cases, patience=1, device="cpu"):
+    with worker(op, name, device) as running:
         for spec in itertools.islice(shared_drafts(op, running.contract), cases):
             outcome = running.run(spec, effort=spec.effort, patience=patience)
             assert not outcome.skipped
@@ -55,6 +55,7 @@ def first_fault(op, name, cases, patience=1):
     return None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("op", "name", "kinds"), faulty())
 def test_a_faulty_kernel_is_caught(op, name, kinds):
     fault = first_fault(op, name, cases=600, patience=HURRIED if kinds == "hang" else 1)
@@ -62,6 +63,8 @@ def test_a_faulty_kernel_is_caught(op, name, kinds):
     assert fault.kind in kinds
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize(
     ("op", "name"),
     [
@@ -70,10 +73,13 @@ def test_a_faulty_kernel_is_caught(op, name, kinds):
         for name in listed(module, "CORRECT")
     ],
 )
-def test_a_correct_kernel_is_not_accused(op, name):
-    assert first_fault(op, name, cases=10 if "sample" in op else 40) is None
+def test_a_correct_kernel_is_not_accused(op, name, device):
+    """A GPU sums in another order than a CPU, and its pow, exp and tanh round differently."""
+    cases = (10 if "sample" in op else 40) * (1 if device == "cpu" else 3)
+    assert first_fault(op, name, cases, device=device) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
