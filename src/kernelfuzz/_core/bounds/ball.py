@@ -1,0 +1,107 @@
+"""Intervals kept as a midpoint and a radius, which is known as ball arithmetic."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_MANTISSA = 2**52 - 1
+
+
+@dataclass(eq=False)
+class Ball:
+    """Every right evaluation lies within `radius` of `value`. Both are float64, and never change.
+
+    A radius of None is 0 everywhere. A radius of NaN means that nothing is known of an element,
+    and spreads through later steps by itself. A value that is not finite has a radius of 0 or NaN.
+    """
+
+    value: Tensor
+    radius: Tensor | None = None
+    # Sums and products of small integers are exact in any order. They keep a radius all the same,
+    # since a kernel may move a later factor inside them, as in (q * scale) @ k.
+    exact_so_far: bool = False
+    origin: tuple[Any, ...] = ("",)  # how it was made, where correlated.py has a use for that
+
+    @property
+    def low(self) -> Tensor:
+        return self.value if self.radius is None else self.value - self.radius
+
+    @property
+    def high(self) -> Tensor:
+        return self.value if self.radius is None else self.value + self.radius
+
+    @property
+    def spread(self) -> Tensor:
+        return torch.zeros_like(self.value) if self.radius is None else self.radius
+
+    def magnitude(self) -> Tensor:
+        """A new tensor that holds the largest absolute value of each element."""
+        size = self.value.abs()
+        return size if self.radius is None else size.add_(self.radius)
+
+    def settled(self) -> "Ball":
+        """The ball as seen by a step that no factor can be moved across, such as a comparison."""
+        return Ball(self.value) if self.exact_so_far else self
+
+    def moved(self, move: Callable[[Tensor], Tensor]) -> "Ball":
+        radius = None if self.radius is None else move(self.radius)
+        return Ball(move(self.value), radius, self.exact_so_far)
+
+    def widened(self, extra: Tensor) -> "Ball":
+        return Ball(self.value, extra if self.radius is None else self.radius + extra)
+
+    def unknown_at(self, mask: Tensor) -> "Ball":
+        return Ball(self.value, torch.where(mask, math.nan, self.spread))
+
+    def unknown_if_nan(self) -> "Ball":
+        if self.radius is not None or not self.value.sum().isnan():
+            return self
+        return self.unknown_at(self.value.isnan())
+
+    @cached_property
+    def integers(self) -> bool:
+        exact = self.radius is None and _all(self.value, lambda part: part.frac() == 0)
+        return exact or self.exact_so_far
+
+    @cached_property
+    def powers_of_two(self) -> bool:
+        """Whether every element is exactly 0 or ±2^k, so that multiplying by it rounds nothing."""
+        return self.radius is None and _all(
+            self.value, lambda part: part.view(torch.int64) & _MANTISSA == 0
+        )
+
+
+def _all(values: Tensor, test: Callable[[Tensor], Tensor]) -> bool:
+    """Tries one row first, which nearly always saves the pass over a large tensor."""
+    if values.numel() > 4096 and not test(values[(0,) * (values.dim() - 1)][:64]).all():
+        return False
+    return bool(test(values).all())
+
+
+def largest(values: Tensor) -> float:
+    """The largest of values that are not negative, or NaN if there is one."""
+    return values.max().item() if values.numel() else 0.0
+
+
+def between(low: Tensor, high: Tensor) -> Ball:
+    value = torch.add(low, high).mul_(0.5)
+    radius = torch.sub(high, value).abs_()
+    widest = largest(radius)
+    if not widest < math.inf:
+        radius.nan_to_num_(math.nan, math.nan).masked_fill_(low == high, 0.0)
+        widest = largest(radius)
+    return Ball(value, None if widest == 0 else radius)
+
+
+def monotone(function: Callable[..., Tensor], *balls: Ball) -> Ball:
+    """The image under a function that only rises, or only falls, in all of its operands."""
+    if all(ball.radius is None for ball in balls):
+        return Ball(function(*(ball.value for ball in balls)))
+    return between(
+        function(*(ball.low for ball in balls)), function(*(ball.high for ball in balls))
+    )

@@ -1,0 +1,62 @@
+"""Runs a reference once, and gives the range of right answers for all that it returns or writes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from kernelfuzz._core.bounds.allowances import Allowances
+from kernelfuzz._core.bounds.bound import Bound
+from kernelfuzz._core.bounds.modes import tracing
+from kernelfuzz._core.bounds.tracer import Tracer
+from kernelfuzz._core.errors import one_line
+
+__all__ = ["Allowances", "Bound", "Derivation", "ReferenceRaised", "derive"]
+
+
+class ReferenceRaised(Exception):
+    """The reference refused its arguments, as it would untraced. The cause is its exception."""
+
+
+@dataclass(frozen=True)
+class Derivation:
+    returned: Any  # what the reference returned, with a Bound for each tensor
+    updated: dict[int | str, Bound]  # the arguments that it wrote, by position or keyword
+    doubt: str | None = None  # why nothing is judged, if its control flow could go either way
+
+
+def derive(
+    reference: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    allowances: Allowances = Allowances(),  # noqa: B008 (it is frozen)
+) -> Derivation:
+    """Raises ReferenceRaised if the reference raises, and SetupError if a step has no rule."""
+    tracer = Tracer(allowances)
+    copies: dict[int, Tensor] = {}
+
+    def copy(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tracer.watch(tensor.detach().clone())
+        return copies[id(tensor)]
+
+    args, kwargs = tree_map_only(Tensor, copy, (args, dict(kwargs)))
+    try:
+        with torch.no_grad(), tracing(tracer):
+            returned = reference(*args, **kwargs)
+    except Exception as error:
+        if tracer.failure is None:
+            raise ReferenceRaised(one_line(error)) from error
+    if tracer.failure is not None:  # even if the reference caught it
+        raise tracer.failure
+    given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+    with torch.no_grad():
+        updated = {
+            key: tracer.bound(each, written)
+            for key, each in given
+            if isinstance(each, Tensor) and (written := tracer.written(each)) is not None
+        }
+        return Derivation(tree_map_only(Tensor, tracer.bound, returned), updated, tracer.doubt)

@@ -1,0 +1,162 @@
+"""Rules for exp, log, roots, sines and activations.
+
+The errors are those that the CUDA C Programming Guide gives for the fast intrinsics, rounded up
+to whole steps of 2 ulps. Triton's functions compile to the same instructions, or to better ones.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from kernelfuzz._core.bounds.arithmetic import Operand, add, div, mul, square
+from kernelfuzz._core.bounds.ball import Ball, monotone
+from kernelfuzz._core.bounds.rounding import STEP, Step, certain_infinity, rounded
+from kernelfuzz._core.bounds.rules import rule
+
+
+def _with_absolute_error(image: Ball, error: float) -> Ball:
+    radius = torch.full_like(image.value, error) if image.radius is None else image.radius + error
+    return Ball(image.value, radius)
+
+
+def _exponent_error(x: Ball, image: Ball) -> Tensor:
+    """exp(x) is computed as exp2(x·log2 e), and the product's error is relative in the result.
+
+    Beyond 200 the result has overflowed or underflowed, so the cap only keeps infinities out.
+    """
+    return x.magnitude().clamp_(max=200).mul_(image.high).mul_(STEP)
+
+
+@rule("exp", elementwise=True)
+def exp(step: Step, x: Ball) -> Ball:
+    image = monotone(torch.exp, x)
+    slack = _exponent_error(x, image)
+    return rounded(step, image, 2 * STEP, slack=slack, infinite=lambda: certain_infinity(x))
+
+
+@rule("exp2", elementwise=True)
+def exp2(step: Step, x: Ball) -> Ball:
+    """Exact for whole numbers, from which the scales of MX formats are made."""
+    x = x.settled()
+    image = monotone(torch.exp2, x)
+    whole = (x.spread == 0) & (x.value.frac() == 0)
+    inexact = rounded(step, image, 2 * STEP, slack=_exponent_error(x, image))
+    exact = rounded(step, image, exact=True)
+    if whole.all():
+        return exact
+    return Ball(image.value, torch.where(whole, exact.spread, inexact.spread))
+
+
+@rule("expm1", elementwise=True)
+def expm1(step: Step, x: Ball) -> Ball:
+    return add(step, exp(step.inner, x), -1.0)
+
+
+def _logarithm(function: Callable[[Tensor], Tensor], step: Step, x: Ball) -> Ball:
+    """Near 1 the fast logarithm's error is absolute, 2^-21.4. That also covers log(1 + x)."""
+    image = _with_absolute_error(monotone(function, x), 2 * STEP)
+    return rounded(step, image, 2 * STEP, infinite=lambda: x.spread == 0)
+
+
+log = partial(_logarithm, torch.log)
+for _name in ("log", "log2", "log10", "log1p"):
+    rule(_name, elementwise=True)(partial(_logarithm, getattr(torch, _name)))
+
+
+@rule("sqrt", elementwise=True)
+def sqrt(step: Step, x: Ball) -> Ball:
+    return rounded(step, monotone(torch.sqrt, x), 2 * STEP, infinite=lambda: certain_infinity(x))
+
+
+@rule("rsqrt", elementwise=True)
+def rsqrt(step: Step, x: Ball) -> Ball:
+    """Three steps: a fast root and a fast division."""
+    return rounded(step, monotone(torch.rsqrt, x), 3 * STEP)
+
+
+@rule("pow", elementwise=True)
+def power(step: Step, base: Operand, exponent: Operand) -> Ball:
+    """Small whole powers are products. The rest may be computed as exp(exponent·log base)."""
+    inner = step.inner
+    if isinstance(exponent, Ball):
+        if base == 2:
+            return exp2(step, exponent)
+    elif isinstance(base, Ball):
+        if exponent in (0.5, -0.5):
+            return sqrt(step, base) if exponent > 0 else rsqrt(step, base)
+        if exponent == 2:
+            return square(step, base)
+        if exponent in range(1, 9):
+            return mul(step, base, power(inner, base, exponent - 1) if exponent > 1 else 1.0)
+        if exponent in range(-8, 0):
+            return div(step, 1.0, power(inner, base, -exponent))
+    if not step.dtype.is_floating_point:
+        return NotImplemented  # type: ignore[no-any-return]
+    return exp(step, mul(inner, log(inner, step.ball(base)), step.ball(exponent)))
+
+
+def _wave(function: Callable[[Tensor], Tensor], step: Step, x: Ball) -> Ball:
+    """The slope is at most 1. The fast versions err by 2^-21.2, and round x/2π before that."""
+    radius = x.magnitude().add_(2).mul_(STEP).add_(x.spread).clamp_(max=2)
+    return rounded(step, Ball(function(x.value), radius))
+
+
+sin = rule("sin", elementwise=True)(partial(_wave, torch.sin))
+cos = rule("cos", elementwise=True)(partial(_wave, torch.cos))
+
+
+@rule("tan", elementwise=True)
+def tan(step: Step, x: Ball) -> Ball:
+    return div(step, sin(step.inner, x), cos(step.inner, x))
+
+
+def _tanh_error(step: Step) -> float:
+    bits = step.allowances.tanh_bits
+    return 0.0 if bits is None else 2.0**-bits
+
+
+@rule("tanh", elementwise=True)
+def tanh(step: Step, x: Ball) -> Ball:
+    """As 2·sigmoid(2x) - 1 or (e^2x - 1)/(e^2x + 1), its error near 0 is absolute."""
+    image = monotone(torch.tanh, x)
+    return rounded(step, _with_absolute_error(image, 4 * STEP + _tanh_error(step)))
+
+
+def _polynomial(function: Callable[[Tensor], Tensor], step: Step, x: Ball) -> Ball:
+    """The usual polynomials have an absolute error of a few ulps of 1."""
+    return rounded(step, _with_absolute_error(monotone(function, x), 4 * STEP))
+
+
+erf = partial(_polynomial, torch.erf)
+for _name in ("erf", "erfc", "atan", "asin", "acos", "asinh", "atanh"):
+    rule(_name, elementwise=True)(partial(_polynomial, getattr(torch, _name)))
+
+
+@rule("sigmoid", elementwise=True)
+def sigmoid(step: Step, x: Ball) -> Ball:
+    """1/(1 + exp(-x)): exp's error, which counts where x is negative, a sum and a division."""
+    image = monotone(torch.sigmoid, x)
+    slack = x.low.clamp(-200, 0).mul_(image.high).mul_(-STEP)
+    if step.allowances.tanh_bits is not None:
+        slack += _tanh_error(step) / 2  # as (1 + tanh(x/2))/2
+    return rounded(step, image, 4 * STEP, slack=slack)
+
+
+@rule("silu", elementwise=True)
+def silu(step: Step, x: Ball) -> Ball:
+    return mul(step, x, sigmoid(step.inner, x))
+
+
+@rule("gelu", elementwise=True)
+def gelu(step: Step, x: Ball, approximate: str = "none") -> Ball:
+    """Written as kernels write it, so the bound has the cancellation of 1 + erf for x < 0."""
+    inner = step.inner
+    if approximate == "tanh":
+        cubic = add(inner, x, mul(inner, power(inner, x, 3), 0.044715))
+        curve = tanh(inner, mul(inner, cubic, math.sqrt(2 / math.pi)))
+    else:
+        curve = erf(inner, mul(inner, x, math.sqrt(0.5)))
+    return mul(step, mul(inner, x, 0.5), add(inner, curve, 1.0))

@@ -1,0 +1,57 @@
+"""Hands each operator that the reference calls to the tracer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from kernelfuzz._core.bounds.tracer import Tracer
+
+# These read a tensor's memory without calling any operator.
+_ESCAPES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+
+
+class _Operators(TorchDispatchMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.tracer = tracer
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operator would import torch._dynamo, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.tracer.run(func, args, kwargs or {})
+
+
+class _Functions(TorchFunctionMode):
+    """Sees the few calls that are gone, or in pieces, by the time that they reach an operator."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self.tracer = tracer
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            with _disable_current_modes():
+                return self.tracer.attend(func, args, kwargs or {})
+        if func in _ESCAPES:
+            with _disable_current_modes():
+                self.tracer.escapes(args[0])
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def tracing(tracer: Tracer) -> Iterator[None]:
+    tracer.mode = _Operators(tracer)
+    try:
+        with _Functions(tracer), tracer.mode:
+            yield
+    finally:
+        del tracer.mode  # a cycle would keep every shadow alive until the next collection

@@ -1,0 +1,106 @@
+"""Rules for matrix products and convolutions."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelfuzz._core.bounds.arithmetic import add, mul
+from kernelfuzz._core.bounds.ball import Ball, largest
+from kernelfuzz._core.bounds.rounding import TINY, UNIT, Step, counted, precision, rounded
+from kernelfuzz._core.bounds.rules import rule
+from kernelfuzz._core.bounds.sums import growth, unless_overflowing
+
+_TF32 = 2.0**-10  # the operands are truncated, not rounded
+
+
+def _operand(step: Step, x: Ball) -> Ball:
+    """What a term lets the kernel lose of an operand before it multiplies."""
+    allowances = step.allowances
+    if allowances.intermediates not in (None, step.dtype):
+        x = rounded(step.inner, x, 0.0)
+    if allowances.tf32 and step.dtype.itemsize >= 4:
+        x = x.widened(x.magnitude().mul_(_TF32))
+    return x
+
+
+def bilinear(
+    step: Step, a: Ball, b: Ball, product: Callable[[Tensor, Tensor], Tensor], depth: int
+) -> Ball:
+    """Sums of `depth` products. With A = |a| + r and B = |b| + s, the radius is rB + |a|s + γAB.
+
+    Tensor cores truncate where they add, so γ counts a whole ulp for each term, not a half.
+    """
+    bits = step.allowances.accumulator_bits
+    share = growth(depth, 2 * UNIT if bits is None else 2.0 ** (1 - bits))
+    if not step.dtype.is_floating_point:
+        share = 0.0
+    a, b = _operand(step, a), _operand(step, b)
+    left, right = a.magnitude(), b.magnitude()
+    may_overflow = not largest(left) * largest(right) * depth < precision(torch.float32).limit
+    integers = bits is None and b.integers and a.integers
+    size = product(left, right) if may_overflow or integers else None
+    left.mul_(share)
+    radius = product(left if a.radius is None else left.add_(a.radius), right)
+    del left, right
+    if b.radius is not None:
+        radius += product(a.value.abs(), b.radius)
+    if share:
+        radius += (radius / share).clamp_(max=2 * depth * TINY)  # products and sums may be flushed
+    result = rounded(step, Ball(product(a.value, b.value), radius), 0.0)
+    if size is None:
+        return result
+    result = unless_overflowing(step, result, size)
+    return counted(step, result, size) if integers else result
+
+
+@rule("mm", "bmm", "mv", "dot", "_int_mm")
+def matmul(step: Step, a: Ball, b: Ball, out_dtype: torch.dtype | None = None) -> Ball:
+    return bilinear(step, a, b, torch.matmul, a.value.shape[-1])
+
+
+@rule("addmm", "baddbmm", "addmv")
+def addmm(step: Step, bias: Ball, a: Ball, b: Ball, *, beta: float = 1, alpha: float = 1) -> Ball:
+    """The product may be rounded before the bias is added, as torch itself does on some paths."""
+    product = matmul(step, a, b)
+    if alpha != 1:
+        product = mul(step.inner, product, alpha)
+    if beta == 0:
+        return rounded(step, product)
+    return _with_bias(step, product, mul(step.inner, bias, beta), a.value.shape[-1])
+
+
+def _with_bias(step: Step, product: Ball, bias: Ball, depth: int) -> Ball:
+    """The accumulator may start from the bias, which then takes part in every addition."""
+    carried = bias.widened(bias.magnitude().mul_(growth(depth, 2 * UNIT)))
+    return add(step, product, dataclasses.replace(carried, exact_so_far=bias.integers))
+
+
+@rule("convolution")
+def convolution(step: Step, x: Ball, weight: Ball, bias: Ball | None, *options: Any) -> Ball:
+    def convolve(signal: Tensor, taps: Tensor) -> Tensor:
+        return torch.convolution(signal, taps, None, *options)
+
+    shape, (*_, transposed, _, groups) = weight.value.shape, options
+    depth = (shape[0] // groups if transposed else shape[1]) * math.prod(shape[2:])
+    product = bilinear(step, x, weight, convolve, depth)
+    if bias is None:
+        return product
+    by_channel = bias.moved(lambda each: each.reshape(-1, *[1] * (len(shape) - 2)))
+    return _with_bias(step, product, by_channel, depth)
+
+
+@rule("_scaled_mm")
+def scaled_mm(
+    step: Step, a: Ball, b: Ball, scale_a: Ball, scale_b: Ball, bias: Ball | None = None, *_: Any
+) -> Ball:
+    rows, columns = a.value.shape[0], b.value.shape[1]
+    by_row = scale_a.value.numel() == 1 or scale_a.value.shape == (rows, 1)
+    by_column = scale_b.value.numel() == 1 or scale_b.value.shape == (1, columns)
+    if not (by_row and by_column) or step.dtype.itemsize == 1:
+        return NotImplemented  # type: ignore[no-any-return]
+    product = mul(step, mul(step.inner, matmul(step.inner, a, b), scale_a), scale_b)
+    return product if bias is None else add(step, product, bias)

@@ -1,0 +1,200 @@
+"""What one step of the reference may lose: its rounding, underflow and overflow."""
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelfuzz._core.bounds.allowances import Allowances
+from kernelfuzz._core.bounds.ball import Ball, between, largest, monotone
+
+UNIT = 2.0**-24  # the relative error of one rounding to fp32
+# What any fp32 step is given: 2 ulps, the error of CUDA's and Triton's fast division. It also
+# pays for a constant that was folded into a neighbour, and for a product in another order.
+STEP = 4 * UNIT
+TINY = 2.0**-126  # anything smaller may be flushed to zero
+HALVES = (torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Precision:
+    unit: float  # the relative error of a rounding, beyond fp32's
+    floor: float  # the absolute error of one that underflows
+    limit: float  # the magnitude at which it overflows
+
+
+@functools.cache
+def precision(dtype: torch.dtype, intermediates: torch.dtype | None = None) -> Precision:
+    if dtype == torch.bool:
+        return Precision(0.0, 0.0, 2.0)
+    if not dtype.is_floating_point:
+        return Precision(0.0, 0.0, min(torch.iinfo(dtype).max + 1, 2.0**53))
+    if intermediates not in (None, dtype):
+        own, other = precision(dtype), precision(intermediates)
+        return Precision(
+            own.unit + other.unit, max(own.floor, other.floor), min(own.limit, other.limit)
+        )
+    info = torch.finfo(torch.float32 if dtype == torch.float64 else dtype)
+    half_ulp_at_max = 2.0 ** math.floor(math.log2(info.max)) * info.eps / 2
+    return Precision(
+        unit=info.eps / 2 if info.bits < 32 else 0.0,
+        floor=max(TINY, info.smallest_normal * info.eps / 2),
+        limit=info.max + half_ulp_at_max,
+    )
+
+
+@dataclass(frozen=True)
+class Step:
+    """One operator of the reference, as a rule sees it."""
+
+    dtype: torch.dtype  # of its result
+    device: torch.device
+    allowances: Allowances
+    result: Any = None  # what torch itself returned
+
+    @property
+    def precision(self) -> Precision:
+        return precision(self.dtype, self.allowances.intermediates)
+
+    @property
+    def inner(self) -> "Step":
+        """A step inside a fused operator, which computes in fp32 and rounds once at its end."""
+        dtype = torch.float32 if self.dtype.is_floating_point else self.dtype
+        return Step(dtype, self.device, self.allowances)
+
+    def ball(self, operand: Ball | float) -> Ball:
+        if isinstance(operand, Ball):
+            return operand
+        return _constant(float(operand), self.dtype, self.device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _constant(number: float, dtype: torch.dtype, device: torch.device) -> Ball:
+    """A Python number may be used as it is, in fp32, or in the dtype of its step."""
+    value = torch.tensor(number, dtype=torch.float64, device="cpu")
+    error = 0.0
+    if dtype.is_floating_point and math.isfinite(number):
+        error = abs(value.float().item() - number) if abs(number) >= TINY else abs(number)
+        if abs(number) < precision(dtype).limit:
+            error = max(error, abs(value.to(dtype).item() - number))
+    if not error:
+        return Ball(value.to(device))
+    radius = torch.full_like(value, error if error < math.inf else math.nan)
+    return Ball(value.to(device), radius.to(device))
+
+
+def rounded(
+    step: Step,
+    ball: Ball,
+    error: float = STEP,
+    *,
+    slack: Tensor | None = None,
+    infinite: Callable[[], Tensor] | None = None,
+    exact: bool = False,
+) -> Ball:
+    """Adds a step's own error to `ball`, the image of its operands in exact arithmetic.
+
+    That is `error` times the magnitude, `slack`, and one rounding to the step's dtype. Underflow
+    loses at most the magnitude itself, so an exact zero stays exact. An `exact` step can only
+    underflow or overflow. What overflows is unknown, except where `infinite` says that the
+    operands make an infinity certain.
+    """
+    form = step.precision
+    size = ball.magnitude()
+    fits = largest(size) < form.limit
+    if not step.dtype.is_floating_point:
+        return ball if fits else ball.unknown_at(~(size < form.limit))
+    radius = size.clamp(max=form.floor)
+    if exact:
+        radius.masked_fill_(size >= max(TINY, torch.finfo(step.dtype).smallest_normal) * 2, 0.0)
+    else:
+        radius.add_(size, alpha=error + form.unit)
+    if ball.radius is not None:
+        radius.add_(ball.radius)
+    if slack is not None:
+        radius.add_(slack, alpha=1 + form.unit)
+    if not fits:
+        radius.masked_fill_(~(size < form.limit), math.nan)
+        if infinite is not None:
+            radius.masked_fill_(ball.value.isinf() & infinite(), 0.0)
+    return Ball(ball.value, None if exact and largest(radius) == 0 else radius)
+
+
+def certain_infinity(ball: Ball) -> Tensor:
+    return ball.value.isinf() & (ball.spread == 0)
+
+
+def counted(step: Step, result: Ball, magnitude: Tensor) -> Ball:
+    """Marks a sum or product of integers as exact, if every partial result fits in the dtype."""
+    if step.dtype.is_floating_point:
+        unit = step.precision.unit
+        result.exact_so_far = largest(magnitude) <= 1 / UNIT and (
+            not unit or largest(result.value.abs()) <= 1 / unit
+        )
+    return result
+
+
+@functools.cache
+def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    """Whether every value of `narrow` is a value of `wide`."""
+    if wide == narrow or narrow == torch.bool:
+        return True
+    if wide.is_complex or narrow.is_complex:
+        return wide.is_complex and holds(wide.to_real(), narrow.to_real())
+    if wide == torch.bool or (narrow.is_floating_point and not wide.is_floating_point):
+        return False
+    if not wide.is_floating_point:
+        outer, inner = torch.iinfo(wide), torch.iinfo(narrow)
+        return outer.min <= inner.min and inner.max <= outer.max
+    if not narrow.is_floating_point:
+        return torch.iinfo(narrow).max <= 2 / torch.finfo(wide).eps
+    return wide.itemsize > narrow.itemsize and torch.finfo(wide).max >= torch.finfo(narrow).max
+
+
+def cast(step: Step, ball: Ball) -> Ball:
+    """A conversion to a dtype that cannot hold every value of the source's."""
+    if not step.dtype.is_floating_point:
+        return _to_integer(step.dtype, ball.settled())
+    if step.dtype.itemsize == 1:
+        return _to_fp8(step.dtype, ball.settled())
+    if ball.radius is not None:
+        result = rounded(step, ball, UNIT, infinite=lambda: certain_infinity(ball))
+        if ball.exact_so_far:
+            return counted(step, result, ball.value.abs())
+        if not math.isfinite(largest(result.spread)):
+            result.spread.masked_fill_(ball.value.isnan() & (ball.radius == 0), 0.0)
+        return result
+    # The rounding of an exact value is known: a kernel either makes it or skips it.
+    nearest = ball.value.to(torch.float32 if step.dtype == torch.float64 else step.dtype)
+    radius = (nearest - ball.value).abs_()
+    if not largest(radius) < math.inf:
+        radius.nan_to_num_(0.0, math.nan)  # NaN and ±inf convert exactly; overflow is unknown
+    return Ball(ball.value, None if largest(radius) == 0 else radius)
+
+
+def _to_fp8(dtype: torch.dtype, ball: Ball) -> Ball:
+    """Rounding is monotone, so the results lie between those of the two ends.
+
+    The ends themselves stay in the range, for a kernel that skips the rounding. That admits no
+    further FP8 value, as none lies between a number and its nearest. Past the largest value some
+    casts saturate and others give NaN, so nothing is known there.
+    """
+    low, high = ball.low, ball.high
+    result = between(
+        torch.minimum(low, low.to(dtype).double()), torch.maximum(high, high.to(dtype).double())
+    )
+    size, limit = ball.magnitude(), precision(dtype).limit
+    return result if largest(size) < limit else result.unknown_at(~(size < limit))
+
+
+def _to_integer(dtype: torch.dtype, ball: Ball) -> Ball:
+    if dtype == torch.bool:
+        surely, maybe = ball.value.abs() > ball.spread, ball.magnitude() != 0
+        return between((surely | (maybe & (ball.spread == 0))).double(), maybe.double())
+    result, info = monotone(torch.trunc, ball), torch.iinfo(dtype)
+    fits = (result.low >= info.min) & (result.high < info.max + 1.0)
+    return result if fits.all() else result.unknown_at(~fits)  # C leaves the rest undefined

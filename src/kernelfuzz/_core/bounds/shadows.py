@@ -1,0 +1,145 @@
+"""Keeps a ball beside each storage of the reference, so that its views need no rules.
+
+A storage without a shadow is exact: it holds what every right evaluation would.
+"""
+
+import math
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from kernelfuzz._core.bounds.ball import Ball, between, largest
+
+_Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
+
+
+def _geometry(tensor: Tensor) -> _Geometry:
+    return tensor.shape, tensor.stride(), int(tensor.storage_offset())
+
+
+def _whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _covers_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and (
+        tensor.is_contiguous() or 0 not in tensor.stride()
+    )
+
+
+def exact(tensor: Tensor) -> Ball:
+    return Ball(tensor.to(torch.complex128 if tensor.is_complex() else torch.float64, copy=True))
+
+
+@dataclass
+class _Shadow:
+    dtype: torch.dtype
+    ball: Ball
+    geometry: _Geometry  # of the tensor that `ball` describes
+    private: bool = False  # `ball` is flat, and no other refers to its memory, so it may change
+
+    def view(self, tensor: Tensor) -> Ball:
+        shape, strides, offset = _geometry(tensor)
+        if (shape, strides, offset) == self.geometry:
+            return self.ball
+        return self.ball.moved(
+            lambda part: part.as_strided(shape, strides, part.storage_offset() + offset)
+        )
+
+
+class Shadows:
+    def __init__(self) -> None:
+        self._shadows: WeakKeyDictionary[UntypedStorage, _Shadow] = WeakKeyDictionary()
+
+    def __contains__(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._shadows
+
+    def is_exact(self, tensor: Tensor) -> bool:
+        if tensor not in self:
+            return True
+        if tensor.is_floating_point() or tensor.is_complex():
+            return False
+        return self.read(tensor, borrow=True).radius is None
+
+    def read(self, tensor: Tensor, *, borrow: bool = False) -> Ball:
+        """A borrowed ball may change at the next write."""
+        shadow = self._shadows.get(tensor.untyped_storage())
+        if shadow is None:
+            return exact(tensor)
+        if tensor.is_complex():
+            pairs = self.read(torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor))
+            ball = pairs.moved(lambda part: torch.view_as_complex(part.contiguous()))
+            return Ball(ball.value.conj_physical(), ball.radius) if tensor.is_conj() else ball
+        if shadow.dtype != tensor.dtype:
+            shadow = _reinterpreted(shadow, tensor)
+        ball = shadow.view(tensor)
+        if not tensor.is_floating_point() and largest(ball.spread) == 0:
+            return exact(tensor)
+        return ball.moved(torch.clone) if shadow.private and not borrow else ball
+
+    def write(self, tensor: Tensor, ball: Ball | None) -> None:
+        """Records what `tensor` now holds. None says that its own contents are exact."""
+        storage = tensor.untyped_storage()
+        if ball is not None and ball.radius is None:
+            ball = None
+        if not tensor.numel() or (ball is None and storage not in self._shadows):
+            return
+        if tensor.is_complex():
+            tensor, ball = torch.view_as_real(tensor), ball and ball.moved(torch.view_as_real)
+        if not _covers_storage(tensor):
+            ball, target = ball or exact(tensor), self._private(tensor).view(tensor)
+            target.value.copy_(ball.value)
+            target.spread.copy_(ball.spread)
+        elif ball is None:
+            del self._shadows[storage]
+        else:
+            self._shadows[storage] = _Shadow(tensor.dtype, _like(tensor, ball), _geometry(tensor))
+
+    def _private(self, tensor: Tensor) -> _Shadow:
+        shadow = self._shadows.get(tensor.untyped_storage())
+        if shadow is None or not shadow.private or shadow.dtype != tensor.dtype:
+            whole = _whole(tensor, tensor.dtype)
+            ball = self.read(whole)
+            if shadow is not None:
+                ball = ball.moved(torch.clone)
+            shadow = _Shadow(tensor.dtype, Ball(ball.value, ball.spread), _geometry(whole), True)
+            self._shadows[tensor.untyped_storage()] = shadow
+        return shadow
+
+
+def _like(tensor: Tensor, ball: Ball) -> Ball:
+    """The ball with the tensor's shape and strides, which every later view counts on."""
+
+    def fits(part: Tensor) -> bool:
+        same_order = part.is_contiguous() and tensor.is_contiguous()
+        return part.shape == tensor.shape and (same_order or part.stride() == tensor.stride())
+
+    def laid_out(part: Tensor) -> Tensor:
+        if fits(part):
+            return part
+        part = part.reshape(tensor.shape) if part.numel() == tensor.numel() else part
+        return part.new_empty_strided(tensor.shape, tensor.stride()).copy_(part)
+
+    return ball if fits(ball.value) and fits(ball.spread) else ball.moved(laid_out)
+
+
+def _reinterpreted(shadow: _Shadow, tensor: Tensor) -> _Shadow:
+    """The storage's bits, read as another dtype. They are known where only one value is right.
+
+    A float's bits rise with its magnitude, so a range of one sign is also a range of integers.
+    """
+    source, target = _whole(tensor, shadow.dtype), _whole(tensor, tensor.dtype)
+    ball = shadow.view(source).settled()
+    low, high = ball.low.to(shadow.dtype), ball.high.to(shadow.dtype)
+    doubtful = (ball.spread != 0) & ((low.double() != high.double()) | ball.spread.isnan())
+    by_byte = doubtful.repeat_interleave(source.itemsize)[: target.nbytes]
+    result = exact(target).unknown_at(by_byte.view(-1, target.itemsize).any(1))
+    if source.itemsize == target.itemsize < 8 and not target.is_floating_point():
+        ends = between(low.view(tensor.dtype).double(), high.view(tensor.dtype).double())
+        ranged = doubtful & (ball.value.abs() > ball.spread) & (ball.magnitude() < math.inf)
+        result = Ball(
+            ends.value.where(ranged, result.value), ends.spread.where(ranged, result.spread)
+        )
+    return _Shadow(tensor.dtype, result, _geometry(target))

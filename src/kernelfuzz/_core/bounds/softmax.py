@@ -1,0 +1,106 @@
+"""Rules for softmax and its relatives, whose numerator and denominator share their errors."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelfuzz._core.bounds.ball import Ball, between, monotone
+from kernelfuzz._core.bounds.rounding import STEP, Step, rounded
+from kernelfuzz._core.bounds.rules import rule
+from kernelfuzz._core.bounds.sums import Dims, axes, growth
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.nan_to_num_(math.nan, 0.0, 0.0)
+
+
+def _exponent_error(step: Step, x: Ball, dims: list[int]) -> Tensor:
+    """The error of x - max, as a kernel computes it.
+
+    It may scale both by log2 e before it subtracts, so the error follows their magnitudes and
+    not their difference. An online softmax subtracts a running maximum, and later the rest of
+    the way. That maximum lies between x and the last one, so it is no larger than both.
+    """
+    peak = _finite(x.high.amax(dims, keepdim=True).abs_())
+    share = 2 * STEP + step.inner.precision.unit
+    return _finite(x.magnitude()).add_(peak).mul_(share)
+
+
+def _sum_error(step: Step, x: Ball, dims: list[int]) -> float:
+    """Of the denominator, in which each term may bring a rescaling as well as an addition."""
+    count = math.prod(x.value.shape[each] for each in dims)
+    return growth(2 * count) + 6 * STEP + 3 * step.inner.precision.unit
+
+
+def _shares(x: Ball, dims: list[int]) -> tuple[Tensor, Tensor]:
+    """A share is least when its own score is least and the others are greatest, and the reverse.
+
+    The 2^-50 covers float64's own error where one term is taken back out of the sum.
+    """
+    high = x.high
+    peak = high.amax(dims, keepdim=True)
+    high, low = high.sub_(peak).exp_(), x.low.sub_(peak).exp_()
+    most = (high.sum(dims, keepdim=True) * (1 + 2.0**-50) - high).add_(low)
+    least = (low.sum(dims, keepdim=True) * (1 - 2.0**-50) - low).clamp_(min=0).add_(high)
+    return low.div_(most), high.div_(least.clamp_(min=1e-300))
+
+
+def softmax(step: Step, x: Ball, dims: list[int]) -> Ball:
+    """The scores' errors are common to numerator and denominator. The kernel's own need not be.
+
+    Each numerator is off by a factor of exp(±e), and the denominator by the weighted mean of
+    those factors.
+    """
+    if not x.value.numel():
+        return x
+    if x.radius is None and len(dims) == 1:
+        image = Ball(x.value.softmax(dims[0]))
+    else:
+        image = between(*_shares(Ball(x.value, x.spread), dims))
+    high = image.high
+    # A share that is 0 in float64 stays 0 under the capped factor; in fp32 it would too, unless
+    # the maximum's own error is as large, which leaves the whole row without a bound.
+    factor = _exponent_error(step, x, dims).clamp_(max=300).exp_().mul_(high)
+    common = factor.sum(dims, keepdim=True).div_(high.sum(dims, keepdim=True))
+    common.masked_fill_(common > 2.0**20, math.nan)
+    slack = factor.mul_(common * (1 + _sum_error(step, x, dims))).sub_(high)
+    return rounded(step, image, slack=slack)
+
+
+@rule("_softmax", "_safe_softmax")
+def _softmax(step: Step, x: Ball, dim: int, *_: Any, **__: Any) -> Ball:
+    """A row that is masked whole is unknown: some kernels give 0, and others NaN."""
+    return softmax(step, x, axes(x, dim))
+
+
+@rule("logsumexp")
+def logsumexp(step: Step, x: Ball, dim: Dims, keepdim: bool = False) -> Ball:
+    """It rises with every score, so the exponents' errors count as errors of the scores."""
+    dims = axes(x, dim)
+    if not x.value.numel():
+        return Ball(x.value.logsumexp(dims, keepdim))
+    scores = x.widened(_exponent_error(step, x, dims))
+    image = monotone(lambda each: each.logsumexp(dims, keepdim), scores)
+    logarithm = 2 * STEP * math.log(max(x.value.numel(), 3))
+    slack = torch.full_like(image.value, _sum_error(step, x, dims) + logarithm)
+    return rounded(step, image, slack=slack, infinite=lambda: image.value < 0)
+
+
+@rule("_log_softmax")
+def log_softmax(step: Step, x: Ball, dim: int, half_to_float: bool = False) -> Ball:
+    """x - logsumexp(x). A score's own error cancels in so far as its share is near 1."""
+    dims = axes(x, dim)
+    if not x.value.numel():
+        return x
+    normaliser = logsumexp(step.inner, Ball(x.value), dims, True)
+    radius = _finite(x.value.abs()).mul_(STEP).add_(normaliser.spread)
+    if x.radius is not None:
+        moved = x.high.logsumexp(dims, True) - normaliser.value  # the larger way, by convexity
+        others = 1 - _shares(x, dims)[0]
+        widest = x.radius.amax(dims, keepdim=True)
+        radius += torch.minimum(x.radius + moved, others.mul_(x.radius + widest))
+        radius += _exponent_error(step, x, dims).where(x.radius > 0, 0)
+    image = Ball(x.value - normaliser.value, radius)
+    return rounded(step, image, infinite=lambda: radius.isfinite())

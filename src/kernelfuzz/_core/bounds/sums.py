@@ -1,0 +1,153 @@
+"""Rules for sums, and for the means, variances and norms that are made of them."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelfuzz._core.bounds.arithmetic import absolute, add, div, mul, square, sub
+from kernelfuzz._core.bounds.ball import Ball, monotone
+from kernelfuzz._core.bounds.functions import power, rsqrt, sqrt
+from kernelfuzz._core.bounds.rounding import STEP, TINY, UNIT, Step, counted, rounded
+from kernelfuzz._core.bounds.rules import rule
+
+Dims = Sequence[int] | int | None
+
+
+def growth(count: int, unit: float = UNIT) -> float:
+    """The error of a sum of `count` terms in any order, as a share of their magnitudes.
+
+    It is at most (count - 1)·unit, with no term of higher order (Jeannerod and Rump, 2013).
+    One step more lets a kernel scale each term rather than the sum.
+    """
+    return count * unit + STEP
+
+
+def accumulated(step: Step, x: Ball, add_up: Callable[[Tensor], Tensor], count: int) -> Ball:
+    """Any sum in which each result has at most `count` terms of x. It accumulates in fp32."""
+    size = add_up(x.value.abs())
+    radius = size * growth(count)
+    if x.radius is not None:
+        radius.add_(add_up(x.radius), alpha=1 + growth(count))
+    if not step.dtype.is_floating_point:
+        return rounded(step, x.moved(add_up))
+    radius.add_(size.clamp(max=count * TINY))  # each partial sum may be flushed
+    result = rounded(
+        step,
+        Ball(add_up(x.value), radius),
+        0.0,
+        infinite=lambda: add_up(x.spread).isfinite(),
+    )
+    result = unless_overflowing(step, result, size)
+    return counted(step, result, size) if x.integers else result
+
+
+def unless_overflowing(step: Step, result: Ball, size: Tensor) -> Ball:
+    """Terms that cancel may still overflow fp32 in some order."""
+    risky = (size >= torch.finfo(torch.float32).max) & result.value.isfinite()
+    return result.unknown_at(risky) if risky.any() else result
+
+
+def axes(x: Ball, dim: Dims) -> list[int]:
+    if isinstance(dim, int):
+        dim = [dim]
+    return [each % x.value.dim() for each in dim or range(x.value.dim()) if x.value.dim()]
+
+
+def _count(x: Ball, dim: Dims) -> int:
+    return math.prod(x.value.shape[each] for each in axes(x, dim))
+
+
+@rule("sum")
+def total(step: Step, x: Ball, dim: Dims = None, keepdim: bool = False, **_: Any) -> Ball:
+    add_up = partial(torch.sum, dim=axes(x, dim), keepdim=keepdim)
+    return accumulated(step, x, add_up, _count(x, dim))
+
+
+@rule("cumsum")
+def cumsum(step: Step, x: Ball, dim: int, **_: Any) -> Ball:
+    return accumulated(step, x, partial(torch.cumsum, dim=dim), _count(x, dim))
+
+
+@rule("mean")
+def mean(step: Step, x: Ball, dim: Dims = None, keepdim: bool = False, **_: Any) -> Ball:
+    return div(step, total(step.inner, x, dim, keepdim), step.inner.ball(_count(x, dim)))
+
+
+def _not_negative(x: Ball) -> Ball:
+    return monotone(torch.relu, x)
+
+
+def cancellation(variance: Ball, centre: Ball, count: int) -> Ball:
+    """E[x²] - E[x]² has the error of a sum of x², and twice that of E[x], where two passes
+    have that of a sum of (x - E[x])². Both E[x²] and |E[x]|·E|x| are at most E[x]² + variance."""
+    moment = centre.magnitude().square_().reshape(variance.value.shape) + variance.magnitude()
+    return variance.widened(moment.mul_(3 * (growth(count) + 2 * STEP)))
+
+
+def _moments(step: Step, x: Ball, dim: Dims, correction: float) -> tuple[Ball, Ball, Ball]:
+    """The mean, the deviations and the variance, in two passes.
+
+    The mean's radius r adds 2r·E|x - mean| to the variance's, which is the order of the error
+    of Welford's method too.
+    """
+    inner, count = step.inner, _count(x, dim)
+    centre = mean(inner, x, dim, True)
+    deviations = sub(inner, x, centre)
+    squares = total(inner, square(inner, deviations), dim, True)
+    variance = _not_negative(div(inner, squares, max(count - correction, 0)))
+    if step.allowances.one_pass_variance:
+        variance = cancellation(variance, centre, count)
+    return centre, deviations, variance
+
+
+@rule("var_mean")
+def var_mean(
+    step: Step, x: Ball, dim: Dims = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Ball, ...]:
+    centre, _, variance = _moments(step, x, dim, 1 if correction is None else correction)
+    results = (rounded(step, variance), rounded(step, centre))
+    dropped = [] if keepdim else axes(x, dim)
+    return tuple(each.moved(partial(torch.squeeze, dim=dropped)) for each in results)
+
+
+@rule("var")
+def var(step: Step, *args: Any, **kwargs: Any) -> Ball:
+    return var_mean(step, *args, **kwargs)[0]
+
+
+@rule("std")
+def std(step: Step, *args: Any, **kwargs: Any) -> Ball:
+    variance = var(step.inner, *args, **kwargs)
+    return sqrt(step, variance if step.allowances.one_pass_variance else _not_negative(variance))
+
+
+@rule("linalg_vector_norm")
+def vector_norm(
+    step: Step, x: Ball, order: float = 2, dim: Dims = None, keepdim: bool = False, **_: Any
+) -> Ball:
+    inner = step.inner
+    if order == math.inf:
+        return monotone(lambda each: each.amax(axes(x, dim), keepdim), absolute(step, x))
+    if order <= 0:
+        return NotImplemented  # type: ignore[no-any-return]
+    powers = power(inner, x if order == 2 else absolute(step, x), order)
+    summed = _not_negative(total(inner, powers, dim, keepdim))
+    return rounded(step, summed) if order == 1 else power(step, summed, 1 / order)
+
+
+@rule("native_layer_norm")
+def layer_norm(
+    step: Step, x: Ball, shape: Sequence[int], weight: Ball | None, bias: Ball | None, eps: float
+) -> tuple[Ball, ...]:
+    inner = step.inner
+    centre, result, variance = _moments(step, x, range(-len(shape), 0), 0)
+    scale = rsqrt(inner, add(inner, variance, eps))
+    result = mul(inner, result, scale)
+    if weight is not None:
+        result = mul(inner, result, weight)
+    result = rounded(step, result) if bias is None else add(step, result, bias)
+    return result, rounded(step, centre), rounded(step, scale)
