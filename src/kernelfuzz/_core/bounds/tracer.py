@@ -85,6 +85,7 @@ class Tracer:
         self._watched: dict[UntypedStorage, Tensor | None] = {}  # the arguments' written masks
         self._narrowed: WeakKeyDictionary[UntypedStorage, torch.dtype] = WeakKeyDictionary()
         self._subnormals = False
+        self._decomposing: list[Any] = []
 
     def watch(self, argument: Tensor) -> Tensor:
         self._watched[argument.untyped_storage()] = None
@@ -138,6 +139,7 @@ class Tracer:
             raise
 
     def _no_rule(self, func: Any) -> SetupError:
+        func = self._decomposing[0] if self._decomposing else func
         return SetupError(
             f"no error bound can be derived for {func}, which the reference calls at {_line()}; "
             "write that step with other operators, or pass tolerance="
@@ -344,8 +346,12 @@ class Tracer:
 
     def _decompose(self, func: Any, args: Any, kwargs: Any, outputs: list[Tensor]) -> None:
         simpler = decomposition_table.get(func) or getattr(func, "impl_aten", func.decompose)
+        if func in self._decomposing:  # it and its primitive are defined by each other
+            raise self._no_rule(func)
+        self._decomposing.append(func)
         with self.mode:
             pieces = simpler(*args, **kwargs)
+        self._decomposing.pop()
         if pieces is NotImplemented:
             raise self._no_rule(func)
         for output, piece in zip(outputs, _tensors(pieces), strict=True):
