@@ -1,3 +1,16 @@
-from kernelfuzz._cli.main import main
+"""Starts the command line, for `python -m kernelfuzz` and for the `kernelfuzz` script."""
 
-main(prog_name="kernelfuzz")
+import sys
+
+
+def main() -> None:
+    try:
+        from kernelfuzz._cli.main import main as commands
+    except ImportError as error:  # Python would exit with 1, which stands for findings
+        print(f"kernelfuzz: the installation is incomplete: {error}", file=sys.stderr)
+        sys.exit(2)
+    commands(prog_name="kernelfuzz")
+
+
+if __name__ == "__main__":
+    main()

@@ -92,10 +92,12 @@ def seconds(help: str) -> Callable[[Command], Command]:
 
 def budget(command: Command) -> Command:
     @click.option("--cases", type=click.IntRange(min=1), help="Stop after this many cases.")
-    @seconds("Stop then, but shrink what has failed. Default: 30 s of searching or 10,000 cases.")
+    @seconds(
+        "Stop then; finishing up takes at most 10 s more. Default: 30 s of searching or 10,000 cases."
+    )
     @functools.wraps(command)
     def with_budget(cases: int | None, seconds: float | None, **options: Any) -> None:
-        given = Budget(cases=cases or math.inf, wall_seconds=seconds or math.inf)
+        given = Budget(cases=cases or math.inf, wall_seconds=seconds or math.inf, strict=True)
         command(budget=given if cases or seconds else BUDGETS["default"], **options)
 
     return with_budget

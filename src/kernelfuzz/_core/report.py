@@ -15,6 +15,15 @@ _REASONS = 8  # a target's messages may all differ, and a long run must not grow
 _RESULTS = 50_000
 
 
+@dataclass(frozen=True)
+class Original:
+    """The input that first failed, before it was shrunk."""
+
+    message: str
+    inputs: dict[str, str]
+    case: str = ""  # its file, unless it is very large
+
+
 @dataclass
 class Finding:
     kind: Kind
@@ -25,7 +34,7 @@ class Finding:
     device: str
     inputs: dict[str, str]
     output: str
-    case: str = ""
+    case: str = ""  # its file, unless that could not be written
     count: int = 1  # failing cases that were put down to it
     failures: int = 1  # of `runs` in a fresh process; no runs means that there was no time
     runs: int = 1
@@ -34,10 +43,22 @@ class Finding:
     picture: Picture | None = None
     definition: str = ""  # the module that defines the operation, if it is a user's
     hint: str = ""  # at the likely cause
+    source: str = ""  # of the input that first failed: a seed's case, a dump or a saved case
+    original: Original | None = None  # unless shrinking left it as it was
+    test: list[str] = field(default_factory=list)  # pytest's arguments, if only it has the target
 
     @property
     def replay(self) -> str:
-        case = f"./{self.case}" if self.case.startswith("-") else self.case
+        return self.replay_of(self.case)
+
+    def replay_of(self, case: str) -> str:
+        """The command that runs a case file on this target, or "" without a file."""
+        if not case:
+            return ""
+        if self.test:
+            options = [f"--fuzz-replay={case}", f"--fuzz-device={self.device}"]
+            return shlex.join(["pytest", *self.test, *options])
+        case = f"./{case}" if case.startswith("-") else case
         words = ["kernelfuzz", "replay", case, "--target", self.target, "--device", self.device]
         return shlex.join([*words, *["--operations", self.definition] * bool(self.definition)])
 

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections.abc import Callable
 from pathlib import Path
 
 from kernelfuzz._core.errors import SetupError
@@ -12,6 +13,18 @@ def prepare_folder(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
         raise SetupError(f"cannot write into {folder}: {existing} is not a writable folder")
+
+
+def write_each(*writers: Callable[[], object]) -> None:
+    """One file that cannot be written is no reason to go without the others."""
+    errors = []
+    for write in writers:
+        try:
+            write()
+        except SetupError as error:
+            errors.append(str(error))
+    if errors:
+        raise SetupError("; ".join(errors))
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -27,4 +40,4 @@ def write_atomically(path: Path, content: bytes) -> None:
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise SetupError(f"cannot write {path}: {error.strerror}") from error
+        raise SetupError(f"cannot write {path}: {error.strerror or error}") from error

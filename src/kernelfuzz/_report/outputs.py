@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kernelfuzz._core.writing import prepare_folder, write_atomically
+from kernelfuzz._core.writing import prepare_folder, write_atomically, write_each
 
 if TYPE_CHECKING:
     from kernelfuzz._core.report import Report
@@ -26,11 +26,16 @@ class Outputs:
 
         several = isinstance(reports, Sequence)
         runs = reports if isinstance(reports, Sequence) else [reports]
-        if self.json:
-            content = (
-                documents.joint_document(runs, **more) if several else documents.document(*runs)
-            )
-            documents.write_json(self.json, content)
-        if self.html:
-            page = html.page(runs, headline, more.get("comparison", {}))
-            write_atomically(self.html, page.encode())
+
+        def write_json() -> None:
+            if self.json and several:
+                documents.write_json(self.json, documents.joint_document(runs, **more))
+            elif self.json:
+                documents.write_json(self.json, documents.document(*runs))
+
+        def write_html() -> None:
+            if self.html:
+                page = html.page(runs, headline, more.get("comparison", {}))
+                write_atomically(self.html, page.encode())
+
+        write_each(write_json, write_html)

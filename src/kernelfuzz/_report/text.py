@@ -26,12 +26,25 @@ def finding_rows(finding: Finding) -> dict[str, object]:
     if finding.hint:
         rows["hint"] = finding.hint
     if finding.runs == 0:
-        rows["rate"] = "not confirmed, as the run was interrupted"
+        rows["rate"] = "not confirmed, and perhaps not fully shrunk, as the run ended first"
     elif finding.failures < finding.runs:
         rows["rate"] = f"{finding.failures} of {finding.runs} runs in a fresh process"
     if finding.known:
         rows["known"] = finding.known
-    return rows | {"replay": finding.replay}
+    return rows | _original_rows(finding) | {"replay": _replay(finding)}
+
+
+def _original_rows(finding: Finding) -> dict[str, object]:
+    rows: dict[str, object] = {"found in": finding.source} if finding.source else {}
+    if original := finding.original:
+        rows["unshrunk"] = original.message
+        if original.case:
+            rows["unshrunk case"] = original.case
+    return rows
+
+
+def _replay(finding: Finding) -> str:
+    return finding.replay or "not possible, as the case could not be saved"
 
 
 def _title(finding: Finding) -> str:
@@ -43,7 +56,7 @@ def finding_text(finding: Finding) -> str:
 
 
 def recap(finding: Finding) -> str:
-    return f"{_title(finding)}\n  {printable(finding.replay)}"
+    return f"{_title(finding)}\n  {printable(_replay(finding))}"
 
 
 def versions(about: Mapping[str, str]) -> str:

@@ -1,10 +1,11 @@
 """A process that imports torch once and forks a worker on request, so that restarts are quick.
 
 It never touches a GPU, which a fork would not survive. It also ends its worker when the parent
-asks or dies, so that not even a hung worker outlives a run.
+asks or dies, so that not even a hung worker outlives a run. If it dies itself, so does the worker.
 """
 
 import contextlib
+import ctypes
 import importlib
 import os
 import select
@@ -16,15 +17,18 @@ import traceback
 
 START, STOP = b"s", b"x"
 NUMBER = struct.Struct("i")  # the worker's id, and later its exit status
+_PR_SET_PDEATHSIG = 1
 
 
 def main(device: str, descriptor: int) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # whatever the parent does with them
+        signal.signal(number, signal.SIG_DFL)
     serve = importlib.import_module("kernelfuzz._engine.execute.serve").serve
     if device != "cpu":
         with contextlib.suppress(ImportError, AttributeError):
             # Triton hashes its own library once per process, which takes most of a second.
             importlib.import_module("triton.runtime.cache").triton_key()
-    control = socket.socket(fileno=descriptor)
+    control, server = socket.socket(fileno=descriptor), os.getpid()
     while True:
         request, descriptors, _, _ = socket.recv_fds(control, 1, 3)
         if not request:
@@ -36,7 +40,12 @@ def main(device: str, descriptor: int) -> None:
             control.close()
             os.setpgid(0, 0)
             try:
+                _die_with(server)
+                signal.signal(signal.SIGINT, signal.default_int_handler)
                 serve(device, *descriptors)
+            except KeyboardInterrupt:  # now that it has unwound, let its status say what ended it
+                signal.signal(signal.SIGINT, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGINT)
             except BaseException:
                 traceback.print_exc()
             os._exit(0)
@@ -51,6 +60,12 @@ def main(device: str, descriptor: int) -> None:
             os.killpg(worker, signal.SIGKILL)  # with any compiler that it started
             status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
         control.send(NUMBER.pack(status))
+
+
+def _die_with(server: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != server:  # it died before we asked
+        signal.raise_signal(signal.SIGKILL)
 
 
 def _wait(control: socket.socket, worker: int) -> None:

@@ -1,7 +1,9 @@
 """Signs of life that the worker shares with its parent, to tell a hang from a compiler."""
 
 import gc
+import linecache
 import mmap
+import re
 import sys
 import threading
 import time
@@ -32,10 +34,18 @@ _BUILDERS = (
     "/torch/_inductor/compile_fx",
     "/torch/_dynamo/convert_frame",
     "/torch/utils/cpp_extension",
+    "/tvm_ffi/cpp/",
+    "/tvm_ffi/utils/lockfile",
+    "/file_baton.py",  # torch's lock, and aiter's
     "/filelock/",
+    "/fasteners/",
+    "/portalocker/",
     "<frozen importlib",
 )
 _AUTOTUNER_AT_REST = "run"
+# A lock of a library's own making: a function that uses one of these, at a line that waits.
+_LOCKING = frozenset({"flock", "lockf", "O_EXCL"})
+_WAITING = re.compile(r"\b(flock|lockf|sleep)\(")
 
 
 def open_heartbeat(descriptor: int) -> np.ndarray:
@@ -55,6 +65,18 @@ def _stack_of(thread: int) -> list[tuple[CodeType, int]]:
             gc.enable()
 
 
+def _is_building(stack: list[tuple[CodeType, int]]) -> bool:
+    innermost, line = stack[0]
+    locks = not _LOCKING.isdisjoint(innermost.co_names)
+    if locks and _WAITING.search(linecache.getline(innermost.co_filename, line or 0)):
+        return True
+    return any(
+        builder in code.co_filename and code.co_name != _AUTOTUNER_AT_REST
+        for code, _ in stack
+        for builder in _BUILDERS
+    )
+
+
 def keep_looking(heartbeat: np.ndarray) -> None:
     """Note, from a thread, what the main thread is doing. If that holds the GIL, the note stays."""
     main = threading.get_ident()
@@ -63,11 +85,7 @@ def keep_looking(heartbeat: np.ndarray) -> None:
         while True:
             time.sleep(TICK / 2)
             stack = _stack_of(main)
-            heartbeat["compiling"] = any(
-                builder in code.co_filename and code.co_name != _AUTOTUNER_AT_REST
-                for code, _ in stack
-                for builder in _BUILDERS
-            )
+            heartbeat["compiling"] = _is_building(stack)
             heartbeat["place"] = innermost_own(
                 (code.co_filename, line) for code, line in stack
             ).encode()

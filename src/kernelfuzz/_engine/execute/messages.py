@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, Literal, Protocol
 
@@ -40,6 +40,7 @@ class Start:
     variables: Mapping[str, str]
     rivals: tuple[str, ...] = ()  # other operations that the target might be meant for
     definitions: tuple[str, ...] = ()  # the modules that define those of them that are a user's
+    pickles: Mapping[str, bytes] = field(default_factory=dict)  # of a packed target or operation
 
 
 @dataclass(frozen=True)

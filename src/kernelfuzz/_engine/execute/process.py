@@ -3,75 +3,130 @@
 import atexit
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from multiprocessing.connection import Connection
+from collections.abc import Callable
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+
+import psutil
 
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._engine.execute import forkserver, heartbeat
+
+# What the OOM killer, a job scheduler or a person ends a process with. No kernel raises these.
+OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_UNWIND_SECONDS = 1
+
+
+class ServerLost(SetupError):
+    def __init__(self, status: int) -> None:
+        super().__init__(f"the process that starts workers ended (status {status})")
+        self.status = status
+
+
+def launch_server(device: str, control: socket.socket) -> "subprocess.Popen[bytes]":
+    variables = {"TRITON_INTERPRET": str(int(device == "cpu")), "OPENBLAS_NUM_THREADS": "1"}
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", forkserver.__name__, device, str(control.fileno())],
+        env=os.environ | variables,
+        pass_fds=[control.fileno()],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        start_new_session=True,  # Ctrl-C is for the parent
+    )
 
 
 class ForkServer:
     def __init__(self, device: str) -> None:
         self.device = device
         self.control, theirs = socket.socketpair()
-        variables = {"TRITON_INTERPRET": str(int(device == "cpu")), "OPENBLAS_NUM_THREADS": "1"}
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", forkserver.__name__, device, str(theirs.fileno())],
-                env=os.environ | variables,
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                start_new_session=True,  # Ctrl-C is for the parent
-            )
+            self.process = launch_server(device, theirs)
         atexit.register(self.close)
 
-    def answer(self) -> int:
+    def ask(self, request: bytes, descriptors: list[int], check: Callable[[], None]) -> int:
+        """`check` is called while the answer is awaited, and may raise to give up."""
+        with contextlib.suppress(ConnectionError):  # its last answer may still be there to read
+            socket.send_fds(self.control, [request], descriptors)
         try:
+            while not wait([self.control], heartbeat.TICK):
+                check()
             data = self.control.recv(forkserver.NUMBER.size, socket.MSG_WAITALL)
         except ConnectionError:
             data = b""
+        except BaseException:  # an answer that is still to come would be taken for the next one's
+            self.process.kill()
+            self.close()
+            raise
         if not data:
-            raise SetupError(
-                f"the process that starts workers ended (status {self.process.wait()})"
-            )
+            raise ServerLost(self.close())
         return int(forkserver.NUMBER.unpack(data)[0])
 
-    def close(self) -> None:
+    def close(self) -> int:
         self.control.close()
-        self.process.wait()
+        return self.process.wait()
 
 
 _idle: defaultdict[str, list[ForkServer]] = defaultdict(list)
 
 
 class Process:
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, check: Callable[[], None]) -> None:
         try:
             self._server = _idle[device].pop()
         except IndexError:
             self._server = ForkServer(device)
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in `end`)
         ours, theirs = socket.socketpair()
-        self.connection = Connection(ours.detach())
-        with theirs, tempfile.TemporaryFile() as shared:
+        # In memory, as on a full disk a write to a mapped file would be a SIGBUS in the worker.
+        with ours, theirs, os.fdopen(os.memfd_create("heartbeat"), "r+b") as shared:
             shared.truncate(heartbeat.SIZE)
             self.heartbeat = heartbeat.open_heartbeat(shared.fileno())
-            descriptors = [theirs.fileno(), shared.fileno(), self._log.fileno()]
-            socket.send_fds(self._server.control, [forkserver.START], descriptors)
-        self.id = self._server.answer()
+            with tempfile.TemporaryFile() as log:
+                descriptors = [theirs.fileno(), shared.fileno(), log.fileno()]
+                self.id = self._server.ask(forkserver.START, descriptors, check)
+                self._log = os.dup(log.fileno())
+            self.connection = Connection(ours.detach())
+
+    def is_held_up(self) -> bool:
+        """By a compiler, by a lock that another process builds under, or by being stopped."""
+        if self.heartbeat["compiling"] or _waits_for_a_file_lock(self.id):
+            return True
+        busy = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)  # an idle pool is no excuse
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(self.id)
+            stopped = process.status() == psutil.STATUS_STOPPED
+            return stopped or any(c.status() in busy for c in process.children(recursive=True))
+        return False
+
+    def unwind(self) -> None:
+        """Let a build release its lock. Torch's is a file that would block every later build."""
+        if self.is_held_up():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.id, signal.SIGINT)
+            self.connection.poll(_UNWIND_SECONDS)
 
     def end(self) -> tuple[int, str]:
         """End it if it has not ended. Returns its exit status and the last of what it printed."""
-        with contextlib.suppress(ConnectionError):
-            self._server.control.send(forkserver.STOP)
-        status = self._server.answer()
-        _idle[self._server.device].append(self._server)
+        try:
+            status = self._server.ask(forkserver.STOP, [], lambda: None)
+            _idle[self._server.device].append(self._server)
+        except ServerLost:  # the worker has died with it, but what the worker started has not
+            status = -signal.SIGKILL
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.id, signal.SIGKILL)
         self.connection.close()
-        with self._log as log:
+        with os.fdopen(self._log, "rb") as log:
             log.seek(max(log.seek(0, os.SEEK_END) - 16384, 0))
             return status, log.read().decode(errors="replace")
+
+
+def _waits_for_a_file_lock(process: int) -> bool:
+    # A waiter's line reads "1: -> FLOCK ADVISORY WRITE <its id> ...".
+    with contextlib.suppress(OSError), Path("/proc/locks").open() as locks:
+        return any(words[1] == "->" and words[5] == str(process) for words in map(str.split, locks))
+    return False

@@ -22,6 +22,7 @@ from kernelfuzz._core.outcome import Outcome, Result
 from kernelfuzz._core.picture import Picture
 from kernelfuzz._core.shortage import is_out_of_memory
 from kernelfuzz._core.values import preview_output
+from kernelfuzz._engine.execute import packing
 from kernelfuzz._engine.execute.addresses import Interpreter
 from kernelfuzz._engine.execute.checksums import checksum
 from kernelfuzz._engine.execute.devices import environment
@@ -90,7 +91,8 @@ def _set_up(start: Start, device: torch.device, heartbeat: np.ndarray) -> Bench:
             raise SetupError(f"the interpreter's checks cannot be installed: {error}") from error
     for source in start.definitions:
         import_source(source)
-    op = find_operation(start.op)
+    packing.receive(start.pickles)
+    op = packing.unpack(start.op) if packing.is_packed(start.op) else find_operation(start.op)
     target = load_target(op, start.target, str(device), [*map(find_operation, start.rivals)])
     return Bench(op, target, device, heartbeat, interpreter)
 

@@ -1,5 +1,6 @@
 """From a target's name to its function and contract, and back."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import SetupError, unknown
 from kernelfuzz._core.imports import import_source, source_of
 from kernelfuzz._core.operation import Operation
+from kernelfuzz._engine.execute import packing
 from kernelfuzz._ops.adapter import Adapter, adapters
 from kernelfuzz._ops.declare import Declaration, declaration
 
@@ -48,7 +50,7 @@ def _fits(op: Operation, name: str) -> bool:
     if ":" not in name:
         return name in adapters(op.name)
     function = _import_function(name)
-    if declared := declaration(function):
+    if declared := _declaration(function):
         return declared.op == op.name
     return not _misfit(op, function, op.contract())
 
@@ -62,14 +64,14 @@ def _load(op: Operation, name: str, device: str, rivals: Sequence[Operation]) ->
         if reason := adapter.why_unavailable(device) or adapter.import_library():
             raise Unavailable(f"{name} cannot run here: {reason}")
         function, library = adapter.function, adapter.version()
-    declared = declaration(function) or Declaration(op.name, op.contract())
+    declared = _declaration(function) or Declaration(op.name, op.contract())
     if declared.op != op.name:
         raise OtherOperation(f"{name} is declared for {declared.op}, not {op.name}")
     if device.partition(":")[0] not in declared.contract.devices:
         raise Unavailable(f"{name} cannot run here: its contract leaves out {device}")
     if misfit := _misfit(op, function, declared.contract):
         raise OtherOperation(f"{name} has the wrong signature: {misfit}")
-    if not declaration(function):
+    if not _declaration(function):
         _check_rivals(op, name, function, rivals)
     return Target(function, declared.contract, declared.accepts, library)
 
@@ -85,18 +87,32 @@ def find_adapter(op: Operation, name: str) -> Adapter:
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    """The name by which another process finds `function`."""
-    module = inspect.getmodule(function)
-    name = getattr(function, "__name__", repr(function))
-    if module is None or getattr(module, name, None) is not function:
-        raise SetupError(
-            f"{name} runs in another process, so it has to be a function at the top of a module"
-        )
-    return f"{source_of(vars(module))}:{name}"
+    """The name by which a worker finds `function`. One that it cannot import is packed for it."""
+    if not callable(function):
+        raise SetupError(f"a target is a function or a name, not {type(function).__name__}")
+    inner = function.func if isinstance(function, functools.partial) else function
+    module = inspect.getmodule(inner)
+    source = source_of(vars(module)) if getattr(module, "__file__", None) else __name__
+    name = getattr(inner, "__name__", type(inner).__name__)
+    if source != __name__ and getattr(module, name, None) is function:
+        return f"{source}:{name}"
+    label = name.strip("<>") if inner is function else f"partial of {name.strip('<>')}"
+    return packing.pack(function, f"{source}:<{label}>")
+
+
+def _declaration(function: Callable[..., Any]) -> Declaration | None:
+    """A partial has the contract of its function, unless it was given its own."""
+    inner = function.func if isinstance(function, functools.partial) else None
+    return declaration(function) or (_declaration(inner) if inner else None)
 
 
 def _import_function(name: str) -> Callable[..., Any]:
+    if packing.is_packed(name):
+        packed: Callable[..., Any] = packing.unpack(name)
+        return packed
     source, _, attribute = name.rpartition(":")
+    if attribute.startswith("<"):
+        raise SetupError(f"{name} exists only inside its test: run that with --fuzz-replay CASE")
     module = import_source(source)
     function: Callable[..., Any] | None = getattr(module, attribute, None)
     if not callable(function):

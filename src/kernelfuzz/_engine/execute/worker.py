@@ -1,28 +1,30 @@
 """Runs cases in a persistent process, and turns its death or silence into a fault."""
 
 import contextlib
+import math
 import os
 import re
 import signal
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
-import psutil
-
+from kernelfuzz._core import interrupts
 from kernelfuzz._core.case import Case, elements
 from kernelfuzz._core.errors import Fault, FullDevice, SetupError
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.outcome import Outcome
+from kernelfuzz._engine.execute import packing
 from kernelfuzz._engine.execute.devices import driver
 from kernelfuzz._engine.execute.frames import innermost_own
 from kernelfuzz._engine.execute.heartbeat import TICK
-from kernelfuzz._engine.execute.messages import Extra, Job, Ready, Source, Start, send
-from kernelfuzz._engine.execute.process import Process
+from kernelfuzz._engine.execute.messages import BRIEF, Extra, Job, Ready, Source, Start, send
+from kernelfuzz._engine.execute.process import OUTSIDE_SIGNALS, Process, ServerLost
 from kernelfuzz._ops.registry import DEFINED
 
 # How long an import, a compiler or our own checks may take. FlashInfer's first build takes minutes.
@@ -35,11 +37,17 @@ _BUILD_SECONDS = 2
 _FULL_DEVICE_PAUSES = (0.5, 1, 2, 4, 8, 16)
 # The earlier calls that are remembered, for a failure that depends on them.
 _HISTORY_CALLS, _HISTORY_ELEMENTS = 256, 2**21
+# A process that is killed so many times in a row on one input is killed because of that input.
+_KILLS = 3
+
+
+class OutOfTime(BaseException):
+    """The deadline has passed. Like Ctrl-C, it has to get past handlers of ordinary errors."""
 
 
 class _Lost(Exception):
-    def __init__(self, fault: Fault) -> None:
-        self.fault = fault
+    def __init__(self, fault: Fault, killed: bool = False) -> None:
+        self.fault, self.killed = fault, killed
 
 
 class Worker:
@@ -53,6 +61,7 @@ class Worker:
         alpha: float,
         over: threading.Event | None = None,
         rivals: tuple[str, ...] = (),
+        loading_seconds: float = math.inf,
     ) -> None:
         """Another thread can set `over` to end a job in progress."""
         self._rivals = rivals
@@ -63,7 +72,15 @@ class Worker:
         self._alpha, self._jobs = alpha, 0
         self._process: Process | None = None
         self._fresh = True
-        ready = self._start()
+        self.kills = 0  # from outside, after which the job was run again
+        self.last_failure: Outcome | None = None
+        self.deadline = time.monotonic() + loading_seconds  # a job that meets it is given up
+        try:
+            ready = self._start()
+        except OutOfTime:
+            late = f"{target} did not load within {loading_seconds:.0f} s: give it more --time"
+            raise SetupError(late) from None
+        self.deadline = math.inf
         self.environment = {**ready.environment, **driver(device)}
         self.contract = replace(ready.contract, sizes={**op.usual_sizes, **ready.contract.sizes})
 
@@ -87,17 +104,48 @@ class Worker:
         patience: float = 1,
         extras: Collection[Extra] = (),
     ) -> Outcome:
-        if self._process is None:
-            self._start()
         self._jobs += 1
         alpha = self._alpha / (self._jobs * (self._jobs + 1))  # these sum to the budget
-        if not isinstance(source, Case) or elements(source.args) <= _HISTORY_ELEMENTS:
-            self.history.append(source)
+        job, earlier = Job(source, alpha, effort, patience, extras), tuple(self.history)
+        for kills in range(_KILLS):
+            try:
+                if kills:
+                    self._repeat(earlier)
+                outcome = self._run_once(job)
+                self.kills += kills
+                break
+            except _Lost as lost:
+                outcome = Outcome(lost.fault)
+                if not lost.killed:
+                    break
+        if outcome.fault:
+            self.last_failure = outcome
+        return outcome
+
+    def check(self) -> None:
+        """Raises if the run has to end now."""
+        interrupts.check()
+        if self._over.is_set():
+            raise SetupError("the run is over")
+        if time.monotonic() >= self.deadline:
+            raise OutOfTime
+
+    def _repeat(self, earlier: tuple[Source, ...]) -> None:
+        """Bring a new process to where the killed one was, as a fault may need earlier calls."""
+        for source in earlier:
+            try:
+                self._run_once(Job(source, alpha=1e-300, effort=BRIEF, patience=1))
+            except _Lost:  # which must not be blamed on the input that is to come
+                return
+
+    def _run_once(self, job: Job) -> Outcome:
+        self.check()
+        if self._process is None:
+            self._start()
+        if not isinstance(job.source, Case) or elements(job.source.args) <= _HISTORY_ELEMENTS:
+            self.history.append(job.source)
         compiled = self.compile_seconds
-        try:
-            outcome: Outcome = self._ask(Job(source, alpha, effort, patience, extras))
-        except _Lost as lost:
-            return Outcome(lost.fault)
+        outcome: Outcome = self._ask(job)
         self._fresh = False
         if outcome.fault and outcome.fault.kind == "crash":  # the GPU context is lost
             self.stop()
@@ -108,20 +156,32 @@ class Worker:
         for pause in _FULL_DEVICE_PAUSES:
             with contextlib.suppress(FullDevice):
                 return self._start_once()
-            if self._over.wait(pause):
-                raise SetupError("the run is over")
+            for _ in range(math.ceil(pause / TICK)):
+                self.check()
+                time.sleep(TICK)
         return self._start_once()
 
     def _start_once(self) -> Ready:
-        self._process, self._fresh = Process(self.device), True
         variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
         own = tuple(DEFINED[op].source for op in (self.op.name, *self._rivals) if op in DEFINED)
         where = (sys.path, str(Path.cwd()), variables)
-        try:
-            ready: Ready = self._ask(Start(self.op.name, self.target, *where, self._rivals, own))
-        except _Lost as lost:
-            raise SetupError(f"cannot import {self.target}: {lost.fault.message}") from None
-        return ready
+        pickles = packing.pickles_of(self.op.name, self.target)
+        start = Start(self.op.name, self.target, *where, self._rivals, own, pickles)
+        for kills in range(_KILLS):
+            self.check()
+            try:
+                self._process, self._fresh = Process(self.device, self.check), True
+                ready: Ready = self._ask(start)
+            except ServerLost as lost:
+                why, killed = str(lost), -lost.status in OUTSIDE_SIGNALS
+            except _Lost as lost:
+                why, killed = lost.fault.message, lost.killed
+            else:
+                self.kills += kills
+                return ready
+            if not killed:
+                break
+        raise SetupError(f"cannot import {self.target}: {why}")
 
     def _ask(self, message: object) -> Any:
         process = self._process
@@ -130,9 +190,11 @@ class Worker:
             send(process.connection, message)
             self._wait(process)
             reply = process.connection.recv()
-        except (EOFError, ConnectionError):
-            raise _Lost(_crash(*self.stop())) from None
+        except (EOFError, OSError):
+            status, log = self.stop()
+            raise _Lost(_crash(status, log), killed=-status in OUTSIDE_SIGNALS) from None
         except BaseException:  # an answer that is still to come would be taken for the next one's
+            process.unwind()
             self.stop()
             raise
         if isinstance(reply, SetupError):
@@ -146,37 +208,33 @@ class Worker:
         grace = _FIRST_GPU_CALL_SECONDS if self._fresh and self.device != "cpu" else 0
         # Counting ticks, not the clock, forgives a machine that was suspended.
         while not process.connection.poll(TICK):
-            if self._over.is_set():
-                raise SetupError("the run is over")
+            self.check()
             if heartbeat["beats"] != beats:
                 beats, silent, waited = int(heartbeat["beats"]), 0.0, 0.0
             waited += TICK
             limit = float(heartbeat["limit"])
-            if limit and (heartbeat["compiling"] or _has_busy_children(process.id)):
+            if limit and process.is_held_up():
                 self.compile_seconds += TICK
             elif limit:
                 silent += TICK
+            place = heartbeat["place"].item().decode(errors="replace")
+            seen = f"; last seen at {place}" if place else ""
             if limit and silent > limit + grace:
-                place = heartbeat["place"].item().decode(errors="replace")
-                seen = f"; last seen at {place}" if place else ""
                 message = f"no answer after {silent:.1f} s, compiling aside{seen}"
                 raise _Lost(Fault("hang", "does not return", message))
             if waited > SETUP_SECONDS:
-                raise SetupError(f"{self.target} has been loading or compiling for {waited:.0f} s")
+                doing = "loading, compiling or waiting for a build lock"
+                raise SetupError(f"{self.target} has been {doing} for {waited:.0f} s{seen}")
 
 
-def _has_busy_children(process: int) -> bool:
-    """A compiler, that is. A library's idle pool of helpers is no excuse."""
-    busy = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
-    with contextlib.suppress(psutil.Error):
-        return any(c.status() in busy for c in psutil.Process(process).children(recursive=True))
-    return False
+def _signal_name(number: int) -> str:
+    if signal.SIGRTMIN < number < signal.SIGRTMAX:
+        return f"SIGRTMIN+{number - signal.SIGRTMIN}"
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
 def _crash(status: int, log: str) -> Fault:
-    how = (
-        f"exits with status {status}" if status >= 0 else f"dies of {signal.Signals(-status).name}"
-    )
+    how = f"exits with status {status}" if status >= 0 else f"dies of {_signal_name(-status)}"
     trace = log.rpartition("Current thread")[2] if "Current thread" in log else ""
     place = innermost_own(re.findall(r'File "(.*)", line (\d+)', trace))
     return Fault("crash", how, f"the process {how}" + (f" at {place}" if place else ""))

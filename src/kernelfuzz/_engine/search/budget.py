@@ -6,6 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 DEFAULT_ALPHA = 1e-6
+# After `wall_seconds`, the case in progress and the failures in hand get this long.
+GRACE_SECONDS = 10
+# What --time allows for loading a target, if it is not longer itself.
+LOADING_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,13 @@ class Budget:
     seconds: float = math.inf  # searching, with compiling and shrinking aside
     wall_seconds: float = math.inf  # everything
     shrink_seconds: float = 30  # for each finding, with compiling aside
+    # Whatever is running when the grace ends is given up. Otherwise it is waited for, as a
+    # library's first build can take longer than a whole budget.
+    strict: bool = False
+
+    @property
+    def loading_seconds(self) -> float:
+        return max(self.wall_seconds, LOADING_SECONDS) if self.strict else math.inf
 
 
 BUDGETS = {

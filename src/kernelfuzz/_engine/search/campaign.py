@@ -1,29 +1,30 @@
 """One run: cases go to the worker until the budget is spent, and failures go to triage."""
 
 import contextlib
+import math
 import time
+import traceback
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from kernelfuzz._core import interrupts
 from kernelfuzz._core.contract import common
-from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.errors import SetupError, one_line
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._core.report import Finding, Report
 from kernelfuzz._engine.execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._engine.execute.messages import Extra
-from kernelfuzz._engine.execute.worker import Worker
+from kernelfuzz._engine.execute.worker import OutOfTime, Worker
 from kernelfuzz._engine.search import stream
-from kernelfuzz._engine.search.budget import WHOLE, Budget, Shard, timer
+from kernelfuzz._engine.search.budget import GRACE_SECONDS, WHOLE, Budget, Shard, timer
 from kernelfuzz._engine.search.lookahead import looking_ahead, spare_cores
 from kernelfuzz._engine.search.mutate import with_mutants
 from kernelfuzz._engine.search.pacing import Pacer
 from kernelfuzz._engine.search.shrink import HASTY
 from kernelfuzz._engine.search.triage import Triage
 
-# A finding that is in hand when time runs out still gets this long to shrink.
-_GRACE_SECONDS = 10
 # After this many cases or empty groups in a row, a contract is taken to accept nothing.
 _BARREN = 5000
 # With this many unexplained failures in hand, more searching has less to add.
@@ -75,30 +76,51 @@ class Campaign:
         self._started, self._cases_before = time.monotonic(), self._report.cases
         self._shrinking = self._compiling_to_shrink = 0.0
         self._too_late = timer(self.budget.wall_seconds)
+        self._past_grace = timer(self.budget.wall_seconds + GRACE_SECONDS)
         self._pacer = Pacer(self._report.device)
 
     def run(self) -> None:
+        if self.budget.strict:
+            self._set_deadline(self._started + self.budget.wall_seconds + GRACE_SECONDS)
+        with keeping_findings(self._report):
+            try:
+                self._search()
+                for triage in self.triages:
+                    while triage.waiting and not self._found_enough() and not self._past_grace():
+                        self._shrink_next(triage)
+            except OutOfTime:
+                self._note_the_deadline()
+        self._set_deadline(math.inf)
+        for triage in self.triages:
+            self._conclude(triage)
+
+    def _search(self) -> None:
         searched_enough = timer(
             self.budget.seconds,
             lambda: self._compiling() + self._shrinking - self._compiling_to_shrink,
         )
-        with keeping_findings(self._report):
-            with contextlib.closing(self._groups()) as groups:
-                for spec in self._while_fruitful(groups):
-                    outcomes = [self._try(triage, spec) for triage in self.triages]
-                    self._pacer.note(*outcomes)
-                    self.on_outcomes(spec, outcomes)
-                    for triage in self.triages:
-                        while triage.waiting and self._shrinking_is_due() and not self._done():
-                            self._shrink_next(triage)
-                    self.on_progress(self._report, "searching")
-                    if self._searched() >= self.budget.cases or searched_enough() or self._done():
-                        break
-            for triage in self.triages:
-                while triage.waiting and not (triage.report.new_findings and self._done()):
-                    self._shrink_next(triage)
+        with contextlib.closing(self._groups()) as groups:
+            for spec in self._while_fruitful(groups):
+                outcomes = [self._try(triage, spec) for triage in self.triages]
+                self._pacer.note(*outcomes)
+                self.on_outcomes(spec, outcomes)
+                for triage in self.triages:
+                    while triage.waiting and self._shrinking_is_due() and not self._done():
+                        self._shrink_next(triage)
+                self.on_progress(self._report, "searching")
+                if self._searched() >= self.budget.cases or searched_enough() or self._done():
+                    break
+
+    def _set_deadline(self, deadline: float) -> None:
         for triage in self.triages:
-            self._conclude(triage)
+            triage.worker.deadline = deadline
+
+    def _note_the_deadline(self) -> None:
+        if self._searched():
+            self._report.notes["the time ran out while a case was running"] += 1
+            return
+        why = ", while the target was compiling or waiting for a build" * (self._compiling() >= 1)
+        self._report.errors.append(f"the time ran out before any new case was judged{why}")
 
     def _groups(self) -> Generator[list[stream.CaseSpec], None, None]:
         worker = self.triages[0].worker
@@ -112,6 +134,7 @@ class Campaign:
     def _while_fruitful(self, groups: Iterator[list[stream.CaseSpec]]) -> Iterator[stream.CaseSpec]:
         report, barren = self._report, 0
         for group in groups:
+            self.triages[0].worker.check()
             judged = report.cases
             yield from self._pacer.taken(group)
             barren = 0 if report.cases > judged else barren + max(len(group), 1)
@@ -136,9 +159,11 @@ class Campaign:
     def _compiling(self) -> float:
         return sum(triage.worker.compile_seconds for triage in self.triages)
 
+    def _found_enough(self) -> bool:
+        return self.stop_at_first and any(triage.report.new_findings for triage in self.triages)
+
     def _done(self) -> bool:
-        found = any(triage.report.new_findings for triage in self.triages)
-        return self._too_late() or (self.stop_at_first and found)
+        return self._too_late() or self._found_enough()
 
     def _shrinking_is_due(self) -> bool:
         """It has to leave time for searching, or the first faults would hide the rest."""
@@ -149,15 +174,20 @@ class Campaign:
     def _shrink_next(self, triage: Triage) -> None:
         self.on_progress(triage.report, "shrinking")
         since, compiled = time.monotonic(), self._compiling()
-        left = max(self._started + self.budget.wall_seconds - since, 0)
-        triage.shrink_next(self.budget.shrink_seconds, timer(left + _GRACE_SECONDS))
+        # Under a deadline, the second half of the grace is kept for confirming.
+        grace = GRACE_SECONDS / 2 if self.budget.strict else GRACE_SECONDS
+        left = self._started + self.budget.wall_seconds + grace - since
+        triage.shrink_next(self.budget.shrink_seconds, timer(left))
         self._shrinking += time.monotonic() - since
         self._compiling_to_shrink += self._compiling() - compiled
 
     def _conclude(self, triage: Triage) -> None:
-        report, left = triage.report, len(triage.waiting)
-        if left and not self.stop_at_first:
-            report.notes["a failure was left unshrunk, and may be another fault"] += left
+        report = triage.report
+        if not self._found_enough():
+            with keeping_findings(self._report):
+                triage.report_waiting()
+        if kills := triage.worker.kills:
+            report.notes["the worker was killed from outside, and its case was run again"] = kills
         if report.skipped[OUT_OF_MEMORY] > report.cases:
             report.errors.append("most cases ran out of memory, so too little was checked")
         report.shard = "" if self.shard == WHOLE else str(self.shard)
@@ -167,12 +197,17 @@ class Campaign:
 
 @contextlib.contextmanager
 def keeping_findings(report: Report) -> Iterator[None]:
+    """Whatever ends the block becomes part of the report, which can then still be written."""
+    interrupts.defer()
     try:
         yield
     except KeyboardInterrupt:
         report.interrupted = True
     except SetupError as error:
         report.errors.append(str(error))
+    except Exception as error:
+        traceback.print_exc()
+        report.errors.append(f"internal error: {one_line(error)}")
 
 
 def _coverage(spec: stream.CaseSpec) -> set[str]:

@@ -96,7 +96,7 @@ def _count_failures(worker: Worker, witness: Witness) -> Confirmed:
     worker.stop()
     enough = 1 if witness.fault.kind in ("hang", "crash") else _STEADY_RUNS  # those cost a process
     out_of_time = timer(_RATE_SECONDS, lambda: worker.compile_seconds)
-    # A rare draw may lie deep in a study.
+    # A rare draw may lie deep in a distribution test.
     effort = _deepest(worker) if witness.fault.call else 1
     failed, runs = [], 0
     while runs < _RATE_RUNS and not (runs and out_of_time()):

@@ -12,7 +12,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._engine.execute.heartbeat import TICK
@@ -63,6 +63,8 @@ def looking_ahead(
                 due, warmed = coming.popleft()
                 if warmed and not warmed.done():
                     since = time.monotonic()
+                    while wait([warmed], TICK).not_done:
+                        worker.check()
                     warmed.result()
                     worker.compile_seconds += time.monotonic() - since
                 yield due

@@ -8,15 +8,17 @@ from pathlib import Path
 from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import Fault, SetupError
 from kernelfuzz._core.outcome import Outcome
-from kernelfuzz._core.report import Finding, Report
+from kernelfuzz._core.report import Finding, Original, Report
+from kernelfuzz._core.values import describe_args
 from kernelfuzz._core.writing import prepare_folder
-from kernelfuzz._engine.corpus.files import save_case
+from kernelfuzz._engine.corpus.files import content_hash, save_case
 from kernelfuzz._engine.execute.messages import BRIEF, Source
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search.budget import timer
 from kernelfuzz._engine.search.confirm import Confirmed, confirm
 from kernelfuzz._engine.search.findings import finding_of
 from kernelfuzz._engine.search.grouping import Failed, Group, Symptom, needs_of
+from kernelfuzz._engine.search.originals import save_original, source_of
 from kernelfuzz._engine.search.shrink import Shrinker, Thrift, Witness, as_case
 from kernelfuzz._engine.search.stream import CaseSpec
 
@@ -92,6 +94,12 @@ class Triage:
             for other in others:
                 self._enqueue(other)
 
+    def report_waiting(self) -> None:
+        """There is no time to shrink these, so the smallest of each symptom is told as it is."""
+        waiting, self.waiting = self.waiting, []
+        for failed in sorted(waiting, key=lambda failed: failed.spec.size):
+            self._file_unconfirmed(failed)
+
     def _shrink(self, failed: Failed, seconds: float, out_of_time: Callable[[], bool]) -> None:
         timed_out = timer(seconds, lambda: self.worker.compile_seconds)
         effort = failed.spec.effort if self.worker.op.study or failed.fault.thorough else BRIEF
@@ -108,29 +116,57 @@ class Triage:
                 return
             witnesses = [original] if shrinker.best is original else [shrinker.best, original]
             confirmed = confirm(self.worker, witnesses, timer(seconds))
-        except (KeyboardInterrupt, SetupError):
-            self._file(Confirmed(shrinker.best.case, shrinker.best.outcome, 0, 0), failed.symptom)
+        except BaseException:
+            # Shrinking takes a short silence for a hang, which only confirming would bear out.
+            self._file_unconfirmed(
+                failed, original if failed.fault.kind == "hang" else shrinker.best
+            )
             raise
         if confirmed is None:
             self.report.notes[f"dismissed on a closer look: {failed.fault.cause}"] += 1
         else:
-            self._file(confirmed, failed.symptom)
+            self._file(confirmed, failed, original.case)
 
     def _merge(self, case: Case, fault: Fault, symptom: Symptom) -> bool:
         needs = needs_of(self.worker.op, case, fault)
         return any(group.absorb(symptom, fault.kind, needs) for group in self._groups)
 
-    def _file(self, confirmed: Confirmed, symptom: Symptom) -> None:
+    def _file_unconfirmed(self, failed: Failed, best: Witness | None = None) -> None:
+        for group in self._groups:
+            if failed.symptom in group.symptoms and not group.finding.known:
+                group.finding.count += 1
+                self.report.notes["a failure was left unshrunk, and may be another fault"] += 1
+                return
+        if failed.fault.kind == "hang" and self.knows_a_hang:  # so the search hardly waited
+            self.report.notes["a slow case was left unconfirmed, and may be another hang"] += 1
+            return
+        first = as_case(failed.spec)
+        case, outcome = (best.case, best.outcome) if best else (first, failed.outcome)
+        self._file(Confirmed(case, outcome, 0, 0), failed, first)
+
+    def _file(self, confirmed: Confirmed, failed: Failed, first: Case) -> None:
         op, case, fault = self.worker.op, confirmed.case, confirmed.outcome.fault
         assert fault is not None
         finding = finding_of(op, self.worker, case, confirmed.outcome)
         finding.failures, finding.runs = confirmed.failures, confirmed.runs
-        found: dict[str, object] = {
-            "kind": fault.kind,
-            "cause": fault.cause,
-            "message": fault.message,
-        }
-        found |= {**fault.call, "target": self.worker.target, **self.worker.environment}
-        finding.case = str(save_case(self.corpus, op, case, found))
+        finding.source = source_of(failed.spec)
+        try:
+            finding.case = str(save_case(self.corpus, op, case, self._found(fault)))
+        except SetupError as error:
+            self.report.errors.append(f"a finding's case was not saved: {error}")
+        if content_hash(op, first) != content_hash(op, case):
+            finding.original = self._original(failed.fault, first)
         self.adopt(finding, case, fault)
-        self._groups[-1].symptoms.add(symptom)
+        self._groups[-1].symptoms.add(failed.symptom)
+
+    def _original(self, fault: Fault, case: Case) -> Original:
+        try:
+            path = save_original(self.corpus, self.worker.op, case, self._found(fault))
+        except SetupError as error:
+            path = ""
+            self.report.notes[f"an input that first failed was not saved: {error}"] += 1
+        return Original(fault.message, describe_args(case, fault.row), path)
+
+    def _found(self, fault: Fault) -> dict[str, object]:
+        what = {"kind": fault.kind, "cause": fault.cause, "message": fault.message}
+        return {**what, **fault.call, "target": self.worker.target, **self.worker.environment}
