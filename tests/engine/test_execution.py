@@ -246,7 +246,7 @@ def forked_workers():
 
 def test_a_hung_worker_does_not_outlive_a_killed_parent():
     code = """
-from test_execution import *
+from engine.test_execution import *
 running = worker("top_k_top_p", "unruly:hangs")
 print(flush=True)
 running.run(TOP_2, patience=100)

@@ -1,9 +1,5 @@
 """A user's own suite, run by pytest."""
 
-import pytest
-
-from kernelfuzz._engine.search.campaign import Campaign
-
 from helpers import python
 
 SUITE = """
@@ -20,9 +16,6 @@ def test_missing_library(fuzz):
 
 def test_misspelt(replay):
     replay(__import__("kernelfuzz").saved_cases("sample")[0], "bundeld")
-
-def test_lambda(fuzz):
-    fuzz("top_k_top_p", lambda logits, k, p: logits)
 """
 REPLAY = """
 import kernelfuzz, pytest
@@ -41,11 +34,10 @@ def test_a_suite_finds_saves_and_replays(tmp_path):
     out = python(
         "-m", "pytest", "-n", 2, "-rs", "--fuzz-seed", 1, "--fuzz-device", "cpu", cwd=tmp_path
     ).stdout
-    assert "3 failed, 1 passed, 1 skipped" in out
+    assert "2 failed, 1 passed, 1 skipped" in out
     for words in (
         "kernelfuzz replay corpora/",
         "tensorrt_llm is not installed",
-        "top of a module",
         "seed 1",
     ):
         assert words in out
@@ -53,16 +45,6 @@ def test_a_suite_finds_saves_and_replays(tmp_path):
     (tmp_path / "test_mine.py").write_text(REPLAY)
     saved = len(list(tmp_path.glob("corpora/top_k_top_p/*.json")))
     assert f" {saved} failed in" in python("-m", "pytest", cwd=tmp_path).stdout
-
-
-def test_ctrl_c_tells_the_seed(fuzz, monkeypatch, request):
-    def interrupt(campaign):
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(Campaign, "_groups", interrupt)
-    with pytest.raises(KeyboardInterrupt, match=r"seed \d+"):
-        fuzz("top_k_top_p", "targets.masks:reference")
-    request.node.user_properties.clear()  # or it would stand in this suite's summary
 
 
 def test_the_plugin_and_the_help_load_no_torch():

@@ -1,17 +1,19 @@
 """The command line. The commands import their work late, so that --help answers at once."""
 
-import signal
 import sys
+import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 from click.core import ParameterSource
 
 from kernelfuzz._cli import options as shared
 from kernelfuzz._cli.mutate import mutate
+from kernelfuzz._cli.streams import forgiving_stderr, forgiving_stdout
 from kernelfuzz._cli.tuned import tuned
-from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core import interrupts
+from kernelfuzz._core.errors import SetupError, one_line
 
 
 class _Commands(click.Group):
@@ -19,20 +21,43 @@ class _Commands(click.Group):
         command.short_help = (command.help or "").partition("\n")[0]  # click would cut it short
         super().add_command(command, name)
 
-    def invoke(self, context: click.Context) -> Any:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a CI timeout is a Ctrl-C
+    def main(self, *args: Any, **options: Any) -> Any:
+        """Python and click exit with 1 for any trouble, but here that has to mean findings."""
+        with interrupts.caught(), forgiving_stderr():
+            try:
+                with forgiving_stdout():
+                    return super().main(*args, **options)
+            except SetupError as error:
+                _fail(str(error))
+            except ImportError as error:
+                _fail(f"the installation is incomplete: {one_line(error)}")
+            except Exception as error:
+                traceback.print_exc()
+                _fail(f"internal error: {one_line(error)}")
+
+    def make_context(self, *args: Any, **options: Any) -> click.Context:
         try:
-            return super().invoke(context)
-        except (SetupError, click.UsageError) as error:
-            message = error.format_message() if isinstance(error, click.UsageError) else str(error)
-            if context.invoked_subcommand == "run" and "unexpected extra argument" in message:
-                message += "; a target goes after --target"
-            click.echo(
-                f"kernelfuzz: {message if message.isprintable() else repr(message)[1:-1]}", err=True
-            )
-            sys.exit(2)
+            return super().make_context(*args, **options)
         except KeyboardInterrupt:
             sys.exit(130)
+
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except click.ClickException as error:
+            message = error.format_message()
+            if context.invoked_subcommand == "run" and "unexpected extra argument" in message:
+                message += "; a target goes after --target"
+            raise SetupError(message) from error
+        except (EOFError, BrokenPipeError) as error:  # click takes these for the user's leaving
+            raise RuntimeError(one_line(error)) from error
+        except KeyboardInterrupt:
+            sys.exit(130)
+
+
+def _fail(message: str) -> NoReturn:
+    click.echo(f"kernelfuzz: {message if message.isprintable() else repr(message)[1:-1]}", err=True)
+    sys.exit(2)
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
@@ -40,7 +65,7 @@ class _Commands(click.Group):
 def main() -> None:
     """Fuzz the GPU kernels of LLM inference against exact oracles.
 
-    Exit status: 0 clean, 1 findings, 2 usage or set-up error.
+    Exit status: 0 clean, 1 findings, 2 any other trouble, 130 interrupted.
     """
 
 
@@ -67,6 +92,7 @@ def list_() -> None:
 @shared.outputs
 @shared.alpha
 @shared.stop_at_first
+@shared.verbose
 def run(**options: Any) -> None:
     """Fuzz a target, and shrink and save what fails."""
     from kernelfuzz._tools.run import run

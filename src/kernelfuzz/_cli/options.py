@@ -81,6 +81,9 @@ alpha = click.option(
 stop_at_first = click.option(
     "-x", "stop_at_first", is_flag=True, help="Stop after the first finding is saved."
 )
+verbose = click.option(
+    "-v", "--verbose", is_flag=True, help="Count the cases of each family, shape and layout."
+)
 
 
 def seconds(help: str) -> Callable[[Command], Command]:
@@ -92,9 +95,7 @@ def seconds(help: str) -> Callable[[Command], Command]:
 
 def budget(command: Command) -> Command:
     @click.option("--cases", type=click.IntRange(min=1), help="Stop after this many cases.")
-    @seconds(
-        "Stop then; finishing up takes at most 10 s more. Default: 30 s of searching or 10,000 cases."
-    )
+    @seconds("Stop then, within 10 s more. Default: 30 s of searching or 10,000 cases.")
     @functools.wraps(command)
     def with_budget(cases: int | None, seconds: float | None, **options: Any) -> None:
         given = Budget(cases=cases or math.inf, wall_seconds=seconds or math.inf, strict=True)

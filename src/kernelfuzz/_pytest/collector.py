@@ -21,7 +21,8 @@ from kernelfuzz._report.outputs import Outputs
 KEY = "kernelfuzz"  # among a report's attributes, and in a worker's input
 SETTINGS = pytest.StashKey[dict[str, Any]]()  # the collector's, on every worker too
 RUNS = pytest.StashKey[list[dict[str, Any]]]()  # a test's, until a report takes them
-_CASE_FILE = re.compile(r"\w+/[0-9a-f]{16}\.(json|safetensors)")
+_HANG_UP_SECONDS = 5
+_CASE_FILE = re.compile(r"\w+/([0-9a-f]{16}\.(json|case|safetensors)|\.gitignore)")
 
 
 class Collector:
@@ -54,7 +55,11 @@ class Collector:
             for name, content in run["files"].items():
                 path = Path(self._config.invocation_params.dir, self.settings["corpus"], name)
                 if _CASE_FILE.fullmatch(name) and not path.exists():
-                    write_atomically(path, base64.b64decode(content))
+                    try:
+                        write_atomically(path, base64.b64decode(content))
+                    except SetupError as error:
+                        run["report"]["errors"].append(str(error))
+                        self._lines.append(str(error))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any, error: object) -> None:
@@ -62,19 +67,18 @@ class Collector:
         may have been told to stop by then, so a worker on this host takes the place instead."""
         if not (error and self._started) or node.gateway.spec.popen:
             return
-        session: Any = self._config.pluginmanager.getplugin("dsession")
+        import execnet
+
         self._lines.append(f"worker {node.gateway.id} was lost")
-
-        def reconnect(lost: Any) -> None:
-            del session._clone_node
-            try:
-                session._clone_node(lost)
-            except Exception as refusal:  # each kind of gateway has its own
-                self._lines.append(f"a local one took its place, as its host is gone: {refusal}")
-                lost.gateway.spec = type(lost.gateway.spec)("execmodel=main_thread_only//popen")
-                session._clone_node(lost)
-
-        session._clone_node = reconnect
+        trial = execnet.Group()
+        try:
+            trial.makegateway(str(node.gateway.spec))
+        except Exception as refusal:  # each kind of gateway has its own
+            self._lines.append(f"a local one took its place, as its host is gone: {refusal}")
+            # xdist makes the replacement from the lost worker's specification.
+            node.gateway.spec = execnet.XSpec("execmodel=main_thread_only//popen")
+        finally:
+            trial.terminate(timeout=_HANG_UP_SECONDS)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, sched: Any) -> None:
@@ -88,16 +92,22 @@ class Collector:
                 return
             self._lines.append(again)
 
-    def pytest_sessionfinish(self) -> None:
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if self._outputs.json or self._outputs.html:
             from kernelfuzz._report.documents import report_of
 
-            self._outputs.write([report_of(run) for run in self._runs])
+            try:
+                self._outputs.write([report_of(run) for run in self._runs])
+            except (
+                SetupError
+            ) as error:  # raised, it would hide the failures that pytest has to show
+                self._lines.append(str(error))
+                session.exitstatus = pytest.ExitCode.INTERNAL_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         summaries = [
             text
-            for outcome in ("passed", "failed")
+            for outcome in ("passed", "failed", "skipped")
             for report in terminalreporter.stats.get(outcome, [])
             for name, text in getattr(report, "user_properties", [])
             if name == KEY

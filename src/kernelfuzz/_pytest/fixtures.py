@@ -7,15 +7,18 @@ import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import pytest
 
+from kernelfuzz._core import interrupts
 from kernelfuzz._core.errors import SetupError, unknown
 from kernelfuzz._core.report import Report
+from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.corpus.folders import saved_cases
+from kernelfuzz._engine.execute import packing
 from kernelfuzz._engine.execute.devices import available_devices, resolve_device
 from kernelfuzz._engine.execute.targets import Unavailable, name_of
 from kernelfuzz._engine.execute.worker import Worker
@@ -25,6 +28,7 @@ from kernelfuzz._engine.search.replay import Replayer
 from kernelfuzz._ops import registry
 from kernelfuzz._ops.catalogue import open_operation
 from kernelfuzz._pytest.collector import KEY, RUNS, SETTINGS
+from kernelfuzz._pytest.stopping import STOPPER
 from kernelfuzz._report import text
 from kernelfuzz._report.documents import document
 
@@ -85,7 +89,13 @@ class Fixtures:
             if budget not in BUDGETS:
                 raise unknown("budget", budget, BUDGETS)
             name = _name(target)
-            with Worker(open_operation(op, name), name, session.device, alpha) as worker:
+            operation = open_operation(op, name)
+            if case := options.fuzz_replay:
+                if load_case(Path(case))[0].name == operation.name:
+                    self.replay(case, name)
+                return
+            self.item.config.stash[STOPPER].guard()
+            with Worker(operation, name, session.device, alpha) as worker:
                 report = fuzz(
                     worker,
                     seed,
@@ -100,10 +110,11 @@ class Fixtures:
         if options.verbose > 0:
             lines.append(text.coverage_text(report))
         self.item.user_properties.append((KEY, "\n".join(lines)))
-        if report.interrupted:
-            print(*map(text.finding_text, report.findings), sep="\n\n")
-            raise KeyboardInterrupt(text.heading(report))  # pytest shows this, and no summary
+        if report.interrupted:  # pytest stops after this test, once that has been reported
+            interrupts.request()
         _fail_on_findings(report, text.heading(report))
+        if report.interrupted:
+            pytest.skip("it was interrupted")
         if not report.cases:
             pytest.fail(f"nothing was checked\n{text.summary(report)}", pytrace=False)
 
@@ -112,6 +123,7 @@ class Fixtures:
         with _as_test_outcome():
             report = Report(None, _name(target), self.session.device)
             registry.offer(report.target)
+            self.item.config.stash[STOPPER].guard()
             self.session.replayer.replay(Path(case), report.target, report)
         self.send(report)
         _fail_on_findings(report, f"{case} fails")
@@ -120,17 +132,34 @@ class Fixtures:
 
     def send(self, report: Report) -> None:
         """Put a run into the test's report, with the case files that only this host has."""
-        session, files = self.session, {}
+        session, files = self.session, dict[str, str]()
         for finding in report.findings:
+            if packing.is_packed(finding.target):
+                finding.test = self._arguments()
             if session.saving_to != session.corpus and not finding.replayed:
-                path = Path(finding.case)
-                # The tensors come first, so that a case never names a file that is not there.
-                for file in filter(Path.exists, (path.with_suffix(".safetensors"), path)):
-                    name = str(file.relative_to(session.saving_to))
-                    files[name] = base64.b64encode(file.read_bytes()).decode()
-                finding.case = str(session.corpus / path.relative_to(session.saving_to))
+                finding.case = self._attach(finding.case, files)
+                if original := finding.original:
+                    finding.original = replace(original, case=self._attach(original.case, files))
         report.worker = session.worker
         self.item.stash[RUNS].append({"report": document(report), "files": files})
+
+    def _attach(self, case: str, files: dict[str, str]) -> str:
+        """Returns the path that the case will have on the host that collects the reports."""
+        if not case:
+            return ""
+        path, session = Path(case), self.session
+        # The case comes last, so that it never names a file that is not there.
+        parts = (path.with_name(".gitignore"), path.with_suffix(".safetensors"), path)
+        for file in filter(Path.exists, parts):
+            name = str(file.relative_to(session.saving_to))
+            files[name] = base64.b64encode(file.read_bytes()).decode()
+        return str(session.corpus / path.relative_to(session.saving_to))
+
+    def _arguments(self) -> list[str]:
+        """What makes pytest run this test alone."""
+        shards = [f"--fuzz-shards={self.shard.count}"] * (self.shard != WHOLE)
+        name = self.item.nodeid.partition("::")[2]
+        return [f"{os.path.relpath(self.item.path)}::{name}", *shards]
 
     def _own_seed(self) -> int:
         """A new one for each run of pytest and each test, which its shards have in common."""
@@ -156,6 +185,9 @@ def _fail_on_findings(report: Report, heading: str) -> None:
 def _as_test_outcome() -> Iterator[None]:
     try:
         yield
+    except KeyboardInterrupt:  # pytest stops after this test, once that has been reported
+        interrupts.request()
+        raise pytest.skip.Exception("it was interrupted") from None
     except Unavailable as error:
         raise pytest.skip.Exception(str(error), _use_item_location=True) from None
     except SetupError as error:

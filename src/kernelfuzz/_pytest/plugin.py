@@ -8,6 +8,7 @@ import pytest
 
 from kernelfuzz._engine.search.budget import BUDGETS, DEFAULT_ALPHA, WHOLE, Shard
 from kernelfuzz._pytest.collector import KEY, RUNS, SETTINGS, Collector
+from kernelfuzz._pytest.stopping import STOPPER, Stopper
 
 if TYPE_CHECKING:
     from kernelfuzz._pytest.fixtures import Fixtures, Session
@@ -31,6 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--fuzz-shards", type=int, default=1, help="split each fuzz test into so many")
     group.addoption("--fuzz-json", help="write a report of all runs")
     group.addoption("--fuzz-html", help="write a page, with a picture of each finding")
+    group.addoption("--fuzz-replay", metavar="CASE", help="run this saved case in place of fuzzing")
     group.addoption("--fuzz-gate", help=argparse.SUPPRESS)
 
 
@@ -43,6 +45,8 @@ def pytest_configure(config: pytest.Config) -> None:
         collector = Collector(config)
         config.pluginmanager.register(collector)
         config.stash[SETTINGS] = collector.settings
+    config.stash[STOPPER] = Stopper(config)
+    config.pluginmanager.register(config.stash[STOPPER])
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:

@@ -16,6 +16,7 @@ import pytest
 from kernelfuzz._core import interrupts
 from kernelfuzz._pytest.collector import KEY
 
+STOPPER = pytest.StashKey["Stopper"]()
 _CHANNEL = "kernelfuzz_stop"  # in a worker's input
 
 

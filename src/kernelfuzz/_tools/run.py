@@ -29,12 +29,14 @@ def run(
     outputs: Outputs,
     alpha: float,
     stop_at_first: bool,
+    verbose: bool = False,
     narrow: Callable[[Worker], None] | None = None,
 ) -> int:
     """With `narrow`, which changes the worker's contract, the corpus gives no seeds."""
     operation, device = open_operation(op, target), resolve_device(device)
     seed = secrets.randbits(32) if seed is None else seed
-    with Worker(operation, target, device, alpha / shard.count) as worker:
+    alpha, loading = alpha / shard.count, budget.loading_seconds
+    with Worker(operation, target, device, alpha, loading_seconds=loading) as worker:
         heading = Report(operation.name, target, device, worker.environment, seed)
         print(text.heading(heading), flush=True)
         if narrow:
@@ -52,6 +54,7 @@ def run(
                 on_progress=on_progress,
                 on_finding=print_finding,
             )
-    if report.cases:
-        print(f"\ncases by family, shape and layout\n{text.coverage_text(report)}\n")
+    if verbose and report.cases:
+        print(f"\ncases by family, shape and layout\n{text.coverage_text(report)}")
+    print()
     return finish(report, outputs, recap=True)

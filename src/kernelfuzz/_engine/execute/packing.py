@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-import cloudpickle
+import cloudpickle  # type: ignore[import-untyped]
 import torch
 import triton
 from triton.runtime.interpreter import InterpretedFunction
@@ -77,7 +77,7 @@ def _reduce_kernel(kernel: Any) -> Any:
     """A Triton kernel is made anew, as only the worker knows whether it is to be interpreted."""
     function = kernel
     while isinstance(function, KernelInterface):  # under an autotuner or heuristics
-        function = function.fn  # type: ignore[attr-defined]
+        function = function.fn
     if module := _home(kernel, function):
         source = module.__name__ if _is_importable(module) else source_of(vars(module))
         return _imported, (source, function.__name__)

@@ -41,8 +41,8 @@ _HISTORY_CALLS, _HISTORY_ELEMENTS = 256, 2**21
 _KILLS = 3
 
 
-class OutOfTime(BaseException):
-    """The deadline has passed. Like Ctrl-C, it has to get past handlers of ordinary errors."""
+class OutOfTime(KeyboardInterrupt):
+    """The deadline has passed. Whatever keeps its findings after Ctrl-C then does so too."""
 
 
 class _Lost(Exception):
@@ -73,7 +73,6 @@ class Worker:
         self._process: Process | None = None
         self._fresh = True
         self.kills = 0  # from outside, after which the job was run again
-        self.last_failure: Outcome | None = None
         self.deadline = time.monotonic() + loading_seconds  # a job that meets it is given up
         try:
             ready = self._start()
@@ -118,8 +117,6 @@ class Worker:
                 outcome = Outcome(lost.fault)
                 if not lost.killed:
                     break
-        if outcome.fault:
-            self.last_failure = outcome
         return outcome
 
     def check(self) -> None:

@@ -86,8 +86,7 @@ class Campaign:
             try:
                 self._search()
                 for triage in self.triages:
-                    while triage.waiting and not self._found_enough() and not self._past_grace():
-                        self._shrink_next(triage)
+                    self._shrink_the_rest(triage)
             except OutOfTime:
                 self._note_the_deadline()
         self._set_deadline(math.inf)
@@ -110,6 +109,14 @@ class Campaign:
                 self.on_progress(self._report, "searching")
                 if self._searched() >= self.budget.cases or searched_enough() or self._done():
                     break
+
+    def _shrink_the_rest(self, triage: Triage) -> None:
+        while not self._found_enough():
+            if self._too_late():
+                triage.set_repeats_aside()
+            if not triage.waiting or (self._past_grace() and triage.report.new_findings):
+                return
+            self._shrink_next(triage)
 
     def _set_deadline(self, deadline: float) -> None:
         for triage in self.triages:
@@ -174,16 +181,16 @@ class Campaign:
     def _shrink_next(self, triage: Triage) -> None:
         self.on_progress(triage.report, "shrinking")
         since, compiled = time.monotonic(), self._compiling()
+        left = self._started + self.budget.wall_seconds - since
         # Under a deadline, the second half of the grace is kept for confirming.
-        grace = GRACE_SECONDS / 2 if self.budget.strict else GRACE_SECONDS
-        left = self._started + self.budget.wall_seconds + grace - since
+        left = left + GRACE_SECONDS / 2 if self.budget.strict else max(left, 0) + GRACE_SECONDS
         triage.shrink_next(self.budget.shrink_seconds, timer(left))
         self._shrinking += time.monotonic() - since
         self._compiling_to_shrink += self._compiling() - compiled
 
     def _conclude(self, triage: Triage) -> None:
         report = triage.report
-        if not self._found_enough():
+        if not (self.stop_at_first and report.new_findings):
             with keeping_findings(self._report):
                 triage.report_waiting()
         if kills := triage.worker.kills:

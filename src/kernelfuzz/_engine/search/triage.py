@@ -94,6 +94,10 @@ class Triage:
             for other in others:
                 self._enqueue(other)
 
+    def set_repeats_aside(self) -> None:
+        """When time is short, it goes to the failures whose symptom has not been told yet."""
+        self.waiting = [failed for failed in self.waiting if not self._count_as_repeat(failed)]
+
     def report_waiting(self) -> None:
         """There is no time to shrink these, so the smallest of each symptom is told as it is."""
         waiting, self.waiting = self.waiting, []
@@ -118,9 +122,8 @@ class Triage:
             confirmed = confirm(self.worker, witnesses, timer(seconds))
         except BaseException:
             # Shrinking takes a short silence for a hang, which only confirming would bear out.
-            self._file_unconfirmed(
-                failed, original if failed.fault.kind == "hang" else shrinker.best
-            )
+            best = original if failed.fault.kind == "hang" else shrinker.best
+            self._file_unconfirmed(failed, best)
             raise
         if confirmed is None:
             self.report.notes[f"dismissed on a closer look: {failed.fault.cause}"] += 1
@@ -131,12 +134,17 @@ class Triage:
         needs = needs_of(self.worker.op, case, fault)
         return any(group.absorb(symptom, fault.kind, needs) for group in self._groups)
 
-    def _file_unconfirmed(self, failed: Failed, best: Witness | None = None) -> None:
+    def _count_as_repeat(self, failed: Failed) -> bool:
         for group in self._groups:
             if failed.symptom in group.symptoms and not group.finding.known:
                 group.finding.count += 1
                 self.report.notes["a failure was left unshrunk, and may be another fault"] += 1
-                return
+                return True
+        return False
+
+    def _file_unconfirmed(self, failed: Failed, best: Witness | None = None) -> None:
+        if self._count_as_repeat(failed):
+            return
         if failed.fault.kind == "hang" and self.knows_a_hang:  # so the search hardly waited
             self.report.notes["a slow case was left unconfirmed, and may be another hang"] += 1
             return

@@ -1,6 +1,7 @@
 """`kernelfuzz diff`: two targets on the same cases, each judged under its own contract."""
 
 import secrets
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.corpus.folders import saved_cases
 from kernelfuzz._engine.execute.devices import resolve_device
 from kernelfuzz._engine.execute.worker import Worker
-from kernelfuzz._engine.search.budget import Budget
+from kernelfuzz._engine.search.budget import GRACE_SECONDS, Budget
 from kernelfuzz._engine.search.campaign import Campaign, begin
 from kernelfuzz._engine.search.confirm import run_case
 from kernelfuzz._engine.search.stream import CaseSpec
@@ -76,7 +77,14 @@ def _verdict(tally: _Tally, a: Report, b: Report) -> tuple[str, str]:
 
 
 def _second_opinion(other: Worker, path: str) -> str:
-    outcome = run_case(other, load_case(Path(path))[1])
+    try:
+        if not path:
+            raise SetupError("it was not saved")
+        outcome = run_case(other, load_case(Path(path))[1])
+    except SetupError as error:
+        return f"cannot run this case: {error}"
+    except KeyboardInterrupt:
+        return "was not tried on this case, as the run ended first"
     if outcome.skipped:
         return f"does not take this case: {outcome.skipped}"
     return f"fails too: {outcome.fault.cause}" if outcome.fault else "is right on this case"
@@ -97,15 +105,16 @@ def diff(
 ) -> int:
     operation, device = open_operation(op, a, b), resolve_device(device)
     seed = secrets.randbits(32) if seed is None else seed
-    tally = _Tally(operation)
+    tally, loading = _Tally(operation), budget.loading_seconds
     with (
-        Worker(operation, a, device, alpha / 2) as first,
-        Worker(operation, b, device, alpha / 2) as second,
+        Worker(operation, a, device, alpha / 2, loading_seconds=loading) as first,
+        Worker(operation, b, device, alpha / 2, loading_seconds=loading) as second,
     ):
         triages = [begin(worker, seed, corpus) for worker in (first, second)]
         reports = [triage.report for triage in triages]
         for letter, report in zip("AB", reports, strict=True):
             print(f"{letter}  {text.heading(report)}", flush=True)
+        deadline = time.monotonic() + budget.wall_seconds + GRACE_SECONDS
         with progress(budget) as on_progress:
             Campaign(
                 triages,
@@ -117,16 +126,16 @@ def diff(
                 on_progress=on_progress,
                 on_outcomes=tally.add,
             ).run()
+        if budget.strict:
+            first.deadline = second.deadline = deadline
         for letters, report, other in zip(("AB", "BA"), reports, (second, first), strict=True):
             for finding in report.findings:
                 print(f"\n{letters[0]}  {text.finding_text(finding)}", flush=True)
-                try:
-                    print(f"  {letters[1]} {text.printable(_second_opinion(other, finding.case))}")
-                except SetupError as error:
-                    print(f"  {letters[1]} cannot run this case: {text.printable(error)}")
+                print(f"  {letters[1]} {text.printable(_second_opinion(other, finding.case))}")
     if not (tally.cases or reports[0].errors or reports[0].interrupted):
         reports[0].errors.append("nothing was checked: there was no case that both targets take")
-    print_errors(reports[0])
+    for report in reports:
+        print_errors(report)
     word, sentence = _verdict(tally, *reports)
     rows = {"identical": tally.identical}
     rows |= {f"both right: {tally.how(how)}": n for how, n in tally.differences.most_common()}

@@ -1,5 +1,6 @@
 """One entry of the gate on one device: its known cases, its corpus, and then the search."""
 
+import math
 import re
 import time
 from collections.abc import Callable
@@ -13,9 +14,9 @@ from kernelfuzz._core.report import Finding, Report
 from kernelfuzz._engine.corpus import folders
 from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.execute.devices import describe_device
-from kernelfuzz._engine.execute.worker import Worker
+from kernelfuzz._engine.execute.worker import OutOfTime, Worker
 from kernelfuzz._engine.search.budget import Budget
-from kernelfuzz._engine.search.campaign import Campaign, begin, keeping_findings
+from kernelfuzz._engine.search.campaign import Campaign, keeping_findings
 from kernelfuzz._engine.search.replay import replay_case, replayed_finding
 from kernelfuzz._engine.search.stream import as_spec
 from kernelfuzz._engine.search.triage import Triage
@@ -29,6 +30,7 @@ class Task:
     devices: list[str]  # any one of these, which are alike; none stands for a host's own
     seed: int
     alpha: float
+    strict: bool = False  # its time was given by --time, and is a deadline
 
 
 def _symptom(cause: str) -> str:
@@ -58,24 +60,30 @@ def _replay(triage: Triage, entry: Entry, corpus: Path) -> None:
     shipped = [
         p for p in folders.case_files(folders.BUNDLED / worker.op.name) if p.name not in names
     ]
+
+    def marked(finding: Finding) -> Finding:
+        known, cause = listed.get(real(finding.case), (None, ""))
+        if known and cause == _symptom(finding.cause):
+            finding.known = known.reason
+        elif known:
+            report.notes[f"{finding.case} is known for another cause: {cause}"] += 1
+        return finding
+
+    def keep_unconfirmed(finding: Finding) -> None:
+        report.findings.append(marked(finding))
+
     for resolved, path in {real(path): path for path in own + shipped}.items():
         op, case, _ = load_case(path)
         if op.name != worker.op.name:
             raise SetupError(f"{path} is a case of {op.name}, not of {worker.op.name}")
-        outcome = replay_case(worker, path, case, report)
-        known, cause = listed.get(resolved, (None, ""))
+        outcome = replay_case(worker, path, case, report, keep_unconfirmed)
         if outcome.fault is None:
-            report.mended += [known.case] if known else []
+            report.mended += [listed[resolved][0].case] if resolved in listed else []
         elif path in shipped and not case.after and case.repeats == 1:
             # It came of another kernel's fault, so it is shrunk and saved for this one's.
-            triage.add(as_spec(op, case, path.stem, ""), outcome, ())
+            triage.add(as_spec(op, case, path.stem, f"shipped case {path.name}"), outcome, ())
         else:
-            finding = replayed_finding(worker, path, case, outcome)
-            if known and cause == _symptom(finding.cause):
-                finding.known = known.reason
-            elif known:
-                report.notes[f"{path} is known for another cause: {cause}"] += 1
-            triage.adopt(finding, case, outcome.fault)
+            triage.adopt(marked(replayed_finding(worker, path, case, outcome)), case, outcome.fault)
 
 
 def check(
@@ -90,21 +98,25 @@ def check(
     entry, started = project.targets[task.name], time.monotonic()
     about = {"device": describe_device(device)}
     report = Report(entry.op or task.name, entry.target, device, about, task.seed)
-    try:
+    budget = Budget(wall_seconds=seconds, strict=task.strict)
+    with keeping_findings(report):
         require_gpu(project, task.name, device)
-        op = open_operation(entry.op or task.name, entry.target)
-        with Worker(op, entry.target, device, task.alpha) as worker:
-            triage = begin(worker, task.seed, corpus, on_finding)
-            report = triage.report
-            with keeping_findings(report):
+        op, loading = open_operation(entry.op or task.name, entry.target), budget.loading_seconds
+        with Worker(op, entry.target, device, task.alpha, loading_seconds=loading) as worker:
+            report.op, report.environment = op.name, worker.environment
+            triage = Triage(worker, report, corpus, on_finding)
+            try:
+                worker.deadline = started + loading
                 _replay(triage, entry, Path(project.corpus))
-            report.seconds = time.monotonic() - started
-            if not (report.errors or report.interrupted):
+                worker.deadline, report.seconds = math.inf, time.monotonic() - started
                 seeds = folders.saved_cases(op.name, project.corpus)
-                budget = Budget(wall_seconds=seconds)
                 Campaign([triage], task.seed, budget, seed_cases=seeds, extras=["checksums"]).run()
-    except SetupError as error:
-        report.errors.append(str(error))
+            except OutOfTime:
+                late = f"the saved cases were not replayed within {loading:.0f} s"
+                report.errors.append(f"{late}: give it more --time")
+            finally:
+                report.seconds = report.seconds or time.monotonic() - started
+                triage.report_waiting()
     if not (report.cases or report.errors or report.interrupted):
         report.errors.append(f"nothing was checked: {next(iter(report.skipped), 'no case fits')}")
     report.name = task.name

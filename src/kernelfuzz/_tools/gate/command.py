@@ -1,13 +1,15 @@
 """`kernelfuzz gate`."""
 
 import contextlib
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core import interrupts
+from kernelfuzz._core.errors import SetupError, one_line
 from kernelfuzz._core.project import Project, find_project
 from kernelfuzz._core.report import Report
-from kernelfuzz._core.writing import prepare_folder, write_atomically
+from kernelfuzz._core.writing import prepare_folder, write_atomically, write_each
 from kernelfuzz._engine.execute.devices import devices_by_kind, resolve_device
 from kernelfuzz._report import text
 from kernelfuzz._report.console import print_errors
@@ -38,6 +40,7 @@ def gate(
         prepare_folder(path.parent)
     verdict = Verdict()
     try:
+        interrupts.defer()
         if (found := find_project()) is None:
             raise SetupError("no pyproject.toml here or above has a [tool.kernelfuzz] table")
         folder, project = found
@@ -45,9 +48,8 @@ def gate(
             kinds = [[]] if hosts else _devices(project, devices)
             names = _select(project, base, verdict)
             seed = head_seed() if seed is None else seed
-            tasks = [
-                Task(n, k, seed, alpha / len(names) / len(kinds)) for n in names for k in kinds
-            ]
+            share, strict = alpha / max(len(names), 1) / len(kinds), seconds is not None
+            tasks = [Task(name, kind, seed, share, strict) for name in names for kind in kinds]
             seconds = seconds or project.budget
             reports = running.in_turn(project, tasks, seconds)
             if tasks and (hosts or workers > 1):
@@ -55,20 +57,21 @@ def gate(
             for report in reports:
                 verdict.reports.append(report)
                 _print_run(report)
-                if report.interrupted:
-                    break
     except SetupError as error:
         verdict.error = str(error)
     except KeyboardInterrupt:
         verdict.error = "it was interrupted"
+    except Exception as error:
+        traceback.print_exc()
+        verdict.error = f"internal error: {one_line(error)}"
     # These are written after an error too, or an earlier run's might pass for this one's.
-    outputs.write(
-        verdict.reports, verdict.headline, verdict=verdict.headline, status=verdict.status
+    more = {"verdict": verdict.headline, "status": verdict.status}
+    summary = markdown(verdict).encode()
+    write_each(
+        lambda: outputs.write(verdict.reports, verdict.headline, **more),
+        lambda: write_atomically(junit_path, junit(verdict)) if junit_path else None,
+        lambda: write_atomically(markdown_path, summary) if markdown_path else None,
     )
-    if junit_path:
-        write_atomically(junit_path, junit(verdict))
-    if markdown_path:
-        write_atomically(markdown_path, markdown(verdict).encode())
     if verdict.error:
         raise SetupError(verdict.error)
     _print_end(verdict)
@@ -120,8 +123,9 @@ def _print_end(verdict: Verdict) -> None:
         entry_for(report.name, finding)
         for report in verdict.reports
         for finding in report.new_findings
+        if finding.case
     )
     if entries:
-        print("\nMend the kernel and commit the case. Or, to tolerate a finding, list it with")
+        print("\nFix the kernel and commit the case. Or, to tolerate a finding, list it with")
         print("a reason in pyproject.toml:", *entries, sep="\n\n")
     print(f"\n{text.printable(verdict.headline)}")
