@@ -6,7 +6,8 @@ import torch
 
 from kernelfuzz._ops.adapter import AITER_SOURCE, AMD, NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
-from kernelfuzz._ops.routing.adapters.moe_gate import BUNDLED, TOKENS
+from kernelfuzz._ops.routing.adapters.moe_gate import BUNDLED, TOKENS, UNGUARDED
+from kernelfuzz.oracles.formats import ROUNDOFF
 
 
 @target("grouped_moe_gate", **BUNDLED)
@@ -19,7 +20,7 @@ def bundled(*args: Any) -> Any:
 def _vllm_takes(logits: Any, bias: Any, k: int, groups: int, *args: Any) -> bool:
     # To it a logit that is not finite means "never this expert", and not a score of 0. With one
     # group it takes the bias off the rank again to get the weight, which so keeps the rounding of
-    # score + bias. That is within the verdict's allowance for a sigmoid while the sum is below 2.
+    # score + bias. That is at most one roundoff while the sum is below 2.
     return bool(logits.isfinite().all() and (groups > 1 or bias.abs().max() <= 1))
 
 
@@ -30,6 +31,8 @@ def _vllm_takes(logits: Any, bias: Any, k: int, groups: int, *args: Any) -> bool
     sizes={"T": TOKENS, "k": range(1, 33), "groups": range(1, 33)},
     devices=("cuda",),
     layouts=("fenced",),
+    renormalize_eps=1e-20,
+    sigmoid_error=1.5 * ROUNDOFF,  # half a roundoff from its tanh, and one from that sum
 )
 def vllm(
     logits: Any, bias: Any, k: int, groups: int, top_groups: int, renormalize: bool, scale: float
@@ -40,7 +43,7 @@ def vllm(
 
 
 # It promises no order: for 16 of 896 experts in one group, it gives them by id.
-@target("grouped_moe_gate", dtypes=BUNDLED["dtypes"], nan_rows=True)
+@target("grouped_moe_gate", dtypes=BUNDLED["dtypes"], nan_rows=True, **UNGUARDED)
 def sglang(
     logits: Any, bias: Any, k: int, groups: int, top_groups: int, renormalize: bool, scale: float
 ) -> Any:
@@ -66,6 +69,7 @@ def _aiter_takes(
     sizes={"T": TOKENS, "groups": (1, 2, 4, 8)},
     devices=("cuda",),
     layouts=(),
+    **UNGUARDED,
 )
 def aiter(
     logits: Any, bias: Any, k: int, groups: int, top_groups: int, renormalize: bool, scale: float

@@ -19,6 +19,8 @@ BUNDLED: dict[str, Any] = {
 }
 _OPTIONS = ("scoring", "bias", "scale", "token_expert_indices")
 TOKENS = range(1, 2**31)
+# These kernels add nothing to the divisor, and compute a sigmoid as 1 / (1 + exp(-x)).
+UNGUARDED: dict[str, Any] = {"renormalize_eps": 0, "sigmoid_error": 0}
 
 
 @target("moe_gate", options=_OPTIONS, **BUNDLED)
@@ -37,6 +39,7 @@ def bundled(logits: Any, k: int, renormalize: bool, **options: Any) -> Any:
     sizes={"T": TOKENS},
     devices=("cuda",),
     layouts=("fenced",),
+    **UNGUARDED,
 )
 def vllm(
     logits: Any,
@@ -55,7 +58,7 @@ def vllm(
     return out[: 2 + token_expert_indices]
 
 
-@target("moe_gate", options=("scale",), ties="first", order="by_score", nan_rows=True)
+@target("moe_gate", options=("scale",), ties="first", order="by_score", nan_rows=True, **UNGUARDED)
 def sglang(logits: Any, k: int, renormalize: bool, scale: float = 1.0) -> Any:
     from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
 
@@ -69,6 +72,7 @@ def sglang(logits: Any, k: int, renormalize: bool, scale: float = 1.0) -> Any:
     sizes={"T": TOKENS},
     devices=("cuda",),
     layouts=("padded",),
+    **UNGUARDED,
 )
 def aiter(logits: Any, k: int, renormalize: bool, token_expert_indices: bool = False) -> Any:
     from aiter import topk_softmax
