@@ -114,6 +114,12 @@ def test_nan_rows_are_left_out_and_the_others_keep_their_numbers(cli, spoilt, na
     assert imports(cli, "a.pt").exit_code == 0
 
 
+@pytest.mark.slow
+def test_a_fault_in_the_copy_that_replaces_a_row_is_told_of_the_original(cli):
+    torch.save({"logits": torch.tensor([[torch.nan, 0, 0], [2, 1, 1]]), "k": 2}, "a.pt")
+    assert "a.pt, row 1 fails" in imports(cli, "a.pt", function="drops_ties").stdout
+
+
 def test_a_dump_of_nothing_but_nan_does_not_pass(cli):
     torch.save(LOGITS * torch.nan, "a.pt")
     assert imports(cli, "a.pt").exit_code == 2

@@ -145,6 +145,14 @@ def check_values(op: Operation, args: Args) -> None:
     op.check(args)
 
 
+def is_legal(op: Operation, args: Args) -> bool:
+    try:
+        check_values(op, args)
+    except SetupError:
+        return False
+    return True
+
+
 def objection(op: Operation, contract: Contract, args: Args) -> str | None:
     """Why the target need not take these values, if it need not."""
     try:

@@ -33,6 +33,7 @@ class _Call:
     """One file, made ready for the target."""
 
     case: Case
+    whole: Case  # before any row was left out
     batch: tuple[int, ...]  # the dump's leading axes
     left_out: LeftOut
     notes: list[str]
@@ -59,16 +60,20 @@ def _read(op: Operation, contract: Contract, path: Path, fixes: Fixes) -> _Call:
         converted = fitting.cast_for(op, contract, case)
         if converted is not case and not fixes.cast:
             notes.append("--cast would convert it to a dtype that the target takes")
-        case, left_out = leave_out_rows(op, contract, converted if fixes.cast else case)
+        whole = converted if fixes.cast else case
+        case, left_out = leave_out_rows(op, contract, whole)
         fitting.check_values(op, case.args)
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from error
-    return _Call(case, batch, left_out, notes)
+    return _Call(case, whole, batch, left_out, notes)
 
 
 def _judge(triage: Triage, path: Path, call: _Call) -> None:
     worker, report, case = triage.worker, triage.report, call.case
     report.notes.update(call.notes + ([f"{path}: {call.left_out}"] if call.left_out.copies else []))
+    if call.left_out.copies and fitting.is_legal(worker.op, call.whole.args):
+        # Another target may take the rows that this one does not.
+        save_case(triage.corpus, worker.op, call.whole, {"source": path.name})
     history, key = tuple(worker.history), content_hash(worker.op, case)
     outcome = run_case(worker, case)
     report.count(outcome, ["source: imported"], f"{worker.op.name}/{key}")
