@@ -117,7 +117,11 @@ def test_nan_rows_are_left_out_and_the_others_keep_their_numbers(cli, spoilt, na
 @pytest.mark.slow
 def test_a_fault_in_the_copy_that_replaces_a_row_is_told_of_the_original(cli):
     torch.save({"logits": torch.tensor([[torch.nan, 0, 0], [2, 1, 1]]), "k": 2}, "a.pt")
-    assert "a.pt, row 1 fails" in imports(cli, "a.pt", function="drops_ties").stdout
+    result = imports(cli, "a.pt", "--json", "r.json", function="drops_ties")
+    assert "a.pt, row 1 fails" in result.stdout
+    (finding,) = read_json("r.json")["findings"]
+    assert "a.pt, row 1" in finding["source"]
+    assert "row 1" in finding["original"]["message"]
 
 
 def test_a_dump_of_nothing_but_nan_does_not_pass(cli):

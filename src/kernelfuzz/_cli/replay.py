@@ -15,6 +15,7 @@ from kernelfuzz._core.report import Report, exit_status
 from kernelfuzz._engine.corpus import folders
 from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.execute.devices import environment, resolve_device
+from kernelfuzz._engine.search.campaign import keeping_findings
 from kernelfuzz._engine.search.replay import Replayer
 from kernelfuzz._ops import registry
 from kernelfuzz._ops.catalogue import NAMES, open_operation
@@ -119,7 +120,7 @@ def _survey(path: Path) -> _Saved:
 
 def _replay_cases(cases: Sequence[_Saved], report: Report, alpha: float) -> None:
     started, shown = time.monotonic(), 0
-    try:
+    with keeping_findings(report):
         print(f"replay: {text.subject(report.target, environment(report.device))}", flush=True)
         with Replayer(report.device, alpha, {case.op for case in cases if case.op}) as replayer:
             for case in cases:
@@ -130,10 +131,8 @@ def _replay_cases(cases: Sequence[_Saved], report: Report, alpha: float) -> None
                 for finding in report.findings[shown:]:
                     print_finding(finding)
                     shown += 1
-    except KeyboardInterrupt:
-        report.interrupted = True
-        for finding in report.findings[shown:]:
-            print_finding(finding)
+    for finding in report.findings[shown:]:  # one whose second try was cut short
+        print_finding(finding)
     report.seconds = time.monotonic() - started
 
 
