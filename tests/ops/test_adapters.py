@@ -8,6 +8,7 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
+from kernelfuzz._core.errors import Failure
 from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.execute.fences import NoRoom, fenced_bytes
 from kernelfuzz._ops.adapter import adapters
@@ -155,9 +156,17 @@ def test_aiter_must_renormalise_a_large_batch(tokens, renormalize, taken, gpu):
         ("19083ceee0ffe93b", False),  # several
         ("430e2f55670c8d16", False),  # a bias of 1000
         ("3806dc199ba35978", True),  # nine groups, which is a fault
+        ("43205a0d84f4cf0f", True),  # so is a weight of 0 for 1, under a bias of 12
     ],
 )
 def test_vllms_grouped_router_is_not_held_to_what_it_never_promised(case, claimed):
     args = load_case(ROOT / "corpora" / "grouped_moe_gate" / f"{case}.json")[1].args
-    values = [args[name] for name in ("logits", "bias", "k", "groups")]
-    assert takes("grouped_moe_gate", "vllm", *values) == claimed
+    assert takes("grouped_moe_gate", "vllm", **args) == claimed
+
+
+def test_vllms_allowance_for_its_sigmoid_does_not_hide_a_lost_weight():
+    op, case, _ = load_case(ROOT / "corpora" / "grouped_moe_gate" / "43205a0d84f4cf0f.json")
+    contract, ids = adapters(op.name)["vllm"].contract, torch.zeros(1, 1, dtype=torch.int32)
+    op.judge(case.args, (torch.ones(1, 1), ids), contract)
+    with pytest.raises(Failure, match="the weight 0"):
+        op.judge(case.args, (torch.zeros(1, 1), ids), contract)

@@ -152,7 +152,12 @@ ADAPTERS = [
     Adapter(
         "vllm.cutlass", vllm_cutlass, "vllm._custom_ops", "run on an H200 at 0.35.0", _FP8_NVIDIA
     ),
-    Adapter("vllm.triton", vllm_triton, _VLLM_TRITON, "run on an H200 at 0.35.0"),
+    Adapter(
+        "vllm.triton",
+        vllm_triton,
+        _VLLM_TRITON,
+        "run on an H200 at 0.35.0; a whole vLLM runs it only on a GPU",
+    ),
     Adapter("aiter.ck", aiter_ck, "aiter:gemm_a8w8", AITER_SOURCE, AMD),
     Adapter(
         "aiter.triton",

@@ -83,7 +83,7 @@ def deep_gemm_adapter(function: Callable[..., Any], name: str) -> Adapter:
 
     Blackwell's kernels take other scales and another schedule.
     """
-    verified = "run on an H200 at 2.8.1"
+    verified = "run on an H200 in vLLM 0.35.0 and 0.36.0, and as sgl-deep-gemm 0.1.2"
     copy = f"vllm.third_party.deep_gemm:{name}"
     return Adapter("deep_gemm", function, f"deep_gemm:{name}", verified, HOPPER, vendored=copy)
 

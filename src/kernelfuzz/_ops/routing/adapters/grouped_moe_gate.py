@@ -17,11 +17,16 @@ def bundled(*args: Any) -> Any:
     return grouped_moe_gate(*args)
 
 
-def _vllm_takes(logits: Any, bias: Any, k: int, groups: int, *args: Any) -> bool:
-    # To it a logit that is not finite means "never this expert", and not a score of 0. With one
-    # group it takes the bias off the rank again to get the weight, which so keeps the rounding of
-    # score + bias. That is at most one roundoff while the sum is below 2.
-    return bool(logits.isfinite().all() and (groups > 1 or bias.abs().max() <= 1))
+def _vllm_takes(
+    logits: Any, bias: Any, k: int, groups: int, top_groups: int, renormalize: bool, scale: float
+) -> bool:
+    if not logits.isfinite().all():  # to it, -inf means "never this expert" and not a score of 0
+        return False
+    # With one group a weight is (score + bias) - bias, so it keeps the rounding of that sum. Below
+    # 2 that is at most one roundoff. Above, it is no fault either, unless the bias swallows every
+    # score, and weights that should sum to 1 come out as 0.
+    swallowed = renormalize and (logits.sigmoid() + bias == bias).all()
+    return bool(groups > 1 or bias.abs().max() <= 1 or swallowed)
 
 
 # It computes the scores in the logits' dtype, so only fp32 has ours.
@@ -84,7 +89,14 @@ def aiter(
 
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.grouped_moe_gate", "run on an H200"),
-    Adapter("vllm", vllm, "vllm._custom_ops:grouped_topk", "run on an H200 at 0.35.0", NVIDIA),
-    Adapter("sglang", sglang, "sglang.kernels.ops.moe.moe_fused_gate", "run on an H200 at 0.5.23"),
+    Adapter(
+        "vllm", vllm, "vllm._custom_ops:grouped_topk", "run on an H200 at 0.35.0 and 0.36.0", NVIDIA
+    ),
+    Adapter(
+        "sglang",
+        sglang,
+        "sglang.kernels.ops.moe.moe_fused_gate",
+        "run on an H200 at 0.5.23 and 1.0.1",
+    ),
     Adapter("aiter", aiter, "aiter:biased_grouped_topk", AITER_SOURCE, AMD),
 ]

@@ -85,7 +85,12 @@ def aiter(logits: Any, k: int, renormalize: bool, token_expert_indices: bool = F
 
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.moe_gate", "run on an H200"),
-    Adapter("vllm", vllm, "vllm._custom_ops:topk_softmax", "run on an H200 at 0.35.0"),
-    Adapter("sglang", sglang, "sglang.kernels.ops.moe.moe_fused_gate", "run on an H200 at 0.5.23"),
+    Adapter("vllm", vllm, "vllm._custom_ops:topk_softmax", "run on an H200 at 0.35.0 and 0.36.0"),
+    Adapter(
+        "sglang",
+        sglang,
+        "sglang.kernels.ops.moe.moe_fused_gate",
+        "run on an H200 at 0.5.23 and 1.0.1",
+    ),
     Adapter("aiter", aiter, "aiter:topk_softmax", AITER_SOURCE, AMD),
 ]

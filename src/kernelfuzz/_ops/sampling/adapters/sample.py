@@ -139,7 +139,10 @@ ADAPTERS = [
         "run on an H200 at 0.17.0; gone by 0.35.0",
     ),
     Adapter(
-        "vllm.gumbel", vllm_gumbel, "vllm.v1.worker.gpu.sample.gumbel", "run on an H200 at 0.35.0"
+        "vllm.gumbel",
+        vllm_gumbel,
+        "vllm.v1.worker.gpu.sample.gumbel",
+        "run on an H200 at 0.35.0; a whole vLLM runs it only on a GPU",
     ),
     Adapter("torch.multinomial", multinomial, "torch", "run on an H200 at 2.11.0"),
 ]

@@ -80,7 +80,7 @@ ADAPTERS = [
         "vllm.triton",
         vllm_triton,
         "vllm.v1.sample.ops.topk_topp_triton",
-        "run on an H200 at 0.17.0 and 0.35.0",
+        "run on an H200 at 0.17.0 and 0.35.0; a whole vLLM runs it only on a GPU",
     ),
     Adapter(
         "vllm.pytorch",

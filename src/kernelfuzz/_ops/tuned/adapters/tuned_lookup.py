@@ -75,9 +75,10 @@ def vllm_w8a8(arch: str, cu_num: int, dtype: Any, m: int, n: int, k: int) -> Any
 @target("tuned_lookup", tables=_JSON, family="GEMM-A8W8_BLOCKSCALE", ignores_m=True)
 def vllm_blockscale(arch: str, cu_num: int, dtype: Any, m: int, n: int, k: int) -> Any:
     from aiter.ops.triton.utils import gemm_config_utils as utils
-    from vllm._aiter_ops import rocm_aiter_ops
+    from vllm import _aiter_ops
 
-    is_tuned = rocm_aiter_ops.is_triton_gemm_w8a8_tuned
+    _aiter_ops.current_platform.is_rocm = lambda: True  # or it calls every shape untuned
+    is_tuned = _aiter_ops.rocm_aiter_ops.is_triton_gemm_w8a8_tuned
     if utils.arch_info.get_arch() != arch:
         utils.arch_info.get_arch = lambda: arch
         utils._get_gemm_config_cached.cache_clear()
@@ -90,9 +91,10 @@ def vllm_blockscale(arch: str, cu_num: int, dtype: Any, m: int, n: int, k: int) 
 )
 def vllm_mxfp4(arch: str, cu_num: int, dtype: Any, m: int, n: int, k: int) -> Any:
     from aiter.ops.triton.utils import gemm_config_utils as utils
-    from vllm._aiter_ops import rocm_aiter_ops
+    from vllm import _aiter_ops
 
-    is_tuned = rocm_aiter_ops.is_triton_gemm_afp4wfp4_presh_ws_tuned
+    _aiter_ops.current_platform.is_rocm = lambda: True  # or it calls every shape untuned
+    is_tuned = _aiter_ops.rocm_aiter_ops.is_triton_gemm_afp4wfp4_presh_ws_tuned
     if utils.arch_info.get_arch() != arch:
         utils.arch_info.get_arch = lambda: arch
         utils._get_gemm_config_cached.cache_clear()
