@@ -59,7 +59,8 @@ def patch(put: Setter = setattr) -> None:
 
 
 def _launch(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _interpreted(kernel.fn).run(*args, **kwargs)
+    options = {"do_not_specialize": tuple(kernel.do_not_specialize)}
+    return _interpreted(kernel.fn, **options).run(*args, **kwargs)
 
 
 def _call(helper: Any, /, *args: Any, **kwargs: Any) -> Any:

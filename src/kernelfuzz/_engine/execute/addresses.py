@@ -1,5 +1,6 @@
 """Checks every load, store and atomic in Triton's interpreter against what it may touch."""
 
+import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -39,15 +40,15 @@ class Interpreter:
 
     def __init__(self) -> None:
         from triton.runtime import interpreter
-        from triton.runtime.autotuner import Autotuner
 
-        from kernelfuzz.kernels._interpreter import patch
+        from kernelfuzz._engine.execute.interpreter import install
         from kernelfuzz.kernels._interpreter_hooks import around
 
         self.watch = Watch()
-        patch()
-        # There is nothing to time on, so all configurations tie and the first is taken.
-        around(Autotuner, "_bench", lambda *args, **kwargs: [0.0])
+        install()
+        if not torch.cuda.is_available():
+            # vLLM turns Triton off where there is no GPU, unless the GPUs are merely hidden.
+            os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
         builder = interpreter.InterpreterBuilder
         around(interpreter.GridExecutor, "_init_args_hst", self._launch)
         around(builder, "set_grid_idx", self._program)
