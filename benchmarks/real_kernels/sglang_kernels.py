@@ -1,0 +1,175 @@
+"""Trials of SGLang's kernels: for each, a torch reference, a call of the kernel, and an example.
+
+Unless a comment says otherwise, they compute offsets in 32 bits, and do not check that these fit.
+"""
+
+import torch
+import torch.nn.functional as F
+
+
+def softcap_reference(logits, cap):
+    logits[:] = cap * torch.tanh(logits.float() / cap)
+
+
+# It asserts that the columns are contiguous. Offsets are 64 bits wide. Unchecked: cap is not 0.
+def softcap(logits, cap):
+    from sglang.kernels.ops.activation.softcap import softcap_inplace_logits
+
+    softcap_inplace_logits(logits, cap)
+
+
+def softcap_example():
+    return 20 * torch.randn(4, 1500), 30.0
+
+
+def gelu_and_mul_reference(x):
+    gate, up = x.chunk(2, -1)
+    return F.gelu(gate) * up
+
+
+# Unchecked: x is contiguous, its width is even, and half a row fits one block (2**20 columns).
+def gelu_and_mul(x):
+    from sglang.kernels.ops.activation.gelu_and_mul_triton import gelu_and_mul_triton
+
+    return gelu_and_mul_triton(x)[0]
+
+
+def gelu_and_mul_example():
+    return (torch.randn(4, 768).bfloat16(),)
+
+
+def swiglu_oai_reference(x, alpha, beta, limit):
+    gate, up = x.float().chunk(2, -1)
+    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return (gate * torch.sigmoid(alpha * gate) * (up + beta)).to(x.dtype)
+
+
+# It takes any strides. Unchecked: the width is even.
+def swiglu_oai(x, alpha, beta, limit):
+    from sglang.kernels.ops.activation.minimax_m3_swiglu import swiglu_oai_split
+
+    return swiglu_oai_split(x, alpha, beta, limit)
+
+
+def swiglu_oai_example():
+    return 4 * torch.randn(4, 768).bfloat16(), 1.702, 1.0, 7.0
+
+
+def rms_norm_reference(x, weight, eps):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+# Offsets are 64 bits wide. Unchecked: both are contiguous, and a row fits one block.
+def rms_norm(x, weight, eps):
+    from sglang.kernels.ops.layernorm.fused_rmsnorm import fused_rmsnorm
+
+    return fused_rmsnorm(x, weight, eps)
+
+
+def rms_norm_example():
+    return torch.randn(4, 640).half(), torch.randn(640).half(), 1e-5
+
+
+def gemma_add_rms_norm_reference(x, residual, weight, eps):
+    total = x.float() + residual.float()
+    return rms_norm_reference(total, 1 + weight.float(), eps).to(x.dtype), total.to(x.dtype)
+
+
+# x and the residual take any strides. Unchecked: the weight is contiguous, a row fits one block.
+def gemma_add_rms_norm(x, residual, weight, eps):
+    from sglang.kernels.ops.layernorm.minimax_m3_rmsnorm import gemma_fused_add_rmsnorm
+
+    return gemma_fused_add_rmsnorm(x, residual, weight, eps)
+
+
+def gemma_add_rms_norm_example():
+    x, residual = torch.randn(4, 640).bfloat16(), torch.randn(4, 640).bfloat16()
+    return x, residual, torch.randn(640).bfloat16(), 1e-6
+
+
+# FlashAttention 2 marks a side without keys by an lse of +inf.
+def merge_state_reference(a, a_lse, b, b_lse):
+    lse = torch.stack([x.masked_fill(x == torch.inf, -torch.inf) for x in (a_lse, b_lse)])
+    shares = lse.softmax(0)[..., None]
+    return (a * shares[0] + b * shares[1]).to(a.dtype), lse.logsumexp(0)
+
+
+# Unchecked: all four are contiguous, and for each head at least one side has keys.
+def merge_state(a, a_lse, b, b_lse):
+    from sglang.kernels.ops.attention.merge_state import merge_state_triton
+
+    return merge_state_triton(a, a_lse, b, b_lse)
+
+
+def merge_state_example():
+    a, b = torch.randn(5, 3, 96).half(), torch.randn(5, 3, 96).half()
+    return a, torch.randn(5, 3), b, torch.randn(5, 3)
+
+
+def act_quant_reference(x):
+    groups = x.float().unflatten(-1, (-1, 128))
+    scales = groups.abs().amax(-1).clamp(min=1e-4) / 448
+    return (groups / scales[..., None]).clamp(-448, 448).flatten(-2).to(torch.float8_e4m3fn), scales
+
+
+# It asserts that x is contiguous, and that its width is a multiple of 128.
+def act_quant(x):
+    from sglang.kernels.ops.quantization.act_quant_triton import act_quant
+
+    return act_quant(x, 128)
+
+
+def act_quant_example():
+    return (torch.randn(5, 384).bfloat16(),)
+
+
+def fp8_quantize_reference(x, inverse_scale):
+    return (x.float() * inverse_scale).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
+# It asserts bf16 or fp16, and contiguous columns. Unchecked: the width is a power of two, and the
+# GPU is Hopper or later, as the programmatic dependent launch needs.
+def fp8_quantize(x, inverse_scale):
+    from sglang.kernels.ops.quantization.fp8_quantize import fp8_quantize
+
+    return fp8_quantize(x, inverse_scale, enable_pdl=True)
+
+
+def fp8_quantize_example():
+    return torch.randn(6, 128).bfloat16(), 50.0
+
+
+def reshape_and_cache_reference(key, value, key_cache, value_cache, slots):
+    live, page = slots >= 0, key_cache.shape[1]
+    for cache, new in ((key_cache, key), (value_cache, value)):
+        cache[slots[live] // page, slots[live] % page] = new[live]
+
+
+# A negative slot is padding. Unchecked: the other slots are distinct and within the cache, `slots`
+# and each token's heads are contiguous, and so is each head of a cache.
+def reshape_and_cache(key, value, key_cache, value_cache, slots):
+    from sglang.kernels.ops.kvcache.cache_ops import launch_reshape_and_cache_flash
+
+    launch_reshape_and_cache_flash(key, value, key_cache, value_cache, slots)
+
+
+def reshape_and_cache_example():
+    shapes = [(5, 3, 64), (5, 3, 64), (7, 16, 3, 64), (7, 16, 3, 64)]
+    return *(torch.randn(s).bfloat16() for s in shapes), torch.tensor([17, 111, -1, 0, 48])
+
+
+def token_bitmask_reference(logits, bitmask):
+    allowed = (bitmask[..., None] >> torch.arange(32, device=logits.device) & 1).flatten(1)
+    logits.masked_fill_(allowed[:, : logits.shape[1]] == 0, -torch.inf)
+
+
+# Unchecked: both are contiguous, as their widths are taken for their row strides.
+def token_bitmask(logits, bitmask):
+    from sglang.kernels.ops.grammar.bitmask_ops import apply_token_bitmask_inplace_triton
+
+    apply_token_bitmask_inplace_triton(logits, bitmask)
+
+
+def token_bitmask_example():
+    return torch.randn(3, 4800), torch.randint(-(2**31), 2**31, (3, 150)).int()
