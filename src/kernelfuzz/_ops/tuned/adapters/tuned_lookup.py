@@ -5,6 +5,7 @@ the functions that name it, and empty the caches when it changes, and only then.
 """
 
 import importlib.util
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -102,13 +103,22 @@ def vllm_mxfp4(arch: str, cu_num: int, dtype: Any, m: int, n: int, k: int) -> An
     return is_tuned(n, k)
 
 
-_AITER = "aiter e4048607's Python, run on a CPU with the rest of aiter stood in for"
-_VLLM = "vLLM 0.35.0's function, run on a CPU over aiter e4048607 with the rest stood in for"
+_STOOD_IN = "run on a CPU at aiter e4048607{}, with stand-ins for the rest of each library"
+_WHOLE = "called on a CPU at aiter e4048607{}, with only Triton's driver stood in for"
+_VLLM = " and vLLM 0.35.0"
+
+
+def _of_vllm(name: str, function: Callable[..., Any], verified: str) -> Adapter:
+    return Adapter(name, function, "vllm._aiter_ops", verified.format(_VLLM), beside=("aiter",))
+
+
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.tuned_lookup", "run on a CPU; it uses no GPU"),
-    Adapter("aiter.csv", aiter_csv, "aiter.ops.gemm_op_a8w8", _AITER),
-    Adapter("aiter.triton", aiter_triton, "aiter.ops.triton.utils.gemm_config_utils", _AITER),
-    Adapter("vllm.w8a8", vllm_w8a8, "vllm._aiter_ops", _VLLM, beside=("aiter",)),
-    Adapter("vllm.blockscale", vllm_blockscale, "vllm._aiter_ops", _VLLM, beside=("aiter",)),
-    Adapter("vllm.mxfp4", vllm_mxfp4, "vllm._aiter_ops", _VLLM, beside=("aiter",)),
+    Adapter("aiter.csv", aiter_csv, "aiter.ops.gemm_op_a8w8", _STOOD_IN.format("")),
+    Adapter(
+        "aiter.triton", aiter_triton, "aiter.ops.triton.utils.gemm_config_utils", _WHOLE.format("")
+    ),
+    _of_vllm("vllm.w8a8", vllm_w8a8, _STOOD_IN),
+    _of_vllm("vllm.blockscale", vllm_blockscale, _WHOLE),
+    _of_vllm("vllm.mxfp4", vllm_mxfp4, _WHOLE),
 ]
