@@ -31,11 +31,11 @@ _WITHOUT_EFFECT = re.compile(r"\.reg|(griddepcontrol|membar|fence|bar)\..*")
 
 
 def _floats(bits: Array) -> Array:
-    return np.asarray(bits.astype(np.uint32).view(np.float32))
+    return bits.astype(np.uint32).view(np.float32)
 
 
 def _pair(dtype: Any) -> Any:
-    def convert(high: Array, low: Array) -> Array:
+    def convert(high: Array, low: Array) -> Any:
         upper, lower = (_bits(narrow(_floats(x), dtype).data) for x in (high, low))
         return upper << dtype.primitive_bitwidth | lower
 
