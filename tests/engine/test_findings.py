@@ -1,5 +1,6 @@
 """From a failure to a small, confirmed, saved case that replays and reproduces."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ from kernelfuzz._core.errors import Fault
 from kernelfuzz._core.operation import sizes
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.corpus.files import load_case
+from kernelfuzz._engine.corpus.folders import case_files
 from kernelfuzz._engine.search.confirm import confirm, run_case
 from kernelfuzz._engine.search.grouping import needs_of
 from kernelfuzz._engine.search.shrink import Witness
@@ -52,6 +54,17 @@ def test_a_fault_does_not_need_the_layout_of_an_absent_tensor():
 def test_a_size_cliff_is_found_exactly(tmp_path):
     _, case = first_finding("top_k_top_p", "masks:skips_the_last_partial_tile", tmp_path)
     assert case.args["logits"].shape == (1, 4097)
+
+
+def test_the_input_that_first_failed_is_kept_but_is_no_part_of_the_corpus(tmp_path):
+    finding, shrunk = first_finding("top_k_top_p", "masks:drops_ties", tmp_path)
+    original = load_case(Path(finding.original.case))[1]
+    rows, width = original.args["logits"].shape
+    assert rows * width > shrunk.args["logits"].numel()
+    assert re.fullmatch(rf"case 0/\d+/\d+ \(.*V={width}.*\)", finding.source)
+    message = replayed("top_k_top_p", "masks:drops_ties", original).message
+    assert finding.original.message == message != finding.message
+    assert case_files(tmp_path) == [Path(finding.case)]
 
 
 def test_shrinking_stays_inside_the_contract(tmp_path):

@@ -1,15 +1,20 @@
 """Masking kernels that crash, hang, remember, or are no kernels at all."""
 
+import contextlib
 import ctypes
+import fcntl
 import os
 import random
+import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import torch
 import triton
 import triton.language as tl
+from torch.utils.file_baton import FileBaton
 from triton.language.extra import libdevice
 
 import kernelfuzz
@@ -214,3 +219,75 @@ def restages_when_k_changes(logits, k, p):
 
 def restages_when_either_changes(logits, k, p):
     return _staging(logits, k, p, [k, p])
+
+
+def dies_of_a_real_time_signal(logits, k, p):
+    signal.raise_signal(signal.SIGRTMIN + 1)
+
+
+def is_always_killed(logits, k, p):
+    signal.raise_signal(signal.SIGKILL)
+
+
+def waits_for_a_busy_child(logits, k, p):
+    subprocess.run([sys.executable, "-c", "while True: pass"], check=True)
+
+
+def _first_time(event):
+    """True once, whichever process asks. The tests name a folder for that in UNRULY_FOLDER."""
+    mark = Path(os.environ["UNRULY_FOLDER"], event)
+    first = not mark.exists()
+    mark.touch()
+    return first
+
+
+def meets_a_signal_once(logits, k, p):
+    if _first_time("signalled"):
+        signal.raise_signal(int(os.environ["UNRULY_SIGNAL"]))
+    return reference(logits, k, p)
+
+
+def _lock():
+    return Path(os.environ["UNRULY_FOLDER"], "lock")
+
+
+def waits_for_a_baton(logits, k, p):
+    FileBaton(str(_lock())).wait()
+    return reference(logits, k, p)
+
+
+def builds_for_ever_under_a_baton(logits, k, p):
+    baton = FileBaton(str(_lock()))
+    baton.try_acquire()
+    try:
+        waits_for_a_busy_child(logits, k, p)
+    finally:
+        baton.release()
+
+
+def waits_in_flock(logits, k, p):
+    with _lock().open() as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+    return reference(logits, k, p)
+
+
+def waits_in_native_code(logits, k, p):
+    with _lock().open() as file:
+        ctypes.PyDLL(None)["flock"](file.fileno(), fcntl.LOCK_EX)  # and holds the GIL
+    return reference(logits, k, p)
+
+
+def polls_flock(logits, k, p):
+    with _lock().open() as file:
+        while True:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return reference(logits, k, p)
+            time.sleep(0.05)
+
+
+def hangs_under_a_lock(logits, k, p):
+    with _lock().open("w") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        while True:
+            pass
