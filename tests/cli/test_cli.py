@@ -1,5 +1,6 @@
 """The commands, their exit statuses, and what they say about bad input."""
 
+import errno
 import json
 import os
 import pty
@@ -188,6 +189,57 @@ def test_ctrl_c_keeps_the_findings_and_leaves_no_process(tmp_path):
     assert all((tmp_path / finding["case"]).exists() for finding in report["findings"])
     assert family
     assert not any(process.is_running() for process in family)
+
+
+def test_the_table_of_generators_needs_v(cli):
+    words = ["run", "top_k_top_p", "--target", f"{MASKS}:reference", "--cases", 2]
+    assert ["by family" in cli(*words, *more).stdout for more in ([], ["-v"])] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("error", "complaint"),
+    [
+        (ModuleNotFoundError("No module named 'triton'"), "the installation is incomplete"),
+        (KeyError("x"), "internal error: KeyError"),
+        (BrokenPipeError(errno.EPIPE, "Broken pipe"), "internal error"),
+        (EOFError(), "internal error"),
+    ],
+)
+def test_trouble_of_our_own_is_not_status_1(cli, monkeypatch, error, complaint):
+    def fail(**options):
+        raise error
+
+    monkeypatch.setattr("kernelfuzz._tools.run.run", fail)
+    result = cli("run", "top_k_top_p")
+    assert (result.exit_code, complaint in result.stderr.splitlines()[-1]) == (2, True)
+
+
+def test_a_dependency_that_is_missing_from_the_start_is_not_status_1(tmp_path):
+    (tmp_path / "click.py").write_text("raise ImportError('no click')")
+    result = python("-m", "kernelfuzz", "list", cwd=tmp_path)
+    assert (result.returncode, "no click" in result.stderr) == (2, True)
+
+
+def test_a_full_stdout_is_not_status_1():
+    with Path("/dev/full").open("w") as full:
+        command = [sys.executable, "-m", "kernelfuzz", "--help"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, env=environment())
+    assert result.returncode == 2
+    assert result.stderr == b"kernelfuzz: cannot write to stdout: No space left on device\n"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["run", "diff", "gate"])
+def test_time_holds_for_a_target_that_waits_for_a_busy_child(cli, monkeypatch, command):
+    monkeypatch.setattr("kernelfuzz._engine.search.campaign.GRACE_SECONDS", 0.2)
+    target = f"{UNRULY}:waits_for_a_busy_child"
+    words = {"run": ["top_k_top_p", "--target", target], "diff": ["top_k_top_p", target, target]}
+    if command == "gate":  # which meets it among the saved cases, after loading it
+        table = f'[tool.kernelfuzz.targets.top_k_top_p]\ntarget = "{target}"'
+        Path("pyproject.toml").write_text(table)
+        monkeypatch.setattr("kernelfuzz._engine.search.budget.LOADING_SECONDS", 2)
+    result = cli(command, *words.get(command, ["--all"]), "--time", 0.1, "--seed", 0)
+    assert (result.exit_code, "time" in result.stderr) == (2, True)
 
 
 def test_a_terminal_shows_progress(tmp_path):

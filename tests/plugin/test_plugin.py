@@ -1,6 +1,10 @@
 """A user's own suite, run by pytest."""
 
-from helpers import python
+import shlex
+
+import pytest
+
+from helpers import python, read_json, write_case
 
 SUITE = """
 from targets.masks import drops_ties, reference
@@ -27,6 +31,49 @@ OWN = [case for case in kernelfuzz.saved_cases("top_k_top_p") if not case.is_abs
 def test_corpus(replay, case):
     replay(case, drops_ties)
 """
+LOCAL = """
+import kernelfuzz, triton, triton.language as tl
+from targets.masks import drops_ties
+
+@triton.jit
+def touch(ptr):
+    tl.store(ptr, tl.load(ptr))
+
+def helper(logits, k, p):
+    return drops_ties(logits, k, p)
+
+def test_closure(fuzz):
+    @kernelfuzz.target("top_k_top_p", sizes={"V": range(2, 65), "B": [1, 2]}, layouts=())
+    def mask(logits, k, p):
+        touch[(1,)](logits.clone())
+        return helper(logits, k, p)
+
+    fuzz("top_k_top_p", mask, budget="quick")
+
+def test_lambda(replay):
+    replay("ties.json", lambda *args: helper(*args))
+"""
+
+
+@pytest.mark.slow
+def test_a_local_function_is_a_target_and_its_hint_replays(tmp_path):
+    # In this mode, no other process can import the test's module by its name.
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --import-mode=importlib")
+    (tmp_path / "suite").mkdir()
+    (tmp_path / "suite" / "test_local.py").write_text(LOCAL)
+    write_case(tmp_path / "ties.json", logits=[[1, 1]], k=[1])
+
+    def findings(*words):
+        out = python("-m", *words, "--fuzz-json=r.json", cwd=tmp_path).stdout
+        found = read_json(tmp_path / "r.json")["findings"]
+        assert {finding["kind"] for finding in found} == {"wrong"}, out
+        return found
+
+    found = findings("pytest", "--fuzz-seed=1", "--fuzz-device=cpu")
+    assert {finding["replayed"] for finding in found} == {False, True}
+    fuzzed = next(finding for finding in found if not finding["replayed"])
+    (again,) = findings(*shlex.split(fuzzed["replay"]))
+    assert (again["case"], again["replayed"]) == (fuzzed["case"], True)
 
 
 def test_a_suite_finds_saves_and_replays(tmp_path):
