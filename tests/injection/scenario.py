@@ -86,7 +86,7 @@ class Scenario:
 
 def scenario_of(seed):
     draw = random.Random(seed)
-    xdist = seed % 50 == 49  # it starts five interpreters, which costs as much as 30 other runs
+    xdist = seed % 100 == 49  # it starts five interpreters, which costs as much as 30 other runs
     front = draw.choice(("gate", "pytest") if xdist else ("run", "gate", "pytest"))
     # What pytest does without a stdout is its own affair.
     troubles = [t for t in TROUBLES if front != "pytest" or t not in ("closed pipe", "full stdout")]

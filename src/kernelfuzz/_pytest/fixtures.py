@@ -93,6 +93,8 @@ class Fixtures:
             if case := options.fuzz_replay:
                 if load_case(Path(case))[0].name == operation.name:
                     self.replay(case, name)
+                else:  # a later call in this test may be the one that is meant
+                    self.item.user_properties.append((KEY, f"{op}: not the case's operation"))
                 return
             self.item.config.stash[STOPPER].guard()
             with Worker(operation, name, session.device, alpha) as worker:
