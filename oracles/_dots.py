@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
+from kernelfuzz._core.case import expect_input
 from kernelfuzz.oracles.formats import ROUNDOFF, lowest_bit
 
 # Hopper's FP8 tensor cores align each group of 32 products, and the sum so far, to the largest of
@@ -49,3 +50,10 @@ def dots(left: torch.Tensor, right: torch.Tensor, dtype: torch.dtype, bits: int)
     error = torch.where(exact, 0, magnitude * (losses * 2.0**-bits))
     decoding = 0 if dtype == torch.int8 else DECODING_ERROR
     return Dots(left @ right.mT, magnitude, left_unit, right_unit, terms, error, decoding)
+
+
+def check_ranges(name: str, values: torch.Tensor, unused: torch.Tensor | bool = False) -> None:
+    """Within these, no product of four factors overflows fp32 or comes near its subnormals."""
+    size = values.abs()
+    ordinary = (size == 0) | ((size >= 2.0**-30) & (size <= 2.0**24))
+    expect_input(name, values, ordinary | unused, "should be 0, or from 2^-30 to 2^24 in size")

@@ -1,17 +1,17 @@
 """The verdict on any GEMM: each element lies in a range of the output's dtype, often one value."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
-from kernelfuzz._core.case import Args, dtype_name, first_index
-from kernelfuzz._core.contract import Contract
-from kernelfuzz._core.errors import Failure, SetupError
+from kernelfuzz._core.case import Args, dtype_name
+from kernelfuzz._core.contract import Contract, overlap, term
+from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.verdict import Range
 from kernelfuzz.oracles._dots import Dots
-from kernelfuzz.oracles._outputs import expect_tensor
 from kernelfuzz.oracles.formats import ROUNDOFF, UNDERFLOW, lowest_bit
 
 OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -20,9 +20,10 @@ MOST_SPLITS = 64
 
 @dataclass(frozen=True, kw_only=True)
 class GemmContract(Contract):
-    out_dtypes: Sequence[torch.dtype] = OUT_DTYPES
+    out_dtypes: Sequence[torch.dtype] = term(OUT_DTYPES, overlap("out_dtypes"))
     rounding: Literal["nearest", "any"] = "nearest"  # "any" takes either neighbour in the output
-    shapes: Sequence[Sequence[int]] = ()  # (M, N, K in elements) to draw from, in place of ours
+    # (M, N, K in elements) to draw from, in place of ours.
+    shapes: Sequence[Sequence[int]] = term((), overlap("shapes"))
 
     def __post_init__(self) -> None:
         if not self.out_dtypes or not set(self.out_dtypes) <= set(OUT_DTYPES):
@@ -32,14 +33,10 @@ class GemmContract(Contract):
             if len(shape) != 3 or min(shape) < 1:
                 raise SetupError(f"contract term shapes holds {shape}, which is no (M, N, K)")
 
-
-@dataclass(frozen=True)
-class Answer:
-    """For some rows of the output."""
-
-    rows: slice
-    low: torch.Tensor
-    high: torch.Tensor
+    def excludes(self, args: Args) -> str | None:
+        if args["out_dtype"] not in self.out_dtypes:
+            return f"the contract does not give {dtype_name(args['out_dtype'])}"
+        return None
 
 
 def _stored(
@@ -62,7 +59,7 @@ def answer(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
     contract: GemmContract,
-) -> Answer:
+) -> Range:
     """Of dots · scale + bias."""
     product, size = dots.values * scale, scale.abs()
     offset = product.new_zeros(1) if bias is None else bias.double()
@@ -82,43 +79,9 @@ def answer(
         added = _stored(offset, offset, dtype, contract)
         late = _stored(early[0] + added[0], early[1] + added[1], dtype, contract)
         low, high = torch.fmin(low, late[0]), torch.fmax(high, late[1])
-    return Answer(rows, low, high)
+    return Range("out", low, high, rows=rows, cause="gives a wrong product")
 
 
 def check(args: Args) -> None:
-    a, b = args["a"], args["b"]
-    if a.dtype != b.dtype:
-        raise SetupError("a and b should have the same dtype")
-    if 0 in (*a.shape, len(b)):
+    if 0 in (*args["a"].shape, len(args["b"])):
         raise SetupError("M, N and K should be at least 1")
-    if len(a) * len(b) > 2**30:
-        raise SetupError("its output would be over the limit of 4 GiB")
-    if not 1 <= args.get("split_k", 1) <= MOST_SPLITS:
-        raise SetupError(f"split_k is {args['split_k']}, but should be from 1 to {MOST_SPLITS}")
-
-
-def excludes(args: Args, contract: GemmContract) -> str | None:
-    if args["out_dtype"] not in contract.out_dtypes:
-        return f"the contract does not give {dtype_name(args['out_dtype'])}"
-    return None
-
-
-def judge(args: Args, output: Any, answers: Iterable[Answer]) -> None:
-    shape = (len(args["a"]), len(args["b"]))
-    output = expect_tensor(output, args["a"], shape, [args["out_dtype"]])
-    for part in answers:
-        out = output[part.rows].double()
-        off = ~((out >= part.low) & (out <= part.high))
-        if not off.any():
-            continue
-        index = first_index(off)
-        row, got = part.rows.start + index[0], float(out[index])
-        low, high = float(part.low[index]), float(part.high[index])
-        due = f"exactly {low:.9g}" if low == high else f"from {low:.9g} to {high:.9g}"
-        message = (
-            f"out[{row}, {index[1]}] is {got:.9g}, but should be {due} "
-            f"({int(off.sum())} of {off.numel()} are off)"
-        )
-        if not math.isfinite(got):
-            raise Failure("invalid", "gives NaN or infinity", message, row=row)
-        raise Failure("wrong", "gives a wrong product", message, row=row)

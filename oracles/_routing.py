@@ -8,7 +8,7 @@ weights are their scores, without the bias.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -16,10 +16,9 @@ from kernelfuzz._core.case import Args, first_index
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import Failure, Kind, SetupError
 from kernelfuzz.oracles import _scoring
-from kernelfuzz.oracles._outputs import INDICES, expect_input, expect_tensor
 from kernelfuzz.oracles._ranking import row_chunks, traits
 from kernelfuzz.oracles._scoring import Range
-from kernelfuzz.oracles.filters import check_logits, healthy
+from kernelfuzz.oracles.filters import check_logits, excludes_nan, healthy
 
 SCORINGS = ("softmax", "sigmoid")
 _BEATEN = "leaves out a better expert than it chooses"
@@ -39,6 +38,12 @@ class RouterContract(Contract):
         for name in ("renormalize_eps", "sigmoid_error"):
             if not 0 <= (value := getattr(self, name)) < 1:
                 raise SetupError(f"contract term {name}={value} should be at least 0 and below 1")
+
+    def excludes(self, args: Args) -> str | None:
+        return None if self.nan_rows else excludes_nan(args["logits"])
+
+    def is_batch_invariant(self, args: Args) -> bool:
+        return self.batch_invariant and not args.get("token_expert_indices")
 
 
 @dataclass(frozen=True)
@@ -60,24 +65,22 @@ def check(args: Args) -> None:
     experts = args["logits"].shape[1]
     if not 1 <= args["k"] <= experts:
         raise SetupError(f"k is {args['k']}, but should be from 1 to E={experts}")
-    if "bias" in args:
-        expect_input("bias", args["bias"], args["bias"].abs() <= 1e30, "should be within ±1e30")
-    if not 1e-6 <= args.get("scale", 1) <= 1e6:
-        raise SetupError(f"scale is {args['scale']}, but should be from 1e-6 to 1e6")
 
 
-def routings(
-    args: Args, scoring: str, sigmoid_error: float = _scoring.SIGMOID_ERROR
-) -> Iterator[Routing]:
+def scoring(args: Args) -> str:
+    return "sigmoid" if "groups" in args else str(args.get("scoring", "softmax"))
+
+
+def routings(args: Args, contract: RouterContract) -> Iterator[Routing]:
     tokens, experts = args["logits"].shape
     bias = args.get("bias", args["logits"].new_zeros(experts)).double()
     for rows in row_chunks(tokens, 4 * experts):
         sound, logits = healthy(args["logits"][rows].double())
-        if scoring == "softmax":
+        if scoring(args) == "softmax":
             ranks = _scoring.softmax(logits)
             scores = ranks.rounded(experts)  # the sum rounds once for each, alike for the whole row
         else:
-            scores = ranks = _scoring.sigmoid(logits, sigmoid_error)
+            scores = ranks = _scoring.sigmoid(logits, contract.sigmoid_error)
         if "bias" in args:
             ranks = Range(scores.low + bias, scores.high + bias).rounded()
         groups = args.get("groups", 1), args.get("top_groups", 1)
@@ -118,15 +121,13 @@ def _late_ties(routing: Routing, chosen: torch.Tensor, waiting: torch.Tensor) ->
     return chosen & torch.empty_like(chosen).scatter_(1, order, last_waiting == family)
 
 
-def judge(args: Args, output: Any, contract: RouterContract, scoring: str) -> None:
-    logits, shape = args["logits"], (len(args["logits"]), args["k"])
-    parts = 3 if args.get("token_expert_indices") else 2
-    if not isinstance(output, tuple | list) or len(output) != parts:
-        wanted = ", ".join(("weights", "ids", "token_expert_indices")[:parts])
-        raise Failure("invalid", "returns the wrong outputs", f"out should be ({wanted})")
-    weights = expect_tensor(output[0], logits, shape, [torch.float32], "weights")
-    ids = expect_tensor(output[1], logits, shape, INDICES, "ids")
-    for routing in routings(args, scoring, contract.sigmoid_error):
+def due_weights(args: Args, routing: Routing, ids: torch.Tensor, contract: RouterContract) -> Range:
+    chosen, scale = routing.scores.gather(ids), args.get("scale", 1)
+    return _scoring.weights(chosen, args["renormalize"], scale, contract.renormalize_eps)
+
+
+def judge(args: Args, weights: torch.Tensor, ids: torch.Tensor, contract: RouterContract) -> None:
+    for routing in routings(args, contract):
         rows = slice(routing.first_row, routing.first_row + len(routing.logits))
         _judge_rows(args, routing, weights[rows], ids[rows].long(), contract)
 
@@ -142,12 +143,7 @@ def _judge_rows(
     waiting = ~chosen & used.repeat_interleave(experts // routing.groups, 1)
     rivals = routing.ranks.low.masked_fill(~waiting, -math.inf)
     ranks = routing.ranks.gather(safe)
-    due = _scoring.weights(
-        routing.scores.gather(safe),
-        args["renormalize"],
-        args.get("scale", 1),
-        contract.renormalize_eps,
-    )
+    due = due_weights(args, routing, safe, contract)
 
     problems: dict[tuple[Kind, str], torch.Tensor] = {
         ("invalid", "gives an expert that does not exist"): ids != safe,
@@ -195,4 +191,5 @@ def _judge_rows(
         message = f"row {number} {cause}: slot {slot} holds {int(ids[row, slot])}, of E={experts}"
     special = traits(routing.logits[row], float(routing.logits[row, safe[row]].min()))
     special |= set() if sound[row] else {"NaN"}
-    raise Failure(kind, cause, message, row=number, traits=special & {"ties", "-inf", "NaN"})
+    at = {"E": [int(safe[row, slot]), int(rivals[row].argmax())], "k": [slot]}
+    raise Failure(kind, cause, message, row=number, traits=special & {"ties", "-inf", "NaN"}, at=at)

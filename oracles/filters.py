@@ -10,15 +10,15 @@ Ties widen n and m, and the rounding of fp32 sums moves p within a band.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from kernelfuzz._core.case import Args
+from kernelfuzz._core.case import Args, expect_input
 from kernelfuzz._core.contract import Contract
-from kernelfuzz.oracles._outputs import expect_input
 from kernelfuzz.oracles._ranking import descending
 from kernelfuzz.oracles.formats import ROUNDOFF, UNDERFLOW
 
@@ -29,6 +29,7 @@ Ties = Literal["any", "all", "fewest", "first"]
 
 @dataclass(frozen=True, kw_only=True)
 class FilterContract(Contract):
+    dtypes: Sequence[torch.dtype] = (torch.float32,)
     top_k_ties: Ties = "any"
     top_p_ties: Ties = "any"
     # n roundings add up to about √n roundoffs. This is 3√n of them for 262144 tokens.
@@ -38,6 +39,9 @@ class FilterContract(Contract):
     # "joint" takes p of the whole row's mass, not of what top-k left.
     filter_order: Literal["top_k_first", "joint"] = "top_k_first"
     nan_rows: bool = False  # a row with NaN may give anything, but must not harm the others
+
+    def excludes(self, args: Args) -> str | None:
+        return None if self.nan_rows else excludes_nan(args["logits"])
 
 
 @dataclass(frozen=True)
@@ -79,8 +83,8 @@ def survivors(
 
     def with_ties(count: torch.Tensor, blurred: bool = True) -> torch.Tensor:
         last = ranked.gather(1, count - 1)
-        reach = blur(contract, last, peak) + slack if blurred else 0
-        return (ranked >= last - reach).sum(1, keepdim=True)
+        tied = blur(contract, last, peak) + slack if blurred else 0
+        return (ranked >= last - tied).sum(1, keepdim=True)
 
     fewest = most = finite
     if k is not None:
@@ -115,19 +119,15 @@ def check_logits(logits: torch.Tensor) -> None:
 
 
 def check(args: Args) -> None:
-    logits, k, p = args["logits"], args["k"], args["p"]
+    logits, k = args["logits"], args["k"]
     check_logits(logits)
     if k is not None:
         width = logits.shape[1]
         expect_input("k", k, (k >= 1) & (k <= width), f"should be from 1 to V={width}")
-    if p is not None:
-        expect_input("p", p, (p >= 0) & (p <= 1), "should be from 0 to 1")
 
 
-def excludes(args: Args, contract: Any) -> str | None:
-    if not contract.nan_rows and args["logits"].isnan().any():
-        return "the contract does not take NaN rows"
-    return None
+def excludes_nan(logits: torch.Tensor) -> str | None:
+    return "the contract does not take NaN rows" if logits.isnan().any() else None
 
 
 def healthy(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

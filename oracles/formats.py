@@ -5,6 +5,8 @@ import torch
 ROUNDOFF = 2.0**-24  # of fp32
 # Twice the smallest normal fp32, as a computed value may fall on either side of it.
 UNDERFLOW = 2.0**-125
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+INDICES = (torch.int32, torch.int64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)
 NAN_CODE = {torch.float8_e4m3fn: 0xFF, torch.float8_e4m3fnuz: 0x80, torch.uint8: 0xFF}
 MX_GROUP = 32  # elements that share an e8m0 scale

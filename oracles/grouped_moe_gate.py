@@ -1,10 +1,18 @@
 """Sigmoid scores, a correction bias, the best groups, and then the k best experts in those."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
 
 from kernelfuzz._core.case import Args
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz.oracles import _routing
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedContract(_routing.RouterContract):
+    dtypes: Sequence[torch.dtype] = (torch.float32,)
 
 
 def check(args: Args) -> None:
@@ -16,7 +24,3 @@ def check(args: Args) -> None:
         raise SetupError(f"top_groups is {kept}, but should be from 1 to groups={groups}")
     if args["k"] > (room := kept * experts // groups):
         raise SetupError(f"k is {args['k']}, but the groups that stay hold only {room} experts")
-
-
-def judge(args: Args, output: Any, contract: _routing.RouterContract) -> None:
-    _routing.judge(args, output, contract, "sigmoid")

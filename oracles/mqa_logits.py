@@ -1,36 +1,26 @@
 """out[m, n] = Σ_h w[m, h] · relu(q[m, h] · kv[n]) · scale[n], with a bound for each element."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from kernelfuzz._core.case import Args, first_index
-from kernelfuzz._core.errors import Failure, SetupError
+from kernelfuzz._core.case import Args, expect_input
+from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.verdict import Range
 from kernelfuzz.oracles import formats
-from kernelfuzz.oracles._dots import TENSOR_CORE_BITS, dots
-from kernelfuzz.oracles._outputs import check_ranges, expect_input, expect_tensor
+from kernelfuzz.oracles._dots import TENSOR_CORE_BITS, check_ranges, dots
 from kernelfuzz.oracles._ranking import row_chunks
-from kernelfuzz.oracles.formats import ROUNDOFF
-from kernelfuzz.oracles.window_top_k import WindowContract, check_windows, window_mask
+from kernelfuzz.oracles.formats import FP8, ROUNDOFF
+from kernelfuzz.oracles.window_top_k import WindowContract, window_mask
 
 
 @dataclass(frozen=True, kw_only=True)
 class LogitsContract(WindowContract):
+    dtypes: Sequence[torch.dtype] = FP8[:1]
     accumulator_bits: int = TENSOR_CORE_BITS  # 23 for fp32
     cleans: bool = False  # -inf outside the window, whatever `clean_logits` says
-
-
-@dataclass(frozen=True)
-class Answer:
-    """For some rows of the output."""
-
-    rows: slice
-    logits: torch.Tensor
-    bound: torch.Tensor
-    window: torch.Tensor
 
 
 def logits_and_bound(
@@ -72,12 +62,15 @@ def operands(args: Args) -> tuple[torch.Tensor, torch.Tensor]:
     return formats.from_fp8(args["q"]), formats.from_fp8(args["kv"])
 
 
-def answers(args: Args, accumulator_bits: int) -> Iterator[Answer]:
+def answers(
+    args: Args, accumulator_bits: int
+) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+    """Some rows at a time, with their logits and bounds."""
     (q, keys), scale = operands(args), args["kv_scale"].double()
     for rows in row_chunks(len(q), 2 * q.shape[1] * len(keys)):
         weights = args["weights"][rows].double()
         pair = logits_and_bound(q[rows], keys, scale, weights, args["q"].dtype, accumulator_bits)
-        yield Answer(rows, *pair, window_mask(args["ks"][rows], args["ke"][rows], len(keys)))
+        yield rows, *pair
 
 
 def used_keys(ks: torch.Tensor, ke: torch.Tensor, width: int) -> torch.Tensor:
@@ -88,8 +81,6 @@ def used_keys(ks: torch.Tensor, ke: torch.Tensor, width: int) -> torch.Tensor:
 
 def check(args: Args) -> None:
     q, kv = args["q"], args["kv"]
-    if q.dtype != kv.dtype:
-        raise SetupError("q and kv should have the same dtype")
     if 0 in q.shape[1:]:
         raise SetupError("q needs at least one head with one element")
     given = [name for name in ("q_exponents", "kv_exponents") if name in args]
@@ -97,7 +88,6 @@ def check(args: Args) -> None:
         raise SetupError("q_exponents and kv_exponents go with uint8 (MXFP4), and only with that")
     if given and args["q_exponents"].shape[2] * formats.MX_GROUP != 2 * q.shape[2]:
         raise SetupError("MXFP4 needs one exponent for every 16 bytes")
-    check_windows(args, len(kv))
     unused = ~used_keys(args["ks"], args["ke"], len(kv))
     q, keys = operands(args)
     check_ranges("q", q)
@@ -112,36 +102,23 @@ def check_factors(weights: torch.Tensor, scales: torch.Tensor, unused: torch.Ten
     expect_input("the key scale", scales, (scales >= 0) | unused, "cannot be negative")
 
 
-def judge(args: Args, output: Any, contract: LogitsContract) -> None:
-    out = expect_tensor(output, args["q"], (len(args["q"]), len(args["kv"])), [torch.float32])
-    for answer in answers(args, contract.accumulator_bits):
-        compare(answer, out, contract.cleans or args.get("clean_logits", False))
+def ranges(args: Args, contract: LogitsContract) -> Iterator[Range]:
+    for rows, logits, bound in answers(args, contract.accumulator_bits):
+        window = window_mask(args["ks"][rows], args["ke"][rows], len(args["kv"]))
+        clean = contract.cleans or args.get("clean_logits", False)
+        yield from windowed(logits, bound, window, clean, rows)
 
 
-def compare(answer: Answer, output: torch.Tensor, clean: bool, rows_per_case_row: int = 1) -> None:
-    out = output[answer.rows].double()
-    off = answer.window & ~((out - answer.logits).abs() <= answer.bound)
-    unclean = ~answer.window & ~out.isneginf() & clean
-    if not (off | unclean).any():
-        return
-    wrong = off if off.any() else unclean
-    row, column = first_index(wrong)
-    number, got = answer.rows.start + row, float(out[row, column])
-    subject, case_row = f"out[{number}, {column}] is {got:.9g}", number // rows_per_case_row
-    extent = f"{int(wrong[row].sum())} of the row's {out.shape[1]} are off"
-    if wrong is unclean:
-        message = f"{subject}, but lies outside the window and should be -inf ({extent})"
-        raise Failure("wrong", "does not clean outside the window", message, row=case_row)
-    expected, bound = float(answer.logits[row, column]), float(answer.bound[row, column])
-    within = f"± {bound:.3g}" if bound else "exactly"
-    message = f"{subject}, but should be {expected:.9g} {within} ({extent})"
-    if not math.isfinite(got):
-        raise Failure("invalid", "gives NaN or infinity inside the window", message, row=case_row)
-    raise Failure("wrong", "gives a wrong logit", message, row=case_row)
-
-
-def joined(parts: list[Answer]) -> Answer:
-    logits, bound, window = (
-        torch.cat([getattr(part, name) for part in parts]) for name in ("logits", "bound", "window")
-    )
-    return Answer(slice(0, len(logits)), logits, bound, window)
+def windowed(
+    logits: torch.Tensor,
+    bound: torch.Tensor,
+    window: torch.Tensor,
+    clean: bool,
+    rows: slice | None = None,
+) -> Iterator[Range]:
+    inside = {"cause": "gives a wrong logit", "invalid": "gives NaN or infinity inside the window"}
+    low, high = logits - bound, logits + bound
+    yield Range("out", low, high, where=window, rows=rows, expected=logits, **inside)
+    if clean:
+        cause = "does not clean outside the window"
+        yield Range("out", logits.new_tensor(-math.inf), where=~window, rows=rows, cause=cause)

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from kernelfuzz._core.case import Args
+from kernelfuzz._core.case import Args, expect_input
+from kernelfuzz._core.contract import term
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.verdict import Range
 from kernelfuzz.oracles import _gemm, formats
 from kernelfuzz.oracles._dots import WIDE_BITS, dots
-from kernelfuzz.oracles._outputs import expect_input
 from kernelfuzz.oracles._ranking import row_chunks
 
 SHUFFLED_MULTIPLES = (32, 256)  # of N and K, so that the scales need no padding
@@ -20,7 +20,15 @@ HIGHEST_SCALE, _HIGHEST_PAIR = 127 + 116, 2 * 127 + 100
 
 @dataclass(frozen=True, kw_only=True)
 class MXFP4Contract(_gemm.GemmContract):
-    lowest_scale: int = 0  # the byte; 0 is 2^-127, which a kernel that flushes subnormals loses
+    # The byte; 0 is 2^-127, which a kernel that flushes subnormals loses.
+    lowest_scale: int = term(0, max)
+
+    def excludes(self, args: Args) -> str | None:
+        if self.lowest_scale and any(
+            args[name].min() < self.lowest_scale for name in ("a_scale", "b_scale")
+        ):
+            return f"the contract takes no scale byte below {self.lowest_scale}"
+        return super().excludes(args)
 
 
 def reorder(args: Args, shuffled: bool) -> Args:
@@ -37,8 +45,6 @@ def reorder(args: Args, shuffled: bool) -> Args:
 def check(args: Args) -> None:
     _gemm.check(args)
     columns, depth, (n_unit, k_unit) = len(args["b"]), 2 * args["b"].shape[1], SHUFFLED_MULTIPLES
-    if depth != formats.MX_GROUP * args["b_scale"].shape[1]:
-        raise SetupError("MXFP4 needs one scale for every 16 bytes")
     if args.get("preshuffled"):
         if columns % n_unit or depth % k_unit:
             raise SetupError(f"preshuffled needs N a multiple of {n_unit} and K of {k_unit}")
@@ -50,22 +56,10 @@ def check(args: Args) -> None:
         raise SetupError("the scales of one group multiply to more than 2^100")
 
 
-def excludes(args: Args, contract: MXFP4Contract) -> str | None:
-    if contract.lowest_scale and any(
-        args[name].min() < contract.lowest_scale for name in ("a_scale", "b_scale")
-    ):
-        return f"the contract takes no scale byte below {contract.lowest_scale}"
-    return _gemm.excludes(args, contract)
-
-
-def answers(args: Args, contract: MXFP4Contract) -> Iterator[_gemm.Answer]:
+def ranges(args: Args, contract: MXFP4Contract) -> Iterator[Range]:
     args = reorder(args, False) if args.get("preshuffled") else args
     b = formats.from_mxfp4(args["b"], args["b_scale"])
     for rows in row_chunks(len(args["a"]), len(b)):
         a = formats.from_mxfp4(args["a"][rows], args["a_scale"][rows])
         sums = dots(a, b, torch.uint8, WIDE_BITS)
         yield _gemm.answer(rows, sums, b.new_ones(1), None, args["out_dtype"], contract)
-
-
-def judge(args: Args, output: Any, contract: MXFP4Contract) -> None:
-    _gemm.judge(args, output, answers(args, contract))

@@ -1,30 +1,36 @@
 """`mqa_logits` over a paged cache, in which a block holds P·D values and then P fp32 scales."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from kernelfuzz._core.case import Args
+from kernelfuzz._core.case import Args, expect_input
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.verdict import Range
 from kernelfuzz.oracles import formats, mqa_logits
-from kernelfuzz.oracles._dots import TENSOR_CORE_BITS
-from kernelfuzz.oracles._outputs import check_ranges, expect_input, expect_tensor
+from kernelfuzz.oracles._dots import TENSOR_CORE_BITS, check_ranges
 from kernelfuzz.oracles._ranking import row_chunks
-from kernelfuzz.oracles.mqa_logits import Answer
+from kernelfuzz.oracles.formats import FP8
 
 CHUNKS = (16, 32, 64, 128, 256)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PagedContract(Contract):
+    dtypes: Sequence[torch.dtype] = FP8[:1]
     accumulator_bits: int = TENSOR_CORE_BITS
     cleans: bool = False
     # Table entries past a context may be anything, not only the id of some poisoned block.
     wild_unused_ids: bool = False
+
+    def excludes(self, args: Args) -> str | None:
+        table = args["block_table"]
+        if not self.wild_unused_ids and ((table < 0) | (table >= len(args["kv_cache"]))).any():
+            return "the contract takes only valid block ids, also past a context"
+        return None
 
 
 def pack(codes: torch.Tensor, scales: torch.Tensor, preshuffled: bool) -> torch.Tensor:
@@ -60,12 +66,6 @@ def used_slots(
     return used.view(blocks, block_size)
 
 
-def live_entries(args: Args) -> torch.Tensor:
-    table = args["block_table"]
-    starts = torch.arange(table.shape[1], device=table.device) * args["kv_cache"].shape[1]
-    return torch.lt(starts, args["context_lens"][:, None])
-
-
 def visible(args: Args) -> torch.Tensor:
     """[B·n, max_len]"""
     next_n, device = args["q"].shape[1], args["q"].device
@@ -75,43 +75,22 @@ def visible(args: Args) -> torch.Tensor:
 
 def check(args: Args) -> None:
     q, table, lengths, max_len = (args[n] for n in ("q", "block_table", "context_lens", "max_len"))
-    blocks, block_size, _, entry = args["kv_cache"].shape
-    if 0 in (*q.shape[1:], block_size) or entry != q.shape[3] + 4:
-        raise SetupError(
-            "q should be [B, n, H, D] and kv_cache [blocks, P, 1, D+4], none of n, H, D, P 0"
-        )
-    if len(args["weights"]) != q.shape[0] * q.shape[1]:
-        raise SetupError(f"weights should have B·n = {q.shape[0] * q.shape[1]} rows")
-    if not 1 <= max_len <= table.shape[1] * block_size:
+    blocks, block_size = args["kv_cache"].shape[:2]
+    if 0 in (*q.shape[1:], block_size):
+        raise SetupError("none of n, H, D and P can be 0")
+    if max_len > table.shape[1] * block_size:
         raise SetupError(f"max_len should be from 1 to the table's {table.shape[1] * block_size}")
-    if len(args["weights"]) * max_len > 2**30:
-        raise SetupError("its output would be over the limit of 4 GiB")
     if args.get("preshuffled") and (block_size % 16 or q.shape[3] % 16):
         raise SetupError("a preshuffled cache needs P and D to be multiples of 16")
     chunk = args.get("chunk")
     if chunk is not None and (chunk not in CHUNKS or (chunk % block_size and block_size % chunk)):
         raise SetupError(f"chunk should be one of {CHUNKS}, and divide P or be a multiple of it")
-    expect_input(
-        "context_lens",
-        lengths,
-        (lengths >= 0) & (lengths <= max_len),
-        "should be from 0 to max_len",
-    )
-    in_range = ((table >= 0) & (table < blocks)) | ~live_entries(args)
-    expect_input("block_table", table, in_range, f"there are {blocks} blocks")
     codes, scales = unpack(args)
     used = used_slots(table, lengths, blocks, block_size)
     check_ranges("q", q.float())
     keys = codes.contiguous().view(q.dtype).float()
     expect_input("the cache's key", keys, ~keys.isnan() | ~used[..., None], "it is in use")
     mqa_logits.check_factors(args["weights"], scales, ~used)
-
-
-def excludes(args: Args, contract: PagedContract) -> str | None:
-    table = args["block_table"]
-    if not contract.wild_unused_ids and ((table < 0) | (table >= len(args["kv_cache"]))).any():
-        return "the contract takes only valid block ids, also past a context"
-    return None
 
 
 def _alike(lengths: list[int], cost: int) -> Iterator[list[int]]:
@@ -124,7 +103,7 @@ def _alike(lengths: list[int], cost: int) -> Iterator[list[int]]:
         yield from (members[part] for part in row_chunks(len(members), cost << bits))
 
 
-def answers(args: Args, accumulator_bits: int) -> Iterator[Answer]:
+def ranges(args: Args, contract: PagedContract) -> Iterator[Range]:
     """Sequences are taken together, since a GPU would spend its time on launches for each."""
     q, lengths = formats.from_fp8(args["q"]), args["context_lens"].tolist()
     batch, next_n, heads, head_size = q.shape
@@ -138,17 +117,9 @@ def answers(args: Args, accumulator_bits: int) -> Iterator[Answer]:
         slots = torch.where(live, slots, slots[:, :1])[:, None]  # an unused entry may be wild
         keys = formats.from_fp8(codes[slots].view(dtype))
         pair = mqa_logits.logits_and_bound(
-            q[at], keys, scales[slots].double(), weights[at], dtype, accumulator_bits
+            q[at], keys, scales[slots].double(), weights[at], dtype, contract.accumulator_bits
         )
         both[:, at, :, :longest] = torch.stack(pair) * live[:, None]
-    if batch:
-        logits, bound = both.flatten(1, 2)
-        yield Answer(slice(0, batch * next_n), logits, bound, visible(args))
-
-
-def judge(args: Args, output: Any, contract: PagedContract) -> None:
-    shape = (len(args["weights"]), args["max_len"])
-    out = expect_tensor(output, args["q"], shape, [torch.float32])
-    for answer in answers(args, contract.accumulator_bits):
-        clean = contract.cleans or args.get("clean_logits", False)
-        mqa_logits.compare(answer, out, clean, args["q"].shape[1])
+    logits, bound = both.flatten(1, 2)
+    clean = contract.cleans or args.get("clean_logits", False)
+    return mqa_logits.windowed(logits, bound, visible(args), clean)

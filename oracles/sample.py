@@ -2,17 +2,17 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 
-from kernelfuzz._core.case import Args, first_index
+from kernelfuzz._core.case import Args, expect_input, first_index
+from kernelfuzz._core.contract import term
 from kernelfuzz._core.errors import Failure, SetupError
-from kernelfuzz._core.operation import Power, Trial
-from kernelfuzz.oracles import _study, filters
+from kernelfuzz._core.verdict import Power, Trial
+from kernelfuzz.oracles import _distribution, filters
 from kernelfuzz.oracles._law import Law
-from kernelfuzz.oracles._outputs import INDICES, expect_input, expect_tensor
 from kernelfuzz.oracles._ranking import row_chunks, traits
 from kernelfuzz.oracles.filters import blur, healthy, survivors
 from kernelfuzz.oracles.formats import ROUNDOFF
@@ -21,7 +21,11 @@ from kernelfuzz.oracles.formats import ROUNDOFF
 @dataclass(frozen=True, kw_only=True)
 class SampleContract(filters.FilterContract):
     ranks: Literal["logits", "probabilities"] = "probabilities"  # as most samplers do
-    noise_bits: int = 24  # of its uniforms and sums; fp32 has 24
+    noise_bits: int = term(24, min)  # of its uniforms and sums; fp32 has 24
+
+    def is_batch_invariant(self, args: Args) -> bool:
+        """One seed for the whole batch gives each place in it other noise."""
+        return self.batch_invariant and ("row_seeds" in args or "uniforms" in args)
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,8 @@ class Support:
 def check(args: Args) -> None:
     filters.check(args)
     if (t := args.get("temperature")) is not None:
-        expect_input("temperature", t, (t >= 1e-3) & (t <= 1e3), "should be from 0.001 to 1000")
         peak = args["logits"].double().amax(1) / t if len(t) else t
         expect_input("logit / temperature", peak, ~(peak.abs() > 1e38), "has to fit fp32")
-    if (min_p := args.get("min_p")) is not None:
-        expect_input("min_p", min_p, (min_p >= 0) & (min_p <= 1), "should be from 0 to 1")
     if (u := args.get("uniforms")) is not None:
         expect_input("uniforms", u, (u >= 0) & (u < 1), "should be from 0 to just under 1")
         if "row_seeds" in args:
@@ -94,12 +95,11 @@ def support(args: Args, contract: SampleContract) -> Support:
     return Support(law, allowed & (logits > -math.inf))
 
 
-def judge(args: Args, output: Any, contract: SampleContract) -> None:
+def judge(args: Args, out: torch.Tensor, contract: SampleContract) -> None:
     logits = args["logits"]
-    tokens = expect_tensor(output, logits, (len(logits),), INDICES)
     for rows in row_chunks(*logits.shape):
         part = {n: v[rows] if isinstance(v, torch.Tensor) else v for n, v in args.items()}
-        _check_support(args, support(part, contract).allowed, tokens[None, rows].long(), rows.start)
+        _check_support(args, support(part, contract).allowed, out[None, rows].long(), rows.start)
 
 
 def _check_support(args: Args, allowed: torch.Tensor, tokens: torch.Tensor, first: int = 0) -> None:
@@ -128,18 +128,18 @@ def _check_support(args: Args, allowed: torch.Tensor, tokens: torch.Tensor, firs
     )
     cause = "draws a -inf token" if value == -math.inf else "draws a filtered token"
     special = traits(logits[row], lowest) | filters.filter_traits(args, number)
-    raise Failure("wrong", cause, message, row=number, traits=special)
+    raise Failure("wrong", cause, message, row=number, traits=special, at={"V": [token]})
 
 
-def restage(args: Args, copies: int, seed: int) -> Args:
-    call = _study.repeated(args, copies) | {"seed": seed}
+def restage(args: Args, copies: int, call_seed: int) -> Args:
+    call = _distribution.repeated(args, copies) | {"seed": call_seed}
     if (given := args.get("uniforms")) is not None:
-        fresh = np.random.default_rng([seed, 0x0F0]).random(copies * len(given))
+        fresh = np.random.default_rng([call_seed, 0x0F0]).random(copies * len(given))
         call["uniforms"] = torch.from_numpy(fresh).to(given.device)
     return call
 
 
-def study(args: Args, trial: Trial) -> Power | None:
+def test_distribution(args: Args, trial: Trial) -> Power | None:
     logits = args["logits"]
     if len(logits) == 0 or trial.spent >= trial.effort:
         return None
@@ -156,10 +156,10 @@ def study(args: Args, trial: Trial) -> Power | None:
             row_seeds = torch.arange(next_row_seed, next_row_seed + count, device=logits.device)
             row_seeds[0], next_row_seed = args["seed"], next_row_seed + count
             call |= {"seed": args["seed"], "row_seeds": row_seeds}
-        tokens = expect_tensor(trial.call(call), logits, (count,), INDICES).long().view(copies, -1)
+        tokens: torch.Tensor = trial.call(call)["out"].long().view(copies, -1)
         _check_support({**args, "seed": call["seed"]}, right.allowed, tokens)
         if "row_seeds" in args:
             tokens[0, 0] = -1
         return tokens if sound_rows else tokens.masked_fill(~sound, -1)
 
-    return _study.study(_study.Sampler(right.law, len(logits), draw), args, trial)
+    return _distribution.test(_distribution.Sampler(right.law, len(logits), draw), args, trial)

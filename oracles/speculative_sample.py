@@ -5,18 +5,16 @@ probability min(d[x], t[x]). A rejection draws from max(t - d, 0), which makes u
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
-from kernelfuzz._core.case import Args, first_index
-from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.case import Args, expect_input, first_index
+from kernelfuzz._core.contract import Contract, term
 from kernelfuzz._core.errors import Failure, SetupError
-from kernelfuzz._core.operation import Power, Trial
-from kernelfuzz.oracles import _study
+from kernelfuzz._core.verdict import Power, Trial
+from kernelfuzz.oracles import _distribution
 from kernelfuzz.oracles._law import Law
-from kernelfuzz.oracles._outputs import INDICES, expect_input, expect_tensor
 from kernelfuzz.oracles._sure_drafts import SureDrafts
 from kernelfuzz.oracles.sample import noise_error
 
@@ -26,19 +24,20 @@ SUM_ERROR = 1e-5
 
 @dataclass(frozen=True, kw_only=True)
 class ChainContract(Contract):
-    noise_bits: int = 24
+    noise_bits: int = term(24, min)
+
+    def is_batch_invariant(self, args: Args) -> bool:
+        """One seed for the whole batch gives each place in it other noise."""
+        return False
 
 
 def check(args: Args) -> None:
-    draft, ids, target = args["draft_probs"], args["draft_ids"], args["target_probs"]
-    steps, width = draft.shape[1:]
-    if steps == 0 or width == 0 or target.shape[1] != steps + 1:
-        raise SetupError("target_probs should have one step more than draft_probs, which needs one")
+    draft, ids = args["draft_probs"], args["draft_ids"]
+    if 0 in draft.shape[1:]:
+        raise SetupError("draft_probs needs a step and a token")
     for name in ("draft_probs", "target_probs"):
-        expect_input(name, args[name], args[name] >= 0, "a probability cannot be negative or NaN")
         sums = args[name].double().sum(2)
         expect_input(f"the sum of {name}", sums, (sums - 1).abs() <= SUM_ERROR, "should be 1")
-    expect_input("draft_ids", ids, (ids >= 0) & (ids < width), f"should be from 0 to {width - 1}")
     chance = draft.gather(2, ids[..., None].long())[..., 0]
     expect_input("draft_ids", ids, chance > 0, "the draft gives that token no probability")
 
@@ -55,8 +54,8 @@ def draw_drafts(draft_probs: torch.Tensor, copies: int, seed: int) -> torch.Tens
     return ids.permute(2, 0, 1).reshape(-1, steps).int()
 
 
-def judge(args: Args, output: Any, contract: ChainContract) -> None:
-    _check_chains(args, _no_residual(args), args["draft_ids"], output)
+def judge(args: Args, out: torch.Tensor) -> None:
+    _check_chains(args, _no_residual(args), args["draft_ids"], out)
 
 
 def _no_residual(args: Args) -> torch.Tensor:
@@ -69,12 +68,12 @@ def _no_residual(args: Args) -> torch.Tensor:
 
 
 def _check_chains(
-    args: Args, no_residual: torch.Tensor, draft_ids: torch.Tensor, output: Any
+    args: Args, no_residual: torch.Tensor, draft_ids: torch.Tensor, output: torch.Tensor
 ) -> torch.Tensor:
     """`draft_ids` may be those of several copies of the case."""
     target = args["target_probs"]
     batch, slots, width = target.shape
-    out = expect_tensor(output, target, (len(draft_ids), slots), INDICES).long()
+    out = output.long()
     row = torch.arange(len(out), device=out.device)[:, None] % max(batch, 1)
     step = torch.arange(slots, device=out.device)
     emitted = out >= 0
@@ -129,9 +128,9 @@ def law(args: Args, contract: ChainContract) -> Law:
     return Law(weights, weights * 0, none, none, none + 4 * SUM_ERROR, absolute, describe)
 
 
-def restage(args: Args, copies: int, seed: int) -> Args:
-    ids = draw_drafts(args["draft_probs"], copies, seed)
-    return _study.repeated(args, copies) | {"draft_ids": ids, "seed": seed}
+def restage(args: Args, copies: int, call_seed: int) -> Args:
+    ids = draw_drafts(args["draft_probs"], copies, call_seed)
+    return _distribution.repeated(args, copies) | {"draft_ids": ids, "seed": call_seed}
 
 
 def as_draws(out: torch.Tensor, batch: int) -> torch.Tensor:
@@ -141,7 +140,7 @@ def as_draws(out: torch.Tensor, batch: int) -> torch.Tensor:
     return both.view(-1, batch, both.shape[1]).transpose(1, 2).flatten(1)
 
 
-def study(args: Args, trial: Trial) -> Power | None:
+def test_distribution(args: Args, trial: Trial) -> Power | None:
     batch = len(args["draft_probs"])
     if batch == 0 or trial.spent >= trial.effort:
         return None
@@ -156,9 +155,9 @@ def study(args: Args, trial: Trial) -> Power | None:
     def draw(copies: int, seed: int) -> torch.Tensor:
         call = restage(args, copies, seed)
         ids = call["draft_ids"]
-        out = _check_chains({**args, "seed": seed}, no_residual, ids, trial.call(call))
+        out = _check_chains({**args, "seed": seed}, no_residual, ids, trial.call(call)["out"])
         sure.add(ids, out)
         return as_draws(out, batch)
 
-    sampler = _study.Sampler(law(args, trial.contract), batch, draw, sure.log_p)
-    return _study.study(sampler, args, trial)
+    sampler = _distribution.Sampler(law(args, trial.contract), batch, draw, sure.log_p)
+    return _distribution.test(sampler, args, trial)

@@ -2,13 +2,11 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from kernelfuzz._core.case import Args, bits, first_index
 from kernelfuzz._core.errors import Failure
-from kernelfuzz.oracles._outputs import expect_tensor
 from kernelfuzz.oracles._ranking import row_chunks, traits
 from kernelfuzz.oracles.filters import (
     FilterContract,
@@ -23,11 +21,9 @@ from kernelfuzz.oracles.filters import (
 from kernelfuzz.oracles.formats import ROUNDOFF
 
 
-def judge(args: Args, output: Any, contract: FilterContract) -> None:
-    logits = args["logits"]
-    output = expect_tensor(output, logits, logits.shape, [logits.dtype])
-    for rows in row_chunks(*logits.shape):
-        _judge_rows(args, rows, output[rows], contract)
+def judge(args: Args, out: torch.Tensor, contract: FilterContract) -> None:
+    for rows in row_chunks(*out.shape):
+        _judge_rows(args, rows, out[rows], contract)
 
 
 def _judge_rows(args: Args, rows: slice, output: torch.Tensor, contract: FilterContract) -> None:
@@ -85,8 +81,10 @@ def _failure(args: Args, row: _Row, problem: str, contract_band: float) -> Failu
         got, was = row.output[column].item(), row.logits[column].item()
         message = f"out[{row.number}, {column}] is {got:.9g}, but should be {was:.9g} or -inf"
         if math.isnan(got):
-            return Failure("invalid", "returns NaN", message, row=row.number)
-        return Failure("wrong", "changes a surviving logit", message, row=row.number)
+            return Failure("invalid", "returns NaN", message, row=row.number, at={"V": [column]})
+        return Failure(
+            "wrong", "changes a surviving logit", message, row=row.number, at={"V": [column]}
+        )
 
     count, finite = int(kept.sum()), int(row.logits.isfinite().sum())
     subject = f"with {settings_in_words(args, row.number)}, row {row.number} keeps"
@@ -96,6 +94,7 @@ def _failure(args: Args, row: _Row, problem: str, contract_band: float) -> Failu
         )
         wanted = f"{row.fewest}" if row.fewest == row.most else f"{row.fewest} to {row.most}"
         between = slice(count, row.fewest) if problem == "few" else slice(row.most, count)
+        shown = row.logits.argsort(descending=True, stable=True)[between][:4].tolist()
         mass = float(row.ranked.softmax(0)[between].sum())
         message = (
             f"{subject} {count} of {len(kept)} tokens, but should keep {wanted}: "
@@ -112,6 +111,7 @@ def _failure(args: Args, row: _Row, problem: str, contract_band: float) -> Failu
         lowest = torch.where(kept, row.logits, math.inf)
         stays = int((lowest == lowest.min()).nonzero()[-1])
         goes = int(torch.where(kept, -math.inf, row.logits).argmax())
+        shown = [stays, goes]
         symptom = {
             "order": "drops a better token than it keeps",
             "split": "splits a tie",
@@ -123,4 +123,4 @@ def _failure(args: Args, row: _Row, problem: str, contract_band: float) -> Failu
         )
     special = traits(row.logits, float(row.ranked[row.fewest - 1]))
     special |= filter_traits(args, row.number)
-    return Failure("wrong", symptom, message, row=row.number, traits=special)
+    return Failure("wrong", symptom, message, row=row.number, traits=special, at={"V": shown})

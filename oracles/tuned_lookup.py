@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import torch
 
-from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.contract import Contract, overlap, term, union
 from kernelfuzz._core.errors import Failure
 
 FP4 = torch.float4_e2m1fn_x2
@@ -31,9 +31,10 @@ class LookupContract(Contract):
     family: str | None = None  # if they hold several GEMMs for one width of weights
     k_unit: Literal["elements", "bytes"] = "elements"  # of the argument k
     ignores_m: bool = False  # it says whether any M of this N and K is tuned
-    archs: Sequence[str] = ()  # the only ones to ask about
-    weights: Sequence[torch.dtype] = ()  # likewise; () means all of the tables' widths
-    suspects: Sequence[Sequence[int]] = ()  # (N, K) or (M, N, K) to ask about too
+    archs: Sequence[str] = term((), overlap("archs"))  # the only ones to ask about
+    # Likewise; () means all of the tables' widths.
+    weights: Sequence[torch.dtype] = term((), overlap("weights"))
+    suspects: Sequence[Sequence[int]] = term((), union)  # (N, K) or (M, N, K) to ask about too
 
 
 class Question(NamedTuple):

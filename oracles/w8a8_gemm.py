@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
-from kernelfuzz._core.case import Args, bits
+from kernelfuzz._core.case import Args, bits, expect_input
+from kernelfuzz._core.contract import term, union
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.verdict import Range
 from kernelfuzz.oracles import _gemm, formats
-from kernelfuzz.oracles._dots import TENSOR_CORE_BITS, WIDE_BITS, dots
-from kernelfuzz.oracles._outputs import check_ranges, expect_input
+from kernelfuzz.oracles._dots import TENSOR_CORE_BITS, WIDE_BITS, check_ranges, dots
 from kernelfuzz.oracles._ranking import row_chunks
 
 SHUFFLED_MULTIPLES = (16, 32)  # of N and K
@@ -19,8 +20,15 @@ MAX_K = 2**17 - 1  # beyond it, int32 cannot hold every sum of int8 products
 
 @dataclass(frozen=True, kw_only=True)
 class W8A8Contract(_gemm.GemmContract):
+    dtypes: Sequence[torch.dtype] = (formats.FP8[0], torch.int8)
     accumulator_bits: int = TENSOR_CORE_BITS  # for FP8; 23 for fp32
-    per_tensor: Sequence[Literal["a", "b"]] = ()  # operands whose scales are all the same
+    per_tensor: Sequence[Literal["a", "b"]] = term((), union)  # each has one scale for all rows
+
+    def excludes(self, args: Args) -> str | None:
+        for name in self.per_tensor:
+            if (args[f"{name}_scale"] != args[f"{name}_scale"][0]).any():
+                return f"the contract takes one scale for all of {name}"
+        return super().excludes(args)
 
 
 def reorder(args: Args, shuffled: bool) -> Args:
@@ -43,14 +51,7 @@ def check(args: Args) -> None:
         check_ranges("bias", args["bias"])
 
 
-def excludes(args: Args, contract: W8A8Contract) -> str | None:
-    for name in contract.per_tensor:
-        if (args[f"{name}_scale"] != args[f"{name}_scale"][0]).any():
-            return f"the contract takes one scale for all of {name}"
-    return _gemm.excludes(args, contract)
-
-
-def answers(args: Args, contract: W8A8Contract) -> Iterator[_gemm.Answer]:
+def ranges(args: Args, contract: W8A8Contract) -> Iterator[Range]:
     args = reorder(args, False) if args.get("preshuffled") else args
     a, b = args["a"], args["b"].float().double()
     precision = WIDE_BITS if a.dtype == torch.int8 else contract.accumulator_bits
@@ -58,7 +59,3 @@ def answers(args: Args, contract: W8A8Contract) -> Iterator[_gemm.Answer]:
         sums = dots(a[rows].float().double(), b, a.dtype, precision)
         scale = args["a_scale"][rows].double() * args["b_scale"].double().T
         yield _gemm.answer(rows, sums, scale, args["bias"], args["out_dtype"], contract)
-
-
-def judge(args: Args, output: Any, contract: W8A8Contract) -> None:
-    _gemm.judge(args, output, answers(args, contract))

@@ -2,23 +2,27 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from kernelfuzz._core.case import Args, first_index
 from kernelfuzz._core.contract import Contract
-from kernelfuzz._core.errors import Failure, Kind, SetupError
-from kernelfuzz.oracles._outputs import INDICES, expect_input, expect_tensor
+from kernelfuzz._core.errors import Failure, Kind
 from kernelfuzz.oracles._ranking import row_chunks, traits
-
-MAX_K = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
 class WindowContract(Contract):
     starts: Literal["any", "zero"] = "any"  # decode kernels take no ks
     negative_lengths: bool = False  # ke < ks, as graph padding gives, counts as empty
+
+    def excludes(self, args: Args) -> str | None:
+        if self.starts == "zero" and args["ks"].any():
+            return "the contract takes only windows that start at 0"
+        if not self.negative_lengths and (args["ke"] < args["ks"]).any():
+            return "the contract does not take ke < ks"
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,49 +36,25 @@ class TopKContract(SelectionContract):
     ties: Literal["any", "first"] = "any"
     nan_rows: bool = False  # a window with NaN may give any of its own positions, or -1
 
+    def excludes(self, args: Args) -> str | None:
+        if not self.nan_rows and (args["scores"].isnan() & in_window(args)).any():
+            return "the contract does not take NaN inside a window"
+        return super().excludes(args)
+
 
 def window_mask(ks: torch.Tensor, ke: torch.Tensor, width: int) -> torch.Tensor:
     columns = torch.arange(width, device=ks.device)
     return (columns >= ks[:, None]) & (columns < ke[:, None])
 
 
-def check_windows(args: Args, width: int) -> None:
-    ks, ke = args["ks"], args["ke"]
-    expect_input("ks", ks, (ks >= 0) & (ks <= width), f"should be from 0 to {width}")
-    expect_input("ke", ke, ke <= width, f"should be at most {width}")
-    if "k" in args and not 1 <= args["k"] <= MAX_K:
-        raise SetupError(f"k is {args['k']}, but should be from 1 to {MAX_K}")
-    if len(ks) * args.get("k", width) > 2**30:
-        raise SetupError("its output would be over the limit of 4 GiB")
+def in_window(args: Args) -> torch.Tensor:
+    return window_mask(args["ks"], args["ke"], args["scores"].shape[1])
 
 
-def excludes_windows(args: Args, contract: WindowContract) -> str | None:
-    if contract.starts == "zero" and args["ks"].any():
-        return "the contract takes only windows that start at 0"
-    if not contract.negative_lengths and (args["ke"] < args["ks"]).any():
-        return "the contract does not take ke < ks"
-    return None
-
-
-def check(args: Args) -> None:
-    check_windows(args, args["scores"].shape[1])
-
-
-def readable(args: Args) -> dict[str, torch.Tensor]:
-    return {"scores": window_mask(args["ks"], args["ke"], args["scores"].shape[1])}
-
-
-def excludes(args: Args, contract: TopKContract) -> str | None:
-    if not contract.nan_rows and (args["scores"].isnan() & readable(args)["scores"]).any():
-        return "the contract does not take NaN inside a window"
-    return excludes_windows(args, contract)
-
-
-def judge(args: Args, output: Any, contract: TopKContract) -> None:
+def judge(args: Args, out: torch.Tensor, contract: TopKContract) -> None:
     scores = args["scores"]
-    ids = expect_tensor(output, scores, (len(scores), args["k"]), INDICES)
     for rows in row_chunks(*scores.shape):
-        judge_selection(args, rows, scores[rows], scores[rows], ids[rows], contract)
+        judge_selection(args, rows, scores[rows], scores[rows], out[rows], contract)
 
 
 def judge_selection(
@@ -133,8 +113,10 @@ def judge_selection(
         f"[{int(ks[row])}, {int(ke[row])}) and k={ids.shape[1]}: it {cause} "
         f"({int(table[problem, row].sum())} of the row's slots)"
     )
+    shown = [int(columns[row, slot]), int(ks[row]), int(ke[row]) - 1]
     if kind == "wrong" and left_out[row].any():
         rival = int((left_out[row] & (low[row] == best_left[row])).int().argmax())
+        shown.insert(1, rival)
         message += (
             f"; column {int(columns[row, slot])} scores {float(chosen[row, slot]):.9g}, "
             f"and column {rival}, which is left out, {float(best_left[row]):.9g}"
@@ -142,4 +124,5 @@ def judge_selection(
     special = traits(low[row][window[row]], float(best_left[row]))
     special |= {"late start"} if ks[row] > 0 else set()
     special |= {"short window"} if not left_out[row].any() else set()
-    raise Failure(kind, cause, message, row=number, traits=special)
+    at = {"L": shown, "N": shown, "k": [slot]}
+    raise Failure(kind, cause, message, row=number, traits=special, at=at)

@@ -16,7 +16,7 @@ class Simulation:
 
     def call(self, args):
         self.spent += 1 / 64 + args["logits"].numel() / 2**17
-        return self.sampler(**args)
+        return {"out": self.sampler(**args)}
 
     def takes(self, args):
         return True
@@ -26,7 +26,9 @@ def alarms(sampler, args, alpha, runs, effort=1):
     count = 0
     for run in range(runs):
         try:
-            sample.study({**args, "seed": run * 2**10}, Simulation(sampler, alpha, effort))
+            sample.test_distribution(
+                {**args, "seed": run * 2**10}, Simulation(sampler, alpha, effort)
+            )
         except Failure:
             count += 1
     return count

@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from kernelfuzz._core.case import MOST_ROWS, PACKED, Case, Layout
+from kernelfuzz._core.case import Case
+from kernelfuzz._core.layout import MOST_ROWS, PACKED, Layout
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.corpus.files import load_case, save_case
 from kernelfuzz._engine.search import stream

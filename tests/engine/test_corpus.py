@@ -9,11 +9,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernelfuzz import saved_cases
-from kernelfuzz._core.case import Case, Layout, bits
+from kernelfuzz._core.case import Case, bits
+from kernelfuzz._core.casefile.writing import content_hash
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.layout import Layout
 from kernelfuzz._core.numbers import decode, encode
 from kernelfuzz._engine.corpus import files
-from kernelfuzz._engine.corpus.files import content_hash, load_case, save_case
+from kernelfuzz._engine.corpus.files import load_case, save_case
 from kernelfuzz._engine.search.shrink import as_case
 from kernelfuzz._ops.catalogue import NAMES, find_operation
 

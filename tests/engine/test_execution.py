@@ -8,10 +8,10 @@ import psutil
 import pytest
 import torch
 
-from kernelfuzz._core.case import Case, Layout
-from kernelfuzz._core.errors import Failure, SetupError
+from kernelfuzz._core.case import Case
+from kernelfuzz._core.errors import Failure, SetupError, Skip
+from kernelfuzz._core.layout import Layout
 from kernelfuzz._engine.execute.exceptions import explain
-from kernelfuzz._engine.execute.fences import NoRoom
 from kernelfuzz._engine.execute.memory import check_untouched, place
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search.lookahead import looking_ahead
@@ -123,7 +123,7 @@ def test_a_gpu_read_past_the_end_meets_a_guard_page():
 def test_a_cpu_read_past_a_fence_faults(fence, index):
     code = f"""
 import contextlib, ctypes, torch
-from kernelfuzz._core.case import Layout
+from kernelfuzz._core.layout import Layout
 from kernelfuzz._engine.execute.memory import place
 view = place("x", torch.ones(4), Layout(fence="{fence}"), False, contextlib.ExitStack()).view
 print(len(ctypes.string_at(view.data_ptr(), 16)), flush=True)
@@ -163,7 +163,7 @@ def test_placing_keeps_the_values_and_watches_around_them(layout):
 )
 def test_a_full_card_is_no_fault_of_a_target_or_a_reference(message, full):
     meaning = explain(RuntimeError(message), torch.device("cpu"))
-    assert isinstance(meaning, NoRoom) == full
+    assert isinstance(meaning, Skip) == full
 
     def reference():
         raise RuntimeError(message)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from kernelfuzz._core.case import Case, Layout
+from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import Fault
+from kernelfuzz._core.layout import Layout
 from kernelfuzz._core.operation import sizes
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.corpus.files import load_case

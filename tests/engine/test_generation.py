@@ -5,9 +5,10 @@ import itertools
 import pytest
 import torch
 
-from kernelfuzz._engine.corpus.files import content_hash
+from kernelfuzz._core.casefile.writing import content_hash
+from kernelfuzz._core.legality import is_legal
 from kernelfuzz._engine.search import stream
-from kernelfuzz._engine.search.shrink import as_case, is_legal
+from kernelfuzz._engine.search.shrink import as_case
 from kernelfuzz._ops.adapter import adapters
 from kernelfuzz._ops.catalogue import NAMES, find_operation
 

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 import kernelfuzz
-from kernelfuzz._core.case import Case, Layout
+from kernelfuzz._core.case import Case
+from kernelfuzz._core.layout import Layout
 from kernelfuzz._engine.corpus import folders
 from kernelfuzz._engine.search import replay
 from kernelfuzz._engine.search.offsets import offsets_hint

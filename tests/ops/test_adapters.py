@@ -8,9 +8,9 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
-from kernelfuzz._core.errors import Failure
+from kernelfuzz._core.errors import Failure, Skip
 from kernelfuzz._engine.corpus.files import load_case
-from kernelfuzz._engine.execute.fences import NoRoom, fenced_bytes
+from kernelfuzz._engine.execute.fences import fenced_bytes
 from kernelfuzz._ops.adapter import adapters
 from kernelfuzz._ops.declare import declaration
 
@@ -77,7 +77,7 @@ def test_a_target_is_admitted_only_on_gpus_that_it_has_a_kernel_for(
 
 def test_guard_pages_are_skipped_on_amd(gpu):
     gpu("gfx942")
-    with pytest.raises(NoRoom, match="need an NVIDIA GPU"), ExitStack() as cleanup:
+    with pytest.raises(Skip, match="need an NVIDIA GPU"), ExitStack() as cleanup:
         fenced_bytes(2**21, [range(8)], torch.device("cuda:0"), cleanup)
 
 

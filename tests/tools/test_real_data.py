@@ -10,11 +10,13 @@ import safetensors.torch
 import torch
 
 import kernelfuzz
-from kernelfuzz._engine.corpus.files import content_hash, load_case
+from kernelfuzz._core.casefile.writing import content_hash
+from kernelfuzz._core.legality import is_legal
+from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import WHOLE
 from kernelfuzz._engine.search.mutate import with_mutants
-from kernelfuzz._engine.search.shrink import as_case, is_legal
+from kernelfuzz._engine.search.shrink import as_case
 from kernelfuzz._ops.adapter import adapters
 from kernelfuzz._ops.catalogue import NAMES, find_operation
 from kernelfuzz._tools.real.strides import layout_of

@@ -3,8 +3,9 @@
 from pathlib import Path
 
 from kernelfuzz._cli.replay import replay as replay
+from kernelfuzz._core.callbacks import by_name
 from kernelfuzz._core.case import Case, elements
-from kernelfuzz._core.values import describe_args
+from kernelfuzz._core.evidence import describe_args
 from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.execute.devices import resolve_device
 from kernelfuzz._engine.execute.targets import find_adapter
@@ -20,7 +21,7 @@ def show(path: Path, as_script: bool, target: str | None) -> None:
     registry.offer(target or "")
     op, case, found = load_case(path)
     if not as_script:
-        print(f"{op.name}{op.signature}\n{text.table(describe_args(case))}")
+        print(f"{op.name}{op.signature}\n{text.table(describe_args(op, case))}")
         if found:
             print(f"\nfound\n{text.table(found)}")
         return
@@ -34,9 +35,9 @@ def show(path: Path, as_script: bool, target: str | None) -> None:
         contract = op.contract()
     copies, seed = found.get("copies", 0), found.get("seed", 0)
     staged = type(copies) is int and type(seed) is int and seed >= 0 and not case.layouts
-    if staged and 0 < copies * elements(case.args) <= _RESTAGED_ELEMENTS:
+    if staged and op.verdict.restage and 0 < copies * elements(case.args) <= _RESTAGED_ELEMENTS:
         # A rare draw shows only in the very call that made it.
-        case = Case(op.restage(case.args, copies, seed))
+        case = Case(by_name(op.verdict.restage, case.args, copies=copies, call_seed=seed))
     print(
         script(op, case, path, name, contract, watch=found.get("kind") in ("memory", "invalid")),
         end="",

@@ -1,9 +1,9 @@
 """The two ways to fail: the target is at fault, or the request is."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 Kind = Literal["crash", "hang", "memory", "error", "invalid", "wrong", "distribution", "unstable"]
 KINDS: tuple[Kind, ...] = get_args(Kind)  # worst first
@@ -15,6 +15,10 @@ class SetupError(Exception):
 
 class FullDevice(SetupError):
     """A worker found no memory to start in. Another one's largest case may soon be over."""
+
+
+class Skip(Exception):
+    """A case cannot be made or laid out here. That says nothing about the target."""
 
 
 @dataclass(frozen=True)
@@ -30,10 +34,19 @@ class Fault:
     call: Mapping[str, int] = field(default_factory=dict)
     stray: tuple[str, int] | None = None  # an argument, and an offset outside it that was touched
     thorough: bool = False  # it showed in a check that a case of brief effort does not get
+    at: Mapping[str, Sequence[int]] = field(default_factory=dict)  # what to show of each axis
+    evidence: Mapping[str, str] = field(default_factory=dict)  # a wrong output, and the right one
+    detail: str = ""  # how a value is wrong. Unlike the cause, it may change while a case shrinks
+    error: float | None = None  # relative to its row, if shrinking is to keep that
 
 
 class Failure(Exception):
-    """Carries a fault out of whichever check saw it."""
+    """What a verdict raises for a wrong answer.
+
+    `kind` is "wrong", or "invalid" for an answer that is none at all. Failures are grouped by their
+    `cause`, so leave numbers to the `message`. Shrinking starts from the failing `row`, a finding
+    shows the positions that `at` lists by axis, and `traits` name what is special about the input.
+    """
 
     def __init__(
         self,
@@ -43,10 +56,11 @@ class Failure(Exception):
         *,
         row: int | None = None,
         traits: Iterable[str] = (),
-        stray: tuple[str, int] | None = None,
+        at: Mapping[str, Sequence[int]] | None = None,
+        **more: Any,
     ) -> None:
         super().__init__(message)
-        self.fault = Fault(kind, cause, message, row, frozenset(traits), stray=stray)
+        self.fault = Fault(kind, cause, message, row, frozenset(traits), at=at or {}, **more)
 
 
 def unknown(what: str, name: object, known: Iterable[str]) -> SetupError:

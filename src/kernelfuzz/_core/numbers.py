@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernelfuzz._core.case import bits, dtype_name, first_index
+from kernelfuzz._core.case import bits, dtype_name, first_index, integer_limits
 from kernelfuzz._core.errors import SetupError
 
 _WORDS = re.compile(r"[+-]?(inf|infinity|nan)", re.IGNORECASE)
@@ -19,11 +19,11 @@ def encode(tensor: torch.Tensor) -> Any:
     if not tensor.is_floating_point():
         return tensor.tolist()
     usual_nan = int(bits(torch.tensor([math.nan]).to(tensor.dtype)))
-    values = tensor.float().flatten().numpy()
+    values = (tensor if tensor.dtype == torch.float64 else tensor.float()).flatten().numpy()
     encoded = np.empty(len(values), dtype=object)
     for i, (value, raw) in enumerate(zip(values, bits(tensor).flatten().tolist(), strict=True)):
         if np.isfinite(value):
-            encoded[i] = shortest(value)
+            encoded[i] = shortest(value) if value.dtype == np.float32 else float(value)
         elif np.isnan(value) and raw != usual_nan:
             encoded[i] = hex(raw % 2 ** (8 * tensor.itemsize))
         else:
@@ -34,21 +34,22 @@ def encode(tensor: torch.Tensor) -> Any:
 def shortest(value: np.float32) -> int | float:
     """A number that reads back as this fp32, in few digits."""
     number = float(str(value))
-    if np.float32(number) != value and np.isfinite(
-        value
-    ):  # reading rounds twice, by way of float64
+    # Reading rounds twice, by way of float64.
+    if np.float32(number) != value and np.isfinite(value):
         return float(value)
     whole = number.is_integer() and abs(number) < 1e6 and str(number) != "-0.0"
     return int(number) if whole else number
 
 
-def decode(name: str, data: Any, dtype: torch.dtype, axes: int) -> torch.Tensor:
+def decode(name: str, data: Any, dtype: torch.dtype, axes: int | None) -> torch.Tensor:
+    """`axes` is how many it should have, if that is known."""
     shape, flat = [], [data]
     while flat and all(isinstance(item, list) for item in flat):
         if len({len(item) for item in flat}) > 1:
             raise SetupError(f"the rows of {name} differ in length")
         shape.append(len(flat[0]))
         flat = [value for item in flat for value in item]
+    axes = len(shape) if axes is None else axes
     if not flat:
         shape += [0] * (axes - len(shape))
     if len(shape) != axes:
@@ -56,17 +57,19 @@ def decode(name: str, data: Any, dtype: torch.dtype, axes: int) -> torch.Tensor:
         example = f"{'[' * axes}1, 2{']' * axes}"
         raise SetupError(f"{name} should be {wanted}, as in {example}, not {data!r:.40}")
 
+    if dtype == torch.bool:
+        flat = [int(value) if isinstance(value, bool) else value for value in flat]
     raw = {i: int(v, 16) for i, v in enumerate(flat) if isinstance(v, str) and _HEX.fullmatch(v)}
     numbers = [0 if i in raw else _number(name, value) for i, value in enumerate(flat)]
     exact = torch.tensor(numbers, dtype=torch.float64)
     if dtype.is_floating_point:
-        tensor = exact.float().to(dtype)
+        tensor = exact if dtype == torch.float64 else exact.float().to(dtype)
         limits = torch.finfo(dtype)
-        in_range = tensor.float().isfinite() & (exact.abs() <= limits.max * (1 + limits.eps / 2))
+        in_range = tensor.double().isfinite() & (exact.abs() <= limits.max * (1 + limits.eps / 2))
         fits = in_range | exact.isnan() | (exact.isinf() & (tensor.double() == exact))
     else:
         # Not by way of float64, which would round large seeds.
-        low, high = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        low, high = integer_limits(dtype)
         whole = [low <= n <= high and n == int(n) for n in numbers]
         fits = torch.tensor(whole, dtype=torch.bool)
         tensor = torch.tensor(

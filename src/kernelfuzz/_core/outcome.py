@@ -1,11 +1,12 @@
 """What became of one case."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from kernelfuzz._core.errors import Fault
-from kernelfuzz._core.operation import Power
 from kernelfuzz._core.picture import Picture
+from kernelfuzz._core.verdict import Power, Sharpness
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,9 @@ class Result:
 @dataclass(frozen=True)
 class Outcome:
     fault: Fault | None = None
-    output: str = ""  # in short, when there is a fault
+    outputs: Mapping[str, str] = field(default_factory=dict)  # in short, when there is a fault
+    families: frozenset[str] = frozenset()  # the kinds of input that it held, as "group: name"
+    sharpness: Sharpness | None = None
     skipped: str | None = None  # why nothing was judged
     refusal: str | None = None  # the target raised for the layout, and was judged packed
     power: Power | None = None

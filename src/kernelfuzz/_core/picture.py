@@ -72,9 +72,9 @@ def ranking(
         places.append(at)
     if shown and shown[-1] < len(order) - 1:
         bars.append(Mark("outside", f"+{len(order) - 1 - shown[-1]:,}"))
-    cuts = (
-        {"expected cut": fewest} if fewest == most else {"earliest cut": fewest, "latest cut": most}
-    )
+    cuts = {"earliest cutoff": fewest, "latest cutoff": most}
+    cuts = {"expected cutoff": fewest} if fewest == most else cuts
+    cuts["actual cutoff"] = actual
     return Picture(
         f"{what}, sorted, with each one's index. Heights keep the order but not the scale.",
         {
@@ -84,7 +84,7 @@ def ranking(
             "missing": "dropped, but should be kept",
         },
         bars,
-        {n: sum(at < cut for at in places) for n, cut in (cuts | {"actual cut": actual}).items()},
+        {n: sum(at < cut for at in places) for n, cut in cuts.items()},
     )
 
 
@@ -131,6 +131,7 @@ def error_map(
     bound: torch.Tensor,
     window: torch.Tensor,
     off: torch.Tensor | None = None,
+    name: str = "out",
 ) -> Picture:
     """Which elements are `off`; by default, those in the window that are beyond their bound."""
     if off is None:
@@ -148,13 +149,14 @@ def error_map(
         wrong = bool(off[r, c].any())
         down, along = (off if wrong else window)[r, c].nonzero()[0].tolist()
         i, j = r.start + down, c.start + along
-        text = f"out[{i}, {j}] is {actual[i, j]:.9g}, for {expected[i, j]:.9g} ± {bound[i, j]:.3g}"
+        text = f"{name}[{i}, {j}] is {actual[i, j]:.9g}, for {expected[i, j]:.9g}"
+        text += f" ± {bound[i, j]:.3g}"
         label = f"{actual[i, j]:.4g}" + (f"\nnot {expected[i, j]:.4g}" if wrong else "")
         return Mark("bad" if wrong else "good", label if off[r, c].numel() == 1 else "", text)
 
     return Picture(
-        f"The output's error map: {int(off.sum()):,} of {off.numel():,} elements are off.",
-        {"good": "right", "bad": "beyond its bound", "outside": "outside the window"},
+        f"The error map of {name}: {int(off.sum()):,} of {off.numel():,} elements are off.",
+        {"good": "right", "bad": "beyond its bound", "outside": "unspecified"},
         cells=[[cell(r, c) for c in columns] for r in rows],
         rows=_names(rows),
         columns=_names(columns),

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 
 from kernelfuzz._core.errors import Kind
-from kernelfuzz._core.operation import Power
 from kernelfuzz._core.outcome import Outcome, Result
 from kernelfuzz._core.picture import Picture
+from kernelfuzz._core.verdict import Power, Sharpness
 
 _REASONS = 8  # a target's messages may all differ, and a long run must not grow with them
 _RESULTS = 50_000
@@ -33,7 +33,7 @@ class Finding:
     target: str
     device: str
     inputs: dict[str, str]
-    output: str
+    output: str = ""  # of an older report, in place of `outputs`
     case: str = ""  # its file, unless that could not be written
     count: int = 1  # failing cases that were put down to it
     failures: int = 1  # of `runs` in a fresh process; no runs means that there was no time
@@ -42,6 +42,8 @@ class Finding:
     known: str = ""  # why the gate tolerates it
     picture: Picture | None = None
     definition: str = ""  # the module that defines the operation, if it is a user's
+    outputs: dict[str, str] = field(default_factory=dict)  # by name, with what was expected
+    detail: str = ""  # how the value is wrong
     hint: str = ""  # at the likely cause
     source: str = ""  # of the input that first failed: a seed's case, a dump or a saved case
     original: Original | None = None  # unless shrinking left it as it was
@@ -79,6 +81,7 @@ class Report:
     errors: list[str] = field(default_factory=list)
     coverage: Counter[str] = field(default_factory=Counter)
     power: dict[str, float] | None = None
+    sharpness: Sharpness | None = None
     seconds: float = 0
     compile_seconds: float = 0
     interrupted: bool = False
@@ -101,6 +104,8 @@ class Report:
             _tally(self.refusals, outcome.refusal)
             families = [*(f for f in families if not f.startswith("layout:")), "layout: packed"]
         self.coverage.update(families)
+        if outcome.sharpness:
+            self.sharpness = outcome.sharpness.plus(self.sharpness or Sharpness())
         if outcome.power:
             self._count_power(outcome.power)
         if key and len(self.results) < _RESULTS:

@@ -1,75 +1,79 @@
-"""Tensors and cases in few words."""
+"""Tensors as text: whole for a script, or the elements that matter for a person."""
 
 import json
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from kernelfuzz._core.case import Case, bits, dtype_name
+from kernelfuzz._core.case import bits, wide
 from kernelfuzz._core.numbers import encode, shortest
 
 _COLUMNS, _ROWS = 16, 6
+_EXCEPTIONS = 8  # that are listed, where all other elements are equal
+
+# For each axis of a tensor, the positions that have to be shown.
+Focus = Sequence[Sequence[int]]
 
 
 def rows_repeat(tensor: torch.Tensor) -> bool:
-    return len(tensor) > 3 and bool((bits(tensor) == bits(tensor)[0]).all())
+    return tensor.ndim > 0 and len(tensor) > 3 and bool((bits(tensor) == bits(tensor)[0]).all())
 
 
 def literal(tensor: torch.Tensor) -> str:
     """A Python expression for the values, given the names inf and nan. Repeats are written once."""
     if rows_repeat(tensor):
         return f"{literal(tensor[:1])} * {len(tensor)}"
-    values = tensor.float() if tensor.is_floating_point() else tensor
-    values = (
-        torch.where(values.isnan(), torch.nan, values) if tensor.is_floating_point() else values
-    )
-    return json.dumps(encode(values.cpu())).replace('"', "")
+    if tensor.is_floating_point():
+        tensor = tensor if tensor.dtype == torch.float64 else tensor.float()
+        tensor = torch.where(tensor.isnan(), torch.nan, tensor)
+    values = encode(tensor.cpu())
+    return repr(values) if tensor.dtype == torch.bool else json.dumps(values).replace('"', "")
 
 
-def preview(tensor: torch.Tensor, focus: int | None = None) -> str:
-    """One line. Of many rows it shows the first ones and the one in `focus`."""
+def preview(tensor: torch.Tensor, focus: Focus = (), only_focus: bool = False) -> str:
+    """One line. With `only_focus`, two tensors of one shape show the same positions."""
     if tensor.ndim == 0:
-        return str(tensor.item())
-    if rows_repeat(tensor):
-        return f"[{_item(tensor[0])}] × {len(tensor)}"
-    limit = _COLUMNS if tensor.ndim == 1 else _ROWS if tensor[:1].numel() <= _COLUMNS else 2
-    if tensor.ndim > 2 and len(tensor) > 1 and tensor.numel() > 4 * _COLUMNS:
-        return f"[{preview(tensor[0])}, …]"
-    if len(tensor) <= limit:
-        return f"[{', '.join(map(_item, tensor))}]"
-    head = limit // 2
-    shown = [*map(_item, tensor[:head]), "…"]
-    if focus is not None and head <= focus < len(tensor) - 1:
-        shown += [f"at {focus}: {_item(tensor[focus])}", "…"]
-    return f"[{', '.join([*shown, _item(tensor[-1])])}]"
+        value = tensor.item()
+        return f"{shortest(np.float32(value)):.9g}" if isinstance(value, float) else str(value)
+    wanted, inner = (focus[0] if focus else ()), focus[1:]
+
+    def item(position: int) -> str:
+        return preview(tensor[position], inner, only_focus)
+
+    if tensor.ndim > 1 and rows_repeat(tensor):
+        return f"[{item(0)}] × {len(tensor)}"
+    room = _COLUMNS if tensor.ndim == 1 else _ROWS if tensor[:1].numel() <= _COLUMNS else 1
+    room = max(room, 2 * (tensor.ndim == 2))
+    if len(tensor) <= room:
+        return f"[{', '.join(map(item, range(len(tensor))))}]"
+    usual, unusual = _unusual(tensor)
+    if tensor.ndim == 1 and len(unusual) <= _EXCEPTIONS and not only_focus:
+        but = ", but " + ", ".join(f"at {at}: {item(at)}" for at in unusual) if unusual else ""
+        return f"[{preview(usual)} × {len(tensor) - len(unusual)}{but}]"
+    candidates = [*wanted, *([] if only_focus else _telling(tensor, unusual)), 0, len(tensor) - 1]
+    shown = sorted(list(dict.fromkeys(at for at in candidates if 0 <= at < len(tensor)))[:room])
+    parts = [
+        item(at) if at == before + 1 else f"…, at {at}: {item(at)}"
+        for before, at in zip([-1, *shown], shown, strict=False)
+    ]
+    return f"[{', '.join(parts + ['…'] * (shown[-1] < len(tensor) - 1))}]"
 
 
-def _item(tensor: torch.Tensor) -> str:
-    if tensor.ndim:
-        return preview(tensor)
-    value = tensor.item()
-    return f"{shortest(np.float32(value)):.9g}" if isinstance(value, float) else str(value)
+def _unusual(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
+    """The commonest value, and the first positions that hold any other."""
+    raw = bits(tensor).reshape(len(tensor), -1)
+    if not raw.numel():
+        return tensor, []
+    usual = raw.flatten()[:: max(raw.numel() // 1000, 1)].cpu().mode().values.to(raw.device)
+    others = (raw != usual).any(1).nonzero().flatten()[: _EXCEPTIONS + 1]
+    return usual.view(tensor.dtype), others.tolist()
 
 
-def preview_output(output: Any, focus: int | None) -> str:
-    if isinstance(output, tuple | list):
-        return ", ".join(preview_output(part, focus) for part in output[:4])
-    if isinstance(output, torch.Tensor) and not output.is_complex():
-        return preview(output, focus)
-    return f"{output!r:.200}"
-
-
-def describe_args(case: Case, focus: int | None = None) -> dict[str, str]:
-    lines = {}
-    for name, value in case.args.items():
-        if isinstance(value, torch.Tensor):
-            changes = case.layouts[name].changes() if name in case.layouts else {}
-            layout = "".join(f", {field}={setting}" for field, setting in changes.items())
-            about = f"{dtype_name(value.dtype)} {'×'.join(map(str, value.shape))}{layout}"
-            lines[name] = f"{preview(value, focus)}  ({about})"
-        else:
-            lines[name] = str(value)
-    if case.after:
-        lines["after"] = f"{len(case.after)} earlier call{'s' * (len(case.after) > 1)}"
-    return lines
+def _telling(tensor: torch.Tensor, unusual: list[int]) -> list[int]:
+    if tensor.ndim > 1:
+        return unusual[:3]
+    values = wide(tensor)
+    finite = values.nan_to_num(0, 0, 0)
+    best = finite.masked_fill(values.isnan() | values.isinf(), int(finite.min())).topk(3).indices
+    return [*best.tolist(), int(values.argmin()), *unusual[:3]]

@@ -1,1 +1,1 @@
-"""Making inputs: the stream of recipes, and the families that operations share."""
+"""Making inputs: shapes, layouts, and the families of values that operations share."""

@@ -1,14 +1,15 @@
 """A router's logits and correction biases."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 from numpy.random import Generator
 
-from kernelfuzz._inputs.rows import LOGIT_EDITS, SEEDS, Row, Values, assignment, batch, pick, rows
+from kernelfuzz._core.operation import Shape
+from kernelfuzz._inputs.choices import choose, pick, some
+from kernelfuzz._inputs.rows import LOGIT_EDITS, Values, assignment, batch, draw_row
 
 # Where a sigmoid saturates, loses its digits to a sum with 1, and underflows.
 _OFFSETS = (*[0] * 8, -3, -6, -12, -30, -95, -200, -200, 8, 20, 100)
@@ -53,41 +54,21 @@ _GROUP_EDITS: dict[str, Callable[[Generator, Values], None]] = {
 }
 
 
-@dataclass(frozen=True)
-class Experts:
-    rows: list[Row]
-    grouping: str
-    biases: str
-    seed: int
-
-    def logits(
-        self, shape: tuple[int, int], k: int, groups: int, dtype: torch.dtype, device: torch.device
-    ) -> torch.Tensor:
-        rng, limit = np.random.default_rng(self.seed), torch.finfo(dtype).max
-        distinct = [row.values(shape[1], (k,)) for row in self.rows]
-        for values in distinct:
-            with np.errstate(all="ignore"):
-                _GROUP_EDITS[self.grouping](rng, values.reshape(groups, -1))
-            np.clip(values, -limit, limit, out=values, where=np.isfinite(values))
-        return batch(distinct, assignment(len(distinct), shape[0], self.seed), device).to(dtype)
-
-    def bias(self, experts: int, groups: int) -> torch.Tensor:
-        shape = (groups, experts // groups)
-        drawn = _BIASES[self.biases](np.random.default_rng([self.seed, 1]), shape)
-        return torch.from_numpy(drawn + np.zeros(shape)).float().flatten()
-
-    def families(self, biased: bool, grouped: bool) -> Iterator[str]:
-        for row in self.rows:
-            yield from row.families()
-        yield from [f"biases: {self.biases}"] * biased + [f"grouping: {self.grouping}"] * grouped
-
-
-def experts(tokens: int, grouped: bool, nan_rows: bool) -> st.SearchStrategy[Experts]:
-    row = rows((*LOGIT_EDITS, *["NaN"] * nan_rows), offsets=_OFFSETS, any_magnitude=False)
-    return st.builds(
-        Experts,
-        st.lists(row, min_size=1, max_size=min(max(tokens, 1), 6)),
-        st.sampled_from(list(_GROUP_EDITS)[: None if grouped else 1]),
-        st.sampled_from(("zero", "small", "negative", *_BIASES)),
-        SEEDS,
-    )
+def experts(
+    rng: Generator, shape: Shape, dtype: torch.dtype, contract: Any, device: torch.device
+) -> dict[str, torch.Tensor]:
+    tokens, count, groups = shape["T"], shape["E"], shape.get("groups", 1)
+    edits, limit = (*LOGIT_EDITS, *["NaN"] * contract.nan_rows), torch.finfo(dtype).max
+    grouping = choose(rng, "grouping", _GROUP_EDITS) if "groups" in shape else "as they come"
+    distinct = []
+    for _ in some(rng, min(tokens, 6)):
+        values = draw_row(rng, edits, _OFFSETS, any_magnitude=False).values(count, (shape["k"],))
+        with np.errstate(all="ignore"):
+            _GROUP_EDITS[grouping](rng, values.reshape(groups, -1))
+        distinct.append(np.clip(values, -limit, limit, out=values, where=np.isfinite(values)))
+    made = {"logits": batch(distinct, assignment(rng, len(distinct), tokens), device)}
+    if shape.get("bias", True):
+        size = (groups, count // groups)
+        drawn = _BIASES[choose(rng, "biases", ("zero", "small", "negative", *_BIASES))](rng, size)
+        made["bias"] = torch.from_numpy(drawn + np.zeros(size)).flatten()
+    return made

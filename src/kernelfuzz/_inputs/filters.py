@@ -1,14 +1,16 @@
 """Logits with their k and p, for the operations that mask and sample."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
+from numpy.random import Generator
 
-from kernelfuzz._inputs.rows import LOGIT_EDITS, Row, Values, assignment, batch, pick, rows
+from kernelfuzz._core.operation import Shape
+from kernelfuzz._inputs.choices import choose, pick
+from kernelfuzz._inputs.rows import LOGIT_EDITS, Row, Values, assignment, batch, draw_row
 
 _K_RULES = ("1", "2", "usual", "usual", "any", "any", "V-1", "V", "V", "about the finite count")
 _FIXED_P = {"0": 0.0, "tiny": 1e-7, "1": 1.0, "just under 1": 1 - 2**-24}
@@ -48,11 +50,6 @@ class FilteredRow:
         beside = mass[nucleus] + pick(rng, (0, 2**-24, -(2**-24), 3e-4, -3e-4))
         return values, k, float(np.clip(beside, 0, 1))
 
-    def families(self, has_k: bool, has_p: bool) -> Iterator[str]:
-        yield from self.row.families()
-        yield f"k: {self.k if has_k else None}"
-        yield f"p: {self.p if has_p else None}"
-
 
 def _any_rank(rng: np.random.Generator, count: int) -> int:
     """Mostly every order of magnitude is as likely as the next, and sometimes every rank."""
@@ -67,32 +64,22 @@ def prefix_mass(values: Values, k: int) -> np.ndarray:
     return np.concatenate([[0], mass / mass[-1]])
 
 
-def _aimed(row: Row, k: str, p: str) -> FilteredRow:
-    """Only faint tokens tell a filter that is off from one that keeps nearly all."""
-    if p == "1" and not row.edits:
-        row = replace(row, edits=("fading",))
-    return FilteredRow(row, k, p)
-
-
-def filtered_rows(nan_rows: bool) -> st.SearchStrategy[FilteredRow]:
-    edits = (*LOGIT_EDITS, *["NaN"] * 3 * nan_rows)
-    return st.builds(_aimed, rows(edits), st.sampled_from(_K_RULES), st.sampled_from(_P_RULES))
-
-
-# Which of k and p are given.
-FILTERS = st.sampled_from(("k", "p", "kp", "kp", "k", "p", "kp", "kp", "kp", ""))
+def filtered_row(rng: Generator, nan_rows: bool) -> FilteredRow:
+    row = draw_row(rng, (*LOGIT_EDITS, *["NaN"] * 3 * nan_rows))
+    k, p = choose(rng, "k", _K_RULES), choose(rng, "p", _P_RULES)
+    # Only faint tokens tell a filter that is off from one that keeps nearly all.
+    return FilteredRow(replace(row, edits=("fading",)) if p == "1" and not row.edits else row, k, p)
 
 
 def filter_args(
-    expanded: Sequence[tuple[Values, int, float]], shape: Any, device: torch.device
+    rng: Generator, rows: Sequence[FilteredRow], shape: Shape, device: torch.device
 ) -> dict[str, Any]:
-    values, k, p = zip(*expanded, strict=True)
-    which = assignment(len(values), shape["B"], seed=k[0] + int(p[0] * 2**20))
-    given = shape["filters"]
+    values, k, p = zip(*(row.expand(shape["V"], bool(shape["k"])) for row in rows), strict=True)
+    which = assignment(rng, len(values), shape["B"])
     return {
-        "logits": as_dtype(batch(values, which, device), shape["dtype"]),
-        "k": torch.tensor(k, dtype=torch.int32)[which].to(device) if "k" in given else None,
-        "p": torch.tensor(p, dtype=torch.float32)[which].to(device) if "p" in given else None,
+        "logits": as_dtype(batch(values, which, device), shape["logits.dtype"]),
+        "k": torch.tensor(k)[which],
+        "p": torch.tensor(p, dtype=torch.float32)[which],
     }
 
 

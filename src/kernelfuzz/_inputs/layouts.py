@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from typing import Any, get_args
 
-from hypothesis import strategies as st
+from numpy.random import Generator
 
-from kernelfuzz._core.case import MOST_FAR_ROWS, Fill, Layout, Layouts
+from kernelfuzz._core.argument import Argument
+from kernelfuzz._core.axes import shape_of
 from kernelfuzz._core.contract import Contract
-from kernelfuzz._core.operation import Argument, Shape, layout_kinds
+from kernelfuzz._core.layout import MOST_DISTANT_ROWS, Fill, Layout, Layouts
+from kernelfuzz._core.legality import layout_kinds
+from kernelfuzz._core.operation import Operation, Shape
+from kernelfuzz._inputs.choices import pick, some
+from kernelfuzz._inputs.shapes import sizes_in
 
 _FIELDS: dict[str, Sequence[dict[str, Any]]] = {
     "offset": [{"offset": n} for n in (1, 1, 2, 3, 4, 8, 16)],
@@ -16,51 +21,69 @@ _FIELDS: dict[str, Sequence[dict[str, Any]]] = {
     "strided": [{"step": 2}, {"step": 3}],
     "transposed": [{"transposed": True}],
     # Beyond signed and unsigned 32-bit offsets, counted in elements and so in bytes too.
-    "far": [{"reach": 2**31, "align": 256}, {"reach": 2**32, "align": 256}],
+    "huge_stride": [{"span": 2**31, "align": 256}, {"span": 2**32, "align": 256}],
     # Further, so that an early tile's start wraps too.
-    "far_columns": [{"transposed": True, "reach": 2**33, "align": 256}],
+    "huge_column_stride": [{"transposed": True, "span": 2**33, "align": 256}],
     "fenced": [{"fence": "start"}, {"fence": "end"}, {"fence": "end"}],
 }
 _MIXES = (
-    *(("padded",), ("far",)) * 3,
-    *(("transposed",), ("fenced",)) * 2,
+    *(("padded",), ("huge_stride",), ("huge_column_stride",)) * 3,
+    *(("transposed",), ("fenced",), ("inner_padded",), ("permuted",)) * 2,
     *(("offset",), ("offset", "padded"), ("strided",), ("strided", "padded")),
+    *(("shared",), ("shared",), ("shared",), ("shared", "padded")),
     ("fenced", "offset", "padded"),
 )
 
 
-def _kinds(argument: Argument, shape: Shape, contract: Contract) -> set[str]:
-    kinds = set(layout_kinds(argument, contract))
-    if not 1 < shape.get(argument.axes[0], MOST_FAR_ROWS) <= MOST_FAR_ROWS:
-        kinds -= {"far"}
-    return kinds if "transposed" in kinds else kinds - {"far_columns"}
+def _kinds(op: Operation, argument: Argument, shape: Shape, contract: Contract) -> set[str]:
+    kinds, sizes = layout_kinds(op, argument, contract), shape_of(argument.axes, sizes_in(shape))
+    if len(sizes) < 2 or not (sizes[0] is None or 1 < sizes[0] <= MOST_DISTANT_ROWS):
+        kinds -= {"huge_stride"}
+    if len(sizes) < 3:  # a matrix has these already, as `padded` and `transposed`
+        kinds -= {"inner_padded", "permuted"}
+    return kinds if "transposed" in kinds else kinds - {"huge_column_stride"}
 
 
-@st.composite
-def layouts(
-    draw: st.DrawFn, arguments: Sequence[Argument], shape: Shape, contract: Contract
-) -> Layouts:
+def _fields(rng: Generator, kind: str, ndim: int) -> dict[str, Any]:
+    if kind == "inner_padded":
+        axis, gap = int(rng.integers(2, ndim)), pick(rng, (1, 3, 8, 16, 64))
+        return {"gaps": tuple(gap * (one == axis) for one in range(ndim))}
+    if kind == "permuted":
+        # Mostly the last axis stays innermost, as in a cache that has its heads first.
+        moved = ndim - (rng.random() < 3 / 4)
+        order = (*rng.permutation(moved).tolist(), *range(moved, ndim))
+        return {"order": order if order != tuple(range(ndim)) else (1, 0, *range(2, ndim))}
+    return dict(pick(rng, _FIELDS[kind]))
+
+
+def draw_layouts(op: Operation, shape: Shape, contract: Contract, rng: Generator) -> Layouts:
     """Some draws are all packed, and some give every tensor the same oddity. In the rest only one
     or two are odd, so that a target which refuses one tensor's layout still meets the others'."""
-    tensors = [argument for argument in arguments if argument.axes]
+    tensors = op.tensors
     if not tensors:
         return {}
+    allowed = {argument.name: _kinds(op, argument, shape, contract) for argument in tensors}
     matrices = [argument for argument in tensors if argument.is_matrix]
-    few = st.lists(st.sampled_from(3 * matrices + tensors), min_size=1, max_size=2)
-    odd = draw(draw(st.sampled_from((st.just([]), st.just([]), few, few, st.just(tensors)))))
-    rare = [("far_columns",)] * 3 * ("far_columns" in contract.layouts)
+    few = [pick(rng, 3 * matrices + tensors) for _ in some(rng, 2)]
+    odd = pick(rng, ([], [], few, few, tensors))
     # A mix that none of these tensors can take would make one more packed draw.
-    possible = {kind for argument in odd for kind in _kinds(argument, shape, contract)}
-    mix = draw(st.sampled_from([m for m in (*_MIXES, *rare) if possible & {*m}] or [()]))
+    possible = {kind for argument in odd for kind in allowed[argument.name]}
+    mixes = [m for m in _MIXES if possible & {*m} and ("shared" in possible or "shared" not in m)]
+    mix = pick(rng, mixes or [()])
     if "fenced" in mix:  # no target refuses a vector for that, and little else shows its overrun
         odd = [*odd, *(argument for argument in tensors if not argument.is_matrix)]
-    drawn = {}
+    if "shared" in mix:
+        odd = [argument for argument in tensors if "shared" in allowed[argument.name]]
+    drawn, depth = {}, pick(rng, (1, 1, 1, 2, 3))
     for argument in tensors:
-        fields = {"fill": draw(st.sampled_from(("nan", "high", "high", *get_args(Fill))))}
-        allowed = _kinds(argument, shape, contract)
-        for kind in mix if argument in odd else ():
-            fields |= draw(st.sampled_from(_FIELDS[kind])) if kind in allowed else {}
-        if "padded" not in allowed:  # to align far rows is to pad them
+        fields: dict[str, Any] = {"fill": pick(rng, ("nan", "high", "high", *get_args(Fill)))}
+        ndim = len(shape_of(argument.axes, sizes_in(shape)))
+        for kind in (k for k in mix if argument in odd and k in allowed[argument.name]):
+            if kind == "shared":
+                fields["shared_axes"] = max(min(depth, ndim - 1), 1)
+            else:
+                fields |= _fields(rng, kind, ndim)
+        if "padded" not in allowed[argument.name]:  # to align distant rows is to pad them
             fields.pop("align", None)
         drawn[argument.name] = Layout(**fields)
     return drawn

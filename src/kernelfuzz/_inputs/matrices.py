@@ -4,16 +4,15 @@ Most are small integers under power-of-two scales, thinned out until their sums 
 core. Their product is then exact on any hardware and at any K, so that one wrong term shows.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 from numpy.random import Generator
 
+from kernelfuzz._core.operation import Shape
+from kernelfuzz._inputs.choices import choose, note, pick
 from kernelfuzz._inputs.quantised import vectors
-from kernelfuzz._inputs.rows import SEEDS, pick
 from kernelfuzz.oracles._dots import TENSOR_CORE_BITS
 
 _POOL = 127  # distinct rows: a prime, so that no tile size sees the same row twice
@@ -63,52 +62,45 @@ _EXPONENTS: dict[str, tuple[int, Callable[[Generator, int], np.ndarray]]] = {
 }
 
 
-@dataclass(frozen=True)
-class Matrices:
-    pair: tuple[str, str]
-    scales: str
-    seed: int
-
-    def operand(
-        self, side: int, rows: int, depth: int, dtype: torch.dtype, device: torch.device
-    ) -> torch.Tensor:
-        """`depth` counts elements."""
-        rng = np.random.default_rng([self.seed, side])
-        pool = vectors(self.pair[side], rng, (min(rows, _POOL), depth), dtype)
-        if side == 1 and self.pair[0] in _THINNED:
-            share = _ROOM / (_THINNED[self.pair[0]] * depth)
+def operands(
+    rng: Generator, shape: Shape, dtype: torch.dtype, device: torch.device
+) -> dict[str, torch.Tensor]:
+    """`a` and `b`. K counts elements."""
+    pair, depth, made = pick(rng, _PAIRS), shape["K"], {}
+    note("a × b", " × ".join(pair))
+    for name, family, rows in zip("ab", pair, (shape["M"], shape["N"]), strict=True):
+        pool = vectors(family, rng, (min(rows, _POOL), depth), dtype)
+        if name == "b" and pair[0] in _THINNED:
+            share = _ROOM / (_THINNED[pair[0]] * depth)
             if share < 1 and dtype.is_floating_point:
                 pool *= torch.from_numpy(rng.random(pool.shape, np.float32) < share)
-        return pool.to(device)[torch.arange(rows, device=device) % _POOL].view(dtype)
+        made[name] = pool.to(device)[torch.arange(rows, device=device) % _POOL].view(dtype)
+    return made
 
-    def factors(self, side: int, rows: int, per_tensor: bool) -> torch.Tensor:
-        rng = np.random.default_rng([self.seed, 2, side])
-        drawn = _SCALES[self.scales](rng, 1 if per_tensor or rng.random() < 0.15 else rows)
-        return torch.from_numpy(drawn).float().expand(rows).contiguous()[:, None]
 
-    def exponents(self, side: int, rows: int, groups: int, lowest: int) -> torch.Tensor:
-        spread, centres = _EXPONENTS[self.scales]
-        centre = centres(np.random.default_rng([self.seed, 3]), groups)[side]
-        rng = np.random.default_rng([self.seed, 4, side])
+def factors(rng: Generator, shape: Shape, per_tensor: Sequence[str]) -> dict[str, torch.Tensor]:
+    """A scale for each row of `a` and of `b`."""
+    family, made = _SCALES[choose(rng, "scales", ["powers of two"] * 3 + [*_SCALES])], {}
+    for name, rows in zip("ab", (shape["M"], shape["N"]), strict=True):
+        drawn = family(rng, 1 if name in per_tensor or rng.random() < 0.15 else rows)
+        made[f"{name}_scale"] = torch.from_numpy(drawn).expand(rows)[:, None]
+    return made
+
+
+def exponents(rng: Generator, shape: Shape, groups: int, lowest: int) -> dict[str, torch.Tensor]:
+    """MXFP4's scales."""
+    spread, centres = _EXPONENTS[choose(rng, "scales", ["close"] * 3 + [*_EXPONENTS])]
+    made = {}
+    for name, centre, rows in zip(
+        "ab", centres(rng, groups), (shape["M"], shape["N"]), strict=True
+    ):
         drawn = 127 + centre + rng.integers(-spread, spread + 1, (rows, groups))
-        return torch.from_numpy(np.maximum(drawn, lowest).astype(np.uint8))
-
-    def bias(self, columns: int, dtype: torch.dtype) -> torch.Tensor:
-        """The output's dtype holds these values, so a target may cast them to that."""
-        rng = np.random.default_rng([self.seed, 5])
-        most = int(1 / torch.finfo(dtype).eps) if rng.random() < 0.5 else 100
-        unit = pick(rng, (1, 1, 2**-6, 8 if dtype == torch.float16 else 2**12))
-        values = rng.integers(-most, most + 1, columns) * unit * min(1024 / most, 1)
-        return torch.from_numpy(values).float()
-
-    def families(self) -> Iterator[str]:
-        yield f"a × b: {' × '.join(self.pair)}"
-        yield f"scales: {self.scales}"
+        made[f"{name}_scale"] = torch.from_numpy(np.maximum(drawn, lowest).astype(np.uint8))
+    return made
 
 
-def _matrices(scales: list[str]) -> st.SearchStrategy[Matrices]:
-    plain_first = st.sampled_from([scales[0]] * 3 + scales)
-    return st.builds(Matrices, st.sampled_from(_PAIRS), plain_first, SEEDS)
-
-
-W8A8, MXFP4 = _matrices(list(_SCALES)), _matrices(list(_EXPONENTS))
+def bias(rng: Generator, columns: int, dtype: torch.dtype) -> torch.Tensor:
+    """The output's dtype holds these values, so a target may cast them to that."""
+    most = int(1 / torch.finfo(dtype).eps) if rng.random() < 0.5 else 100
+    unit = pick(rng, (1, 1, 2**-6, 8 if dtype == torch.float16 else 2**12))
+    return torch.from_numpy(rng.integers(-most, most + 1, columns) * unit * min(1024 / most, 1))

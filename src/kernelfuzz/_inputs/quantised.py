@@ -4,15 +4,13 @@ Most are small integers under power-of-two scales. Their result is exact on any 
 smallest slip shows; the error bound of other inputs has to allow for FP8 tensor cores.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 from numpy.random import Generator
 
-from kernelfuzz._inputs.rows import SEEDS, pick
+from kernelfuzz._inputs.choices import choose, note, pick
 from kernelfuzz.oracles.formats import MX_GROUP, NAN_CODE
 
 Shape = tuple[int, int]
@@ -105,62 +103,36 @@ def vectors(family: str, rng: Generator, shape: Shape, dtype: torch.dtype) -> to
     return _cast(_VECTORS[family](rng, shape).astype(float), dtype)
 
 
-@dataclass(frozen=True)
-class Operands:
-    pair: tuple[str, str]  # of queries and keys
-    weights: str
-    scales: str
-    seed: int
-
-    def _vectors(self, side: int, count: int, size: int, dtype: torch.dtype) -> torch.Tensor:
-        rng = np.random.default_rng([self.seed, side])
-        pool = vectors(self.pair[side], rng, (min(count, _POOL), size), dtype)
-        return pool[torch.arange(count) % _POOL]
-
-    def queries(self, rows: int, heads: int, size: int, dtype: torch.dtype) -> torch.Tensor:
-        """Bytes, like `keys`. `size` counts elements."""
-        vectors = self._vectors(0, rows * heads, size, dtype)
-        return vectors.view(rows, heads, vectors.shape[1])
-
-    def keys(
-        self, used: torch.Tensor, size: int, dtype: torch.dtype
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """With their scales. Those that are not `used` are poison."""
-        keys = self._vectors(1, len(used), size, dtype)
-        scales = torch.from_numpy(
-            _SCALES[self.scales](np.random.default_rng([self.seed, 2]), len(used))
-        ).float()
-        if self.seed % 4:  # max and relu can swallow a NaN, so the rest get a finite poison
-            keys[~used], scales[~used] = NAN_CODE[dtype], torch.nan
-        else:
-            keys[~used], scales[~used] = 0x77, 2.0**40
-        return keys, scales
-
-    def head_weights(self, rows: int, heads: int) -> torch.Tensor:
-        rng = np.random.default_rng([self.seed, 3])
-        weights = torch.from_numpy(_WEIGHTS[self.weights](rng, (rows, heads))).float()
-        # They hold the queries' own scales.
-        return weights * pick(rng, (2**-10, 2**10)) if self.scales == "extreme" else weights
-
-    def exponents(self, side: int, vectors: torch.Tensor) -> torch.Tensor:
-        """MXFP4's scales, which differ from group to group."""
-        rng = np.random.default_rng([self.seed, 4, side])
-        spread = 10 if self.pair[0] == "extreme" else 1
-        shape = (*vectors.shape[:-1], 2 * vectors.shape[-1] // MX_GROUP)
-        return torch.from_numpy(rng.integers(127 - spread, 128 + spread, shape, dtype=np.uint8))
-
-    def families(self) -> Iterator[str]:
-        yield f"q × kv: {' × '.join(self.pair)}"
-        yield f"weights: {self.weights}"
-        yield f"scales: {self.scales}"
+def _pooled(family: str, rng: Generator, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    pool = vectors(family, rng, (min(shape[0], _POOL), shape[1]), dtype)
+    return pool[torch.arange(shape[0]) % _POOL]
 
 
-OPERANDS = st.builds(
-    Operands,
-    st.sampled_from(_PAIRS),
-    st.sampled_from(("signed integers", "signed integers", *_WEIGHTS)),
-    st.sampled_from(("powers of two", "in runs", "extreme", *_SCALES)),
-    SEEDS,
-)
+def indexer_operands(
+    rng: Generator, rows: int, heads: int, size: int, used: torch.Tensor, dtype: torch.dtype
+) -> dict[str, torch.Tensor]:
+    """`size` counts elements. The keys that are not `used` are poison."""
+    pair = pick(rng, _PAIRS)
+    note("q × kv", " × ".join(pair))
+    q = _pooled(pair[0], rng, (rows * heads, size), dtype)
+    q, kv = q.view(rows, heads, q.shape[1]), _pooled(pair[1], rng, (len(used), size), dtype)
+    scaling = choose(rng, "scales", ("powers of two", "in runs", "extreme", *_SCALES))
+    scales = torch.from_numpy(_SCALES[scaling](rng, len(used))).float()
+    # max and relu can swallow a NaN, so some cases get a finite poison.
+    finite = rng.random() < 1 / 4
+    kv[~used], scales[~used] = (0x77, 2.0**40) if finite else (NAN_CODE[dtype], torch.nan)
+    weighting = choose(rng, "weights", ("signed integers", "signed integers", *_WEIGHTS))
+    weights = torch.from_numpy(_WEIGHTS[weighting](rng, (rows, heads))).float()
+    if scaling == "extreme":  # they hold the queries' own scales
+        weights *= pick(rng, (2**-10, 2**10))
+    made = {"q": q.view(dtype), "kv": kv.view(dtype), "kv_scale": scales, "weights": weights}
+    spread = 10 if pair[0] == "extreme" else 1
+    for name in ("q", "kv") if dtype == torch.uint8 else ():  # MXFP4's, one for each group
+        shape = (*made[name].shape[:-1], size // MX_GROUP)
+        drawn = rng.integers(127 - spread, 128 + spread, shape, dtype=np.uint8)
+        made[f"{name}_exponents"] = torch.from_numpy(drawn)
+    return made
+
+
 # What every implementation takes. A contract's `sizes` may name others.
 HEAD_SIZES = {"H": (8, 16, 32, 64), "D": (32, 64, 128)}

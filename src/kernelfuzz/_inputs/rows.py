@@ -1,20 +1,19 @@
 """Hostile rows of fp32 scores, for every operation that selects the largest.
 
-A row is built in descending order, so that edits can aim at the ranks where a selection will cut,
+A row is built in descending order, so that edits can aim at the ranks where a selection will end,
 and is arranged last. A batch repeats a few such rows, each time rotated.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 import torch
-from hypothesis import strategies as st
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-T = TypeVar("T")
+from kernelfuzz._inputs.choices import choose, note, pick, some
+
 Values = NDArray[np.float32]
 FLOAT = np.finfo(np.float32)
 
@@ -26,10 +25,6 @@ _GAPS = (17.0, 30.0, 87.0, 95.0, 105.0, 120.0, 1000.0)
 # How often an infinity has the last finite value beside it, which a clamp would merge it with.
 _BESIDE_INFINITY = 0.25
 FAINT_BITS = 25  # a token of 2^-25 of the best vanishes when fp32 adds the two
-
-
-def pick(rng: Generator, choices: Sequence[T]) -> T:
-    return choices[int(rng.integers(len(choices)))]
 
 
 def _consecutive(start: float, steps: NDArray[np.integer]) -> Values:
@@ -106,7 +101,7 @@ _EXACT: dict[str, Base] = {
 
 
 def _span(rng: Generator, width: int, rank: int) -> slice:
-    """Ranks on both sides of the cut after `rank`."""
+    """Ranks on both sides of the cutoff after `rank`."""
     above, below = (pick(rng, (1, 1, 2, 3, 8, 40, width)) for _ in range(2))
     if rng.random() < 0.3:
         population = int(pick(rng, _BUFFERS) * pick(rng, (1, 1, 2)) + pick(rng, (-1, 0, 1, 50)))
@@ -153,7 +148,7 @@ def _remote(rng: Generator, values: Values, rank: int) -> None:
 
 
 def _fade(rng: Generator, values: Values, rank: int) -> None:
-    """Down to the cut, probabilities pass through many orders of magnitude that fp32 holds."""
+    """Down to the cutoff, probabilities pass through many orders of magnitude that fp32 holds."""
     values -= np.minimum(np.arange(len(values)) / rank, 1) * pick(rng, (25, 50, 80))
 
 
@@ -179,8 +174,8 @@ def _nan(rng: Generator, values: Values, rank: int) -> None:
 
 
 _EDITS: dict[str, Callable[[Generator, Values, int], None]] = {
-    "ties at the cut": _tie,
-    "crowded at the cut": _crowd,
+    "ties at the cutoff": _tie,
+    "crowded at the cutoff": _crowd,
     "bf16-rounded": _bfloat16,
     "-inf mask": _mask,
     "few are left": _leave_few,
@@ -192,7 +187,7 @@ _EDITS: dict[str, Callable[[Generator, Values, int], None]] = {
     "NaN": _nan,
 }
 FINITE_EDITS = (
-    *("ties at the cut", "ties at the cut", "crowded at the cut"),
+    *("ties at the cutoff", "ties at the cutoff", "crowded at the cutoff"),
     *("bf16-rounded", "finite sentinel", "remote tail"),
 )
 LOGIT_EDITS = (*FINITE_EDITS, "-inf mask", "-inf mask", "banned tokens")
@@ -234,7 +229,7 @@ class Row:
     seed: int
 
     def values(self, width: int, ranks: Sequence[int]) -> Values:
-        """`ranks` are where selections will cut. Unless it has NaN, the row has a finite value."""
+        """`ranks` are where selections will end. Unless it has NaN, the row has a finite value."""
         rng = np.random.default_rng(self.seed)
         if width == 0:
             return np.empty(0, np.float32)
@@ -256,43 +251,40 @@ class Row:
         values[np.isnan(values)] = pick(rng, (np.nan, -np.nan))
         return values
 
-    def families(self) -> Iterator[str]:
-        yield f"values: {self.base}"
-        yield from (f"values: {edit}" for edit in self.edits)
-        if self.offset and self.base in _SMOOTH:
-            yield "values: offset"
-        yield f"order: {self.order}"
-
-
-SEEDS = st.integers(0, 2**30 - 1)
-
 
 # Past where exp overflows and underflows, and past the range of fp16.
 _OFFSETS = (*[0] * 10, -20, 30, 100, -100, -300, 1e3, -1e4, 7e4, -7e4)
 
 
-def rows(
-    edits: Sequence[str], offsets: Sequence[float] = _OFFSETS, any_magnitude: bool = True
-) -> st.SearchStrategy[Row]:
-    exact = [base for base in _EXACT if any_magnitude or base != "any magnitude"]
-    smooth = ("normal", "normal", "language model", "language model", "peaked", *_SMOOTH)
-    return st.builds(
-        Row,
-        base=st.sampled_from((*smooth, *exact)),
-        temperature=st.sampled_from((1, 1, 1, 0.7, 0.3, 0.1, 0.01, 2, 10, 1000)),
-        offset=st.sampled_from(offsets),
-        edits=st.lists(st.sampled_from(edits), max_size=2).map(tuple),
-        order=st.sampled_from((*_ORDERS, "shuffled", "winners at the ends", "winners in one lane")),
-        seed=SEEDS,
+def draw_row(
+    rng: Generator,
+    edits: Sequence[str],
+    offsets: Sequence[float] = _OFFSETS,
+    any_magnitude: bool = True,
+    smooth: bool = False,
+) -> Row:
+    exact = [base for base in _EXACT if not smooth and (any_magnitude or base != "any magnitude")]
+    bases = ("normal", "normal", "language model", "language model", "peaked", *_SMOOTH, *exact)
+    row = Row(
+        base=choose(rng, "values", bases),
+        temperature=pick(rng, (1, 1, 1, 0.7, 0.3, 0.1, 0.01, 2, 10, 1000)),
+        offset=pick(rng, offsets),
+        edits=tuple(choose(rng, "values", edits) for _ in some(rng, 2, fewest=0)),
+        order=choose(
+            rng, "order", (*_ORDERS, "shuffled", "winners at the ends", "winners in one lane")
+        ),
+        seed=int(rng.integers(2**30)),
     )
+    if row.offset and row.base in _SMOOTH:
+        note("values", "offset")
+    return row
 
 
-def assignment(distinct: int, count: int, seed: int) -> torch.Tensor:
+def assignment(rng: Generator, distinct: int, count: int) -> torch.Tensor:
     """Which of the distinct rows stands in each of `count` places: each once, then at random.
 
     Or else all are alike but the last few, for a kernel that takes the first rows for all.
     """
-    rng = np.random.default_rng(seed)
     rest = rng.integers(distinct, size=max(count - distinct, 0))
     if len(rest) and rng.random() < 0.2:
         return torch.from_numpy(np.concatenate([rest * 0, np.arange(distinct)]))

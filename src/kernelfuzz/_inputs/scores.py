@@ -5,16 +5,16 @@ from collections.abc import Iterator
 import torch
 
 
-def by_interest(row: torch.Tensor, cut: int) -> Iterator[torch.Tensor]:
-    """Orders of the columns that put first the best, the worst, and those around rank `cut`."""
+def by_interest(row: torch.Tensor, cutoff: int) -> Iterator[torch.Tensor]:
+    """Orders of the columns that put first the best, the worst, and those around rank `cutoff`."""
     order = row.float().argsort(descending=True, stable=True)
     rank = torch.arange(len(row))
-    from_best, from_cut = rank, (rank - cut + 0.5).abs()
+    from_best, from_cutoff = rank, (rank - cutoff + 0.5).abs()
     from_worst = (int(row.isfinite().sum()) - 1 - rank).abs()
     for distance in (
-        torch.minimum(torch.minimum(from_best, from_cut), 2 * from_worst),
+        torch.minimum(torch.minimum(from_best, from_cutoff), 2 * from_worst),
         torch.minimum(from_best, 3 * from_worst),
-        torch.minimum(3 * from_best, from_cut),
+        torch.minimum(3 * from_best, from_cutoff),
         torch.minimum(3 * from_best, from_worst),
     ):
         yield order[distance.argsort(stable=True)]

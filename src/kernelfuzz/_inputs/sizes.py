@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
-from hypothesis import strategies as st
+from numpy.random import Generator
 
 from kernelfuzz._core.contract import Contract
+from kernelfuzz._inputs.choices import pick
 
 
 def edges(*sizes: int) -> tuple[int, ...]:
@@ -28,22 +29,21 @@ VOCABULARIES = (
 ANY_WIDTHS = tuple(int(2 ** (5 + step / 53)) for step in range(53 * 11))
 WIDTHS = (TINY_WIDTHS, TILE_WIDTHS, WIDE_WIDTHS, VOCABULARIES, ANY_WIDTHS)
 
+# For the axes that an operation says nothing of: an innermost one, one that counts heads or the
+# like, and the size of a group.
+COLUMNS = (TINY_WIDTHS, TINY_WIDTHS, TILE_WIDTHS, TILE_WIDTHS, WIDE_WIDTHS, ANY_WIDTHS[: 53 * 7])
+COUNTS = (FEW_ROWS, (1, 2, 4, 8), (7, 8, 12, 14, 16, 17, 24, 28, 32, 33, 40, 64))
+GROUPS = (1, 2, 4, 8, 16, 32, 32, 64, 128, 128, 3, 96)
+
 
 def any_up_to(largest: int) -> tuple[int, ...]:
     return tuple(width for width in ANY_WIDTHS if width <= largest)
 
 
-def size(contract: Contract, axis: str, *classes: Sequence[int]) -> st.SearchStrategy[int]:
+def size(rng: Generator, contract: Contract, axis: str, *classes: Sequence[int]) -> int:
     """A size from one of the equally likely classes, moved to the nearest that is allowed."""
-    drawn = st.sampled_from(classes).flatmap(st.sampled_from)
-    moved = drawn.map(lambda value: contract.nearest(axis, value))
-    if axis not in contract.sizes:
-        return moved
-    allowed = contract.sizes[axis]
+    allowed = contract.sizes.get(axis, ())
     # Every listed size gets its turn, and so does the start of a range.
-    return moved | st.sampled_from(allowed) if len(allowed) <= 64 else moved
-
-
-def option(contract: Contract, name: str) -> st.SearchStrategy[bool]:
-    """Whether to pass a keyword."""
-    return st.booleans() if name in contract.options else st.just(False)
+    if 0 < len(allowed) <= 64 and rng.random() < 0.5:
+        return pick(rng, allowed)
+    return contract.nearest(axis, pick(rng, pick(rng, classes)))

@@ -15,8 +15,8 @@ import torch
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import one_line
 from kernelfuzz._core.gpus import architecture
-from kernelfuzz._ops.catalogue import FAMILIES
 from kernelfuzz._ops.declare import declaration
+from kernelfuzz._ops.registry import FAMILIES
 
 
 @dataclass(frozen=True)

@@ -1,25 +1,21 @@
 """Finds an operation by its name. Each bundled one is a module in the folder of its family."""
 
 import importlib
-from pathlib import Path
 
 from kernelfuzz._core.errors import SetupError, unknown
 from kernelfuzz._core.imports import import_source
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._ops import registry
+from kernelfuzz._ops.registry import FAMILIES
 
-# By operation, the package of its family.
-FAMILIES = {
-    path.stem: f"{__package__}.{path.parent.name}"
-    for path in sorted(Path(__file__).parent.glob("*/[a-z]*.py"), key=lambda path: path.stem)
-}
 NAMES = tuple(FAMILIES)
 
 
 def find_operation(name: object) -> Operation:
     if isinstance(name, str) and name in FAMILIES:
-        bundled: Operation = importlib.import_module(f"{FAMILIES[name]}.{name}").OPERATION
-        return bundled
+        if name not in registry.BUNDLED:
+            importlib.import_module(f"{FAMILIES[name]}.{name}")
+        return registry.BUNDLED[name]
     if own := registry.look_up(name):
         return own
     error = unknown("operation", name, [*NAMES, *registry.DEFINED])

@@ -1,13 +1,14 @@
 """The decorator that gives a function its contract."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
+from kernelfuzz._core import axes
+from kernelfuzz._core.contract import Contract, overlap
 from kernelfuzz._core.errors import SetupError, unknown
-
-if TYPE_CHECKING:
-    from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.operation import Operation
+from kernelfuzz._ops.catalogue import find_operation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _ATTRIBUTE = "_kernelfuzz_declaration"
@@ -16,7 +17,7 @@ _ATTRIBUTE = "_kernelfuzz_declaration"
 @dataclass(frozen=True)
 class Declaration:
     op: str
-    contract: "Contract"
+    contract: Contract
     accepts: Callable[..., object] | None = None
 
 
@@ -28,22 +29,7 @@ def target(
     `terms` promise more, narrow the inputs or state a convention; docs/operations.md lists them.
     `accepts` is called like the target, and narrows the inputs to those for which it is true.
     """
-    from kernelfuzz._ops.catalogue import find_operation
-
-    operation = find_operation(op)
-    contract = operation.contract.declare(terms)
-    arguments = operation.arguments
-    sized = [axis for a in arguments for axis in a.axes] + [
-        a.name for a in arguments if int in a.types
-    ]
-    for what, names, known in (
-        ("axis", contract.sizes, dict.fromkeys(sized)),
-        ("option", contract.options, [a.name for a in arguments if a.keyword]),
-        ("dtype", map(str, contract.dtypes), [str(dtype) for dtype in arguments[0].types]),
-    ):
-        for name in names:
-            if name not in known:
-                raise unknown(f"{op} {what}", name, known or ["none"])
+    contract = contract_of(find_operation(op), terms)
 
     def declare(function: Function) -> Function:
         if declaration(function):
@@ -52,6 +38,41 @@ def target(
         return function
 
     return declare
+
+
+def contract_of(op: Operation, terms: Mapping[str, Any]) -> Contract:
+    contract = op.contract.declare(terms)
+    labels = [label for a in op.tensors for label in a.axes if not axes.is_leading(label)]
+    sized = [*op.variables, *labels, *(a.name for a in op.arguments if a.types == (int,))]
+    given = {axes.spelling(axis): allowed for axis, allowed in contract.sizes.items()}
+    for what, names, known in (
+        ("axis", given, dict.fromkeys(sized)),
+        ("option", contract.options, [a.name for a in op.arguments if a.keyword]),
+        ("dtype", map(str, contract.dtypes), [str(dtype) for dtype in op.arguments[0].types]),
+    ):
+        for name in names:
+            if name not in known:
+                raise unknown(f"{op.name} {what}", name, known or ["none"])
+    sizes: dict[str, Sequence[int]] = {}
+    for name, allowed in (_by_variable(*item) for item in given.items()):
+        sizes[name] = overlap(name)(sizes.get(name, ()), allowed)
+    return replace(contract, sizes=sizes)
+
+
+def _by_variable(label: str, allowed: Sequence[int]) -> tuple[str, Sequence[int]]:
+    """Sizes of "K/32" as sizes of K, which is what gets drawn."""
+    axis = axes.parse(label)
+    if len(axis.variables) != 1 or axis.variables == (label,) or axis.rounds_up:
+        return label, allowed
+    (name,) = axis.variables
+    solved = [axis.solve(name, size, {}) for size in allowed[:4096]]
+    whole = [size for size in solved if size is not None]
+    if not whole:
+        raise SetupError(f"contract term sizes allows nothing for {label!r}")
+    if len(allowed) > 4096 and isinstance(allowed, range) and len(whole) > 1:
+        step = whole[1] - whole[0]
+        return name, range(whole[0], whole[0] + step * len(whole) * len(allowed) // 4096, step)
+    return name, tuple(whole)
 
 
 def declaration(function: object) -> Declaration | None:

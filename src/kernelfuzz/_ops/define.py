@@ -1,76 +1,128 @@
-"""The functions with which a user defines an operation. docs/adding-an-operation.md has a guide."""
+"""`operation`, which makes the engine's record of a description."""
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
-from kernelfuzz._core.errors import SetupError
-from kernelfuzz._core.imports import source_of
-from kernelfuzz._ops.registry import DEFINED, Definition
+from kernelfuzz._core import axes
+from kernelfuzz._core.argument import Argument
+from kernelfuzz._core.callbacks import Callback
+from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.errors import SetupError, unknown
+from kernelfuzz._core.operation import Classes, Operation
+from kernelfuzz._core.roles import Index
+from kernelfuzz._core.verdict import Verdict
+from kernelfuzz._ops import registry
+from kernelfuzz._ops.arguments import resolved
+from kernelfuzz._ops.reference import Reference, ReferenceContract, Tolerance
 
-if TYPE_CHECKING:
-    import torch
-
-_files: dict[str, Path] = {}  # that defined each operation
-
-
-@dataclass(frozen=True)
-class Tensor:
-    axes: tuple[str, ...]
-    dtypes: "tuple[torch.dtype, ...]"
-    overwritten: bool
-
-
-def tensor(*axes: str, dtypes: "Sequence[torch.dtype]" = (), overwritten: bool = False) -> Tensor:
-    """Describe a tensor argument of `operation`. Axes of one name have one size.
-
-    `dtypes` are those that it may have, the usual one first; the default is float32. If it is
-    `overwritten`, the target may work in place on it.
-    """
-    import torch
-
-    if not axes or not all(isinstance(axis, str) and axis.isidentifier() for axis in axes):
-        raise SetupError(f'a tensor needs names for its axes, as in tensor("rows"), not {axes}')
-    if not isinstance(dtypes, list | tuple) or not all(type(d) is torch.dtype for d in dtypes):
-        raise SetupError(f"dtypes is {dtypes!r}, but should be a list of torch dtypes")
-    return Tensor(axes, tuple(dtypes) or (torch.float32,), overwritten)
+Sizes = Mapping[str, Sequence[int] | Classes | None]
 
 
 def operation(
     name: str,
     *,
-    arguments: Mapping[str, Tensor | type],
-    inputs: Sequence[Callable[..., Mapping[str, Any]]],
-    reference: Callable[..., Any],
-    tolerance: Callable[..., Any] | None = None,
-    legal: Callable[..., object] | None = None,
-    sizes: Mapping[str, Sequence[int]] | None = None,
+    arguments: Mapping[str, Argument | type],
+    outputs: Mapping[str, Argument] | None = None,
+    reference: Callback | None = None,
+    tolerance: Tolerance = None,
+    verdict: Callback | Verdict | None = None,
+    legal: Callback | None = None,
+    batch: str | None = None,
+    long_axis: str | None = None,
+    contract: type[Contract] | None = None,
+    inputs: Sequence[Callback] = (),
+    shared_inputs: bool = True,
+    sizes: Sizes | None = None,
+    shapes: Callback | None = None,
+    cost: Callback | None = None,
+    shrink: Mapping[str, Callback | None] | None = None,
+    priorities: Callback | None = None,
+    simpler: Callback | None = None,
+    summary: str = "",
 ) -> str:
     """Define an operation, at the top level of a module. Returns its name.
 
-    `arguments` are the target's, in order: each a `tensor(...)`, `int`, `float` or `bool`.
-    `inputs` are families of input. Each is called with a NumPy generator and the size of every axis
-    by name, and returns the arguments by name; arrays are rounded to their argument's dtype.
-    `reference` is called like the target and gives the right output: a tensor or a tuple of them,
-    where float64 stands for the first argument's dtype, and NaN for an unspecified element.
-    `tolerance(expected, *arguments)` bounds each element's error; without it there may be none.
-    `legal`, called like the target, is false for inputs that no target need take.
-    `sizes` lists the sizes to try for an axis, in place of those around the powers of two.
+    `arguments` are the target's, in order, and `outputs` what it returns. The right answer is that
+    of `reference`, within `tolerance`, or else whatever `verdict` allows. `batch` is the axis of
+    independent rows, if there is one. docs/adding-an-operation.md explains every keyword.
     """
-    from kernelfuzz._ops.catalogue import NAMES
-    from kernelfuzz._ops.own import Formula, record
-
     if not isinstance(name, str) or not name.isidentifier():
         raise SetupError(f"an operation's name should be an identifier, not {name!r}")
-    if name in NAMES:
-        raise SetupError(f"kernelfuzz has an operation {name} already; give yours another name")
-    caller = sys._getframe(1).f_globals
-    source, file = source_of(caller), Path(caller["__file__"]).resolve()
-    if name in DEFINED and _files[name] != file:  # one file may be imported under two names
-        raise SetupError(f"the operation {name} is defined in {_files[name]} and in {file}")
-    defined = record(name, arguments, inputs, sizes or {}, Formula(reference, tolerance, legal))
-    DEFINED[name] = Definition(defined, str(file) if source.endswith(".py") else source)
-    _files[name] = file
+    if (reference is None) == (verdict is None):
+        raise SetupError(f"{name} needs either a reference or a verdict")
+    if not isinstance(inputs, list | tuple) or not all(map(callable, inputs)):
+        raise SetupError(f"the inputs of {name} should be a list of functions")
+    if contract and not (isinstance(contract, type) and issubclass(contract, Contract)):
+        raise SetupError(f"the contract of {name} should derive from kernelfuzz.Contract")
+    given, returned = resolved(arguments, outputs or {})
+    if reference:
+        verdict = Verdict(Reference(reference, tolerance, given, returned).judge)
+    assert verdict
+    judge = verdict.judge if isinstance(verdict, Verdict) else verdict
+    classes, usual = _sizes(sizes or {})
+    record = Operation(
+        name=name,
+        summary=summary or ((reference or judge).__doc__ or "your own").strip().partition("\n")[0],
+        arguments=given,
+        outputs=None if outputs is None else returned,
+        batch=batch,
+        long_axis=long_axis,
+        contract=contract or (ReferenceContract if reference else Contract),
+        legal=legal,
+        reference=reference,
+        verdict=verdict if isinstance(verdict, Verdict) else Verdict(verdict),
+        sizes=classes,
+        usual_sizes=usual,
+        shapes=shapes,
+        inputs=tuple(inputs),
+        shared_inputs=shared_inputs,
+        cost=cost,
+        shrink=shrink or {},
+        priorities=priorities,
+        simpler=simpler,
+    )
+    _check(record)
+    registry.register(replace(record, long_axis=_long_axis(record)), sys._getframe(1).f_globals)
     return name
+
+
+def _sizes(sizes: Sizes) -> tuple[dict[str, Classes | None], Mapping[str, Sequence[int]]]:
+    """The classes to draw from, and the sizes that shrinking has to keep to."""
+    classes: dict[str, Any] = {}
+    flat = {}
+    for axis, given in sizes.items():
+        if given is None or (len(given) and isinstance(given[0], Sequence)):
+            classes[axis] = given
+        else:
+            flat[axis] = given
+    usual = Contract.declare({"sizes": flat}).sizes
+    return classes | {axis: (few,) for axis, few in usual.items() if len(few) <= 64}, usual
+
+
+def _check(op: Operation) -> None:
+    sized = [*op.variables, *(a.name for a in op.arguments if a.types == (int,))]
+    for axis in (*op.sizes, *op.usual_sizes, *op.shrink, *filter(None, (op.batch, op.long_axis))):
+        if axis not in sized:
+            raise unknown(f"{op.name} axis", axis, sized or ["none"])
+    if op.batch and op.outputs is None:
+        raise SetupError(f"{op.name} has a batch axis, so describe its outputs too")
+    for argument in op.arguments if not op.inputs else ():
+        if argument.types[0] not in (int, float, bool) and not (
+            argument.is_tensor or argument.values
+        ):
+            raise SetupError(f"{argument.name} needs values to try, or {op.name} needs inputs")
+
+
+def _long_axis(op: Operation) -> str | None:
+    """None, if copies of one row cannot make a batch of gigabytes."""
+    repeatable = all(op.batch in axes.variables_of(one.axes) for one in op.updated) and not any(
+        one.is_cumulative or (isinstance(one.role, Index) and one.role.distinct)
+        for one in op.tensors
+    )
+    if not op.batch or op.rows != op.batch or not repeatable:
+        return None
+    last = axes.variables_of(op.tensors[0].axes[-1:])[:1]
+    usual = [axis for axis in last if axis not in (op.batch, *op.sizes, *op.usual_sizes)]
+    return op.long_axis or next(iter(usual), None)

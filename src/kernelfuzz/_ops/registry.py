@@ -1,13 +1,16 @@
-"""The operations that users define, and the modules that may define one.
+"""The operations that have been defined, and the modules that may define one.
 
 Those modules are named on the command line or in pyproject.toml, or are the target's. A case file
 never names one, so opening it runs no code of its choosing.
 """
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from kernelfuzz._core.imports import import_source
+from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.imports import import_source, source_of
 from kernelfuzz._core.project import find_project
 
 if TYPE_CHECKING:
@@ -18,10 +21,32 @@ if TYPE_CHECKING:
 class Definition:
     operation: "Operation"
     source: str  # by which a worker imports it
+    file: Path
 
 
+# By bundled operation, the package of its family. Each is a module that is imported when needed.
+FAMILIES = {
+    path.stem: f"{__package__}.{path.parent.name}"
+    for path in sorted(Path(__file__).parent.glob("*/[a-z]*.py"), key=lambda path: path.stem)
+}
+BUNDLED: dict[str, "Operation"] = {}
 DEFINED: dict[str, Definition] = {}
 _offered: list[str] = []
+
+
+def register(op: "Operation", module: Mapping[str, Any]) -> None:
+    """`module` holds the globals of the code that defines it."""
+    if module["__name__"] == f"{FAMILIES.get(op.name)}.{op.name}":
+        BUNDLED[op.name] = replace(op, bundled=True)
+        return
+    if op.name in FAMILIES:
+        raise SetupError(f"kernelfuzz has an operation {op.name} already; give yours another name")
+    source, file = source_of(module), Path(module["__file__"]).resolve()
+    if op.name in DEFINED and DEFINED[op.name].file != file:  # one file may have two module names
+        raise SetupError(
+            f"the operation {op.name} is defined in {DEFINED[op.name].file} and in {file}"
+        )
+    DEFINED[op.name] = Definition(op, str(file) if source.endswith(".py") else source, file)
 
 
 def offer(*targets: str) -> None:

@@ -10,13 +10,19 @@ from pathlib import Path
 
 import torch
 
-from kernelfuzz._core.case import PACKED, Case, tensors
+from kernelfuzz._core import axes
+from kernelfuzz._core.argument import Argument
+from kernelfuzz._core.case import Case, tensors
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.imports import locate
-from kernelfuzz._core.operation import Argument, Operation
+from kernelfuzz._core.layout import PACKED, rows_before
+from kernelfuzz._core.operation import Operation, sizes
+from kernelfuzz._core.outputs import declared
+from kernelfuzz._core.sharing import allocations
 from kernelfuzz._core.values import literal, rows_repeat
 from kernelfuzz._engine.execute.targets import find_adapter
-from kernelfuzz._report.script_layouts import LAY_OUT, PRECEDE, far_rows, laid_out
+from kernelfuzz._report.script_checks import checks
+from kernelfuzz._report.script_layouts import HUGE_BATCH, LAY_OUT, distant_rows, placing
 
 _INLINE_ELEMENTS = 2**16
 
@@ -27,8 +33,7 @@ def script(
     """With `watch`, even packed tensors lie in a larger buffer, which is checked afterwards."""
     calls = [*case.after, case]
     layouts = [layout for call in calls for layout in call.layouts.values()]
-    vast = any(layout.preceded for layout in layouts)
-    odd = watch or any(replace(layout, preceded=0) != PACKED for layout in layouts)
+    odd = watch or any(replace(layout, rows_before=0) != PACKED for layout in layouts)
     parts = [
         f'"""Reproduces a fault in a {op.name} kernel. It ends quietly if the kernel is right."""',
         "import os\nfrom math import inf, nan  # noqa: F401\n\nimport torch",
@@ -37,10 +42,12 @@ def script(
         _target(op, target),
     ]
     if odd:
-        parts.append("checks = []\n\n" + LAY_OUT)
-        parts += far_rows(calls)
-    if vast:
-        parts.append(PRECEDE)
+        parts.append("guards = []\n\n" + LAY_OUT)
+        parts += distant_rows(op, calls)
+    if any(layout.rows_before for layout in layouts):
+        parts.append(HUGE_BATCH)
+    if op.updated:
+        parts.append("before, after = {}, {}  # the arguments that it has to update")
     if any(layout.fence != "none" for layout in case.layouts.values()):
         parts.append(
             "# The fault showed beside an unmapped page: run this under compute-sanitizer."
@@ -53,12 +60,14 @@ def script(
         parts.append(_call(op, call, watch))
         if call is not case:
             parts.append("call()  # the fault needs this earlier call")
-    checks = "out = call()\n" + op.assertions(case.args, contract).rstrip()
+    lines = "out = call()\n" + checks(op, case.args, contract).rstrip()
     if odd:
-        checks += '\nassert all(check() for check in checks), "memory outside a tensor was changed"'
+        lines += (
+            '\nassert all(intact() for intact in guards), "memory outside a tensor was changed"'
+        )
     if case.repeats > 1:
-        checks = f"for _ in range({case.repeats}):  # it comes and goes\n" + _indented(checks)
-    return "\n\n".join([*parts, checks]) + "\n"
+        lines = f"for _ in range({case.repeats}):  # it comes and goes\n" + _indented(lines)
+    return "\n\n".join([*parts, lines]) + "\n"
 
 
 def _indented(code: str) -> str:
@@ -97,28 +106,37 @@ def _value(value: object, path: Path, key: str) -> str:
 
 def _callee(op: Operation) -> str:
     """A user's operation may have an argument of the usual name, as a loss does."""
-    return "kernel_under_test" if "target" in op.positional else "target"
+    return "kernel_under_test" if any(a.name == "target" for a in op.arguments) else "target"
 
 
 def _call(op: Operation, case: Case, watch: bool) -> str:
-    first = op.arguments[0].name
-    filler = case.layouts.get(first, PACKED).preceded
-
-    def passed(argument: Argument) -> str:
-        if (name := argument.name) not in tensors(case.args):
-            return name
-        if filler and argument.axes[0].startswith(op.rows):
-            return f"preceded({name}, len({first}), {filler})"
-        layout = case.layouts.get(name, PACKED)
-        if filler or (layout == PACKED and not watch):
-            return f"{name}.clone()"
-        return laid_out(name, case.args[name], layout)
-
     given = [argument for argument in op.arguments if argument.name in case.args]
-    parameters = ", ".join(f"{argument.name}={argument.name}" for argument in given)
-    arguments = ", ".join((f"{a.name}=" if a.keyword else "") + passed(a) for a in given)
-    body = f"return {_callee(op)}({arguments})"
+    updated = [argument for argument in op.updated if argument.name in tensors(case.args)]
+    filler, rows = rows_before(case.layouts), sizes(op, case.args).get(op.rows)
+
+    def on_the_batch_axis(function: str, one: Argument, value: str) -> str:
+        dims = [d for d, axis in enumerate(one.axes) if op.rows in axes.variables_of([axis])]
+        return f"{function}({value}, {dims[0]}, {rows}, {filler})" if filler and dims else value
+
+    lines = [f"before[{argument.name!r}] = {argument.name}" for argument in updated]
     if filler:
-        own = f"out[len(out) * {filler} // ({filler} + len({first})) :].clone()"
-        body = f"out = {_callee(op)}({arguments})\n    return {own}"
-    return f"\ndef call({parameters}):\n    {body}\n"
+        grown = (a for a in op.tensors if a.name in tensors(case.args))
+        lines += [
+            f"{a.name} = {on_the_batch_axis('with_filler', a, f'{a.name}.clone()')}" for a in grown
+        ]
+    else:
+        lines += [
+            line for one in allocations(op, case.args, case.layouts) for line in placing(one, watch)
+        ]
+    arguments = ", ".join(f"{a.name}={a.name}" if a.keyword else a.name for a in given)
+    lines.append(f"returned = {_callee(op)}({arguments})")
+    lines += [f"after[{a.name!r}] = {on_the_batch_axis('own_rows', a, a.name)}" for a in updated]
+    outputs, returned = declared(op, case.args), "returned"
+    if filler and outputs:
+        values = [f"returned[{n}]" for n in range(len(outputs))] if outputs[1:] else [returned]
+        pairs = zip(outputs, values, strict=True)
+        returned = ", ".join(on_the_batch_axis("own_rows", *pair) for pair in pairs)
+    parameters = ", ".join(f"{argument.name}={argument.name}" for argument in given)
+    return (
+        f"\ndef call({parameters}):\n" + _indented("\n".join([*lines, f"return {returned}"])) + "\n"
+    )

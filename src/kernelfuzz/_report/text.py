@@ -20,6 +20,7 @@ def table(rows: Mapping[str, object]) -> str:
 
 def finding_rows(finding: Finding) -> dict[str, object]:
     rows: dict[str, object] = dict(finding.inputs)
+    rows |= {name + " " * (name in rows): shown for name, shown in finding.outputs.items()}
     if finding.output:
         rows["out"] = finding.output
     rows["problem"] = finding.message
@@ -48,7 +49,8 @@ def _replay(finding: Finding) -> str:
 
 
 def _title(finding: Finding) -> str:
-    return f"{finding.kind}: {printable(finding.cause)}"
+    detail = f" ({finding.detail})" if finding.detail else ""
+    return printable(f"{finding.kind}: {finding.cause}{detail}")
 
 
 def finding_text(finding: Finding) -> str:
@@ -114,6 +116,11 @@ def remarks(report: Report) -> list[str]:
                 f"{power['median_bias']:.2g} in the median one"
             )
         lines.append(f"{int(power['draws']):,} draws; {seen}")
+    if (sharp := report.sharpness) and sharp.elements:
+        lines.append(
+            f"the largest error that passed was {sharp.share:.2g} of its bound; {sharp.too_wide:,} "
+            f"of {sharp.elements:,} elements had a bound too wide to show anything"
+        )
     return lines
 
 

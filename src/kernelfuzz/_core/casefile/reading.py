@@ -1,66 +1,87 @@
 """From a parsed JSON document to a case, refusing whatever is mistyped or too large."""
 
 import math
-from collections.abc import Callable, Collection
-from dataclasses import fields
-from typing import Any, get_args
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
 
 import torch
+from annotated_types import Interval
 
-from kernelfuzz._core.case import MOST_ROWS, Case, Layout, dtype_name
+from kernelfuzz._core.argument import Argument
+from kernelfuzz._core.axes import is_leading
+from kernelfuzz._core.case import Case, dtype_name
+from kernelfuzz._core.casefile.schema import FORMAT, Call, Document, TensorEntry
 from kernelfuzz._core.errors import SetupError, unknown
+from kernelfuzz._core.layout import FIELD_ALIASES, PACKED, Layout
+from kernelfuzz._core.legality import check, check_layouts
 from kernelfuzz._core.numbers import decode
-from kernelfuzz._core.operation import Argument, Operation, sizes
+from kernelfuzz._core.operation import Operation
+from kernelfuzz._core.typed import build
 
-# What one call's tensors may take with their padding, and the addresses that far rows may span.
-MAX_BYTES = 4 * 2**30
-MAX_REACH = 2**34
-MAX_REPEATS, MAX_EARLIER_CALLS = 10_000, 1000
+MAX_BYTES = 4 * 2**30  # that a case's tensors may take, with their padding
 
 Fetch = Callable[[str, list[int], torch.dtype], torch.Tensor]  # from the safetensors file
+_SCALARS = {
+    int: Annotated[int, Interval(ge=-(2**63), le=2**63 - 1)],
+    float: Annotated[float, Interval(gt=-1e38, lt=1e38)],
+}
 
 
-def expect_keys(what: str, value: Any, known: Collection[str]) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise SetupError(f"{what} should be a JSON object, in braces")
-    for key in value:
-        if key not in known:
-            raise unknown(f"key in {what}:", key, known)
-    return value
+@dataclass(frozen=True)
+class _Tensor:
+    """One that may not be loaded yet."""
+
+    dtype: torch.dtype
+    shape: list[int]
+    layout: Layout
+    data: torch.Tensor | str
 
 
-def _count(what: str, value: Any, low: int, high: int) -> int:
-    if type(value) is not int or not low <= value <= high:
-        raise SetupError(
-            f"{what} is {value!r:.40}, but should be a whole number from {low} to {high}"
-        )
-    return value
+def read_document(parsed: Any) -> Document:
+    """The arguments are left as they are, for `read_case`."""
+    if not isinstance(parsed, dict):
+        raise SetupError("the case should be a JSON object, in braces")
+    if type(version := parsed.get("format")) is int and version > FORMAT:
+        raise SetupError(f"it has format {version}, newer than {FORMAT}: upgrade kernelfuzz")
+    earlier = parsed.get("after")
+    outline = _without_args(parsed) | (
+        {"found": {}} if isinstance(parsed.get("found"), dict) else {}
+    )
+    outline |= {"after": [*map(_without_args, earlier)]} if isinstance(earlier, list) else {}
+    build(Document, outline | {"note": None}, "case")
+    calls = [Call(**call) for call in earlier or ()]
+    return replace(Document(**parsed), after=calls)
 
 
-def read_case(op: Operation, document: dict[str, Any], fetch: Fetch) -> Case:
-    earlier = document.get("after", [])
-    if not isinstance(earlier, list) or len(earlier) > MAX_EARLIER_CALLS:
-        raise SetupError(f"after should be a list of at most {MAX_EARLIER_CALLS} calls")
-    calls = [expect_keys("an entry of after", call, ["args"]) for call in earlier] + [document]
-    entries = [_entries(op, call.get("args")) for call in calls]
-    needed = sum(_bytes(entry) for call in entries for entry in call.values())
+def _without_args(call: Any) -> Any:
+    return (
+        {**call, "args": {}}
+        if isinstance(call, dict) and isinstance(call.get("args"), dict)
+        else call
+    )
+
+
+def read_case(op: Operation, document: Document, fetch: Fetch) -> Case:
+    calls = [_entries(op, call.args) for call in (*document.after, Call(document.args))]
+    needed = sum(_bytes(e) for call in calls for e in call.values() if isinstance(e, _Tensor))
     if needed > MAX_BYTES:
-        raise SetupError(
-            f"it asks for {needed / 2**30:.1f} GiB; the limit is {MAX_BYTES // 2**30} GiB"
-        )
-    *after, last = (_call(op, call, fetch) for call in entries)
-    repeats = _count("repeats", document.get("repeats", 1), 1, MAX_REPEATS)
-    return Case(last.args, last.layouts, tuple(after), repeats)
+        limit = f"the limit is {MAX_BYTES // 2**30} GiB"
+        raise SetupError(f"it asks for {needed / 2**30:.1f} GiB; {limit}")
+    *after, last = (_call(op, call, fetch) for call in calls)
+    return Case(last.args, last.layouts, tuple(after), document.repeats, document.shared_inputs)
 
 
-def _entries(op: Operation, given: Any) -> dict[str, Any]:
-    """Each argument's scalar, or its tensor's description with the defaults filled in."""
-    given = expect_keys("args", given, [argument.name for argument in op.arguments])
+def _entries(op: Operation, given: Mapping[str, Any]) -> dict[str, Any]:
+    names = [argument.name for argument in op.arguments]
+    for name in (name for name in given if name not in names):
+        raise unknown("key in args:", name, names)
     entries: dict[str, Any] = {}
     for argument in op.arguments:
-        value = given.get(argument.name)
-        if value is not None:
-            entries[argument.name] = (_describe if argument.axes else read_scalar)(argument, value)
+        if (value := given.get(argument.name)) is not None:
+            entries[argument.name] = (_tensor if argument.is_tensor else read_scalar)(
+                argument, value
+            )
         elif argument.optional and not argument.keyword:
             entries[argument.name] = None
         elif not argument.keyword:
@@ -69,87 +90,60 @@ def _entries(op: Operation, given: Any) -> dict[str, Any]:
 
 
 def _dtype(what: str, name: Any, allowed: Collection[torch.dtype]) -> torch.dtype:
-    known = {dtype_name(dtype): dtype for dtype in allowed}
+    every = (value for value in vars(torch).values() if isinstance(value, torch.dtype))
+    known = {dtype_name(dtype): dtype for dtype in allowed or every}
     if (dtype := known.get(str(name).removeprefix("torch."))) is None:
         raise SetupError(f"{what} is {name!r:.40}, but should be {' or '.join(known)}")
     return dtype
 
 
 def read_scalar(argument: Argument, value: Any) -> Any:
-    kind = argument.types[0]
-    if isinstance(kind, torch.dtype):
-        return _dtype(argument.name, value, argument.types)
-    if kind is float and type(value) in (int, float) and abs(value) < 1e38:
-        return float(value)
-    if kind is int:
-        return _count(argument.name, value, 0, 2**63 - 1)
-    if type(value) is not kind or kind is float:
-        raise SetupError(
-            f"{argument.name} is {value!r:.40}, but should be a finite {kind.__name__}"
-        )
-    return value
+    if (kind := argument.types[0]) is torch.dtype:
+        return _dtype(argument.name, value, argument.values)
+    return build(_SCALARS.get(kind, kind), value, argument.name)
 
 
-def _describe(argument: Argument, value: Any) -> dict[str, Any]:
-    name = argument.name
-    entry = value if isinstance(value, dict) else {"data": value}
-    entry = dict(expect_keys(name, entry, ["dtype", "shape", "layout", "data", "stored"]))
-    entry["dtype"] = _dtype(
-        f"the dtype of {name}", entry.get("dtype", argument.types[0]), argument.types
-    )
-    entry["layout"] = _layout(name, entry.get("layout", {}))
-    if "shape" in entry:
-        if not isinstance(entry["shape"], list) or len(entry["shape"]) != len(argument.axes):
-            raise SetupError(f"the shape of {name} should be a list: [{', '.join(argument.axes)}]")
-        for size in entry["shape"]:
-            _count(f"a size of {name}", size, 0, 2**40)
-    if "data" in entry:
-        data = entry["data"] = decode(name, entry["data"], entry["dtype"], len(argument.axes))
-        shape = entry.setdefault("shape", list(data.shape))
-        if shape != list(data.shape) and (data.numel() or math.prod(shape)):
-            entry["mismatch"] = f"{name} says shape {shape}, but its data has {list(data.shape)}"
-    elif "shape" not in entry or not isinstance(entry.get("stored"), str):
+def _tensor(argument: Argument, value: Any) -> _Tensor:
+    name, given = argument.name, dict(value) if isinstance(value, dict) else {"data": value}
+    data = given.pop("data", None)
+    if isinstance(given.get("layout"), dict):
+        given["layout"] = {FIELD_ALIASES.get(key, key): v for key, v in given["layout"].items()}
+    entry = build(TensorEntry, given, name)
+    dtype = _dtype(f"the dtype of {name}", entry.dtype or argument.types[0], argument.types)
+    ndim = None if any(map(is_leading, argument.axes)) else len(argument.axes)
+    if entry.shape is not None and ndim not in (None, len(entry.shape)):
+        raise SetupError(f"the shape of {name} should be a list: [{', '.join(argument.axes)}]")
+    if data is not None:
+        numbers = decode(name, data, dtype, ndim if entry.shape is None else len(entry.shape))
+        shape = list(numbers.shape) if entry.shape is None else entry.shape
+        return _Tensor(dtype, shape, entry.layout, numbers)
+    if entry.shape is None or entry.stored is None:
         raise SetupError(f"{name} needs data, or else a shape and the name it is stored under")
-    return entry
+    return _Tensor(dtype, entry.shape, entry.layout, entry.stored)
 
 
-def _layout(name: str, value: Any) -> Layout:
-    known = {f.name: f for f in fields(Layout)}
-    for key, item in expect_keys(f"the layout of {name}", value, known).items():
-        what, kind = f"the {key} of {name}", known[key].type
-        if kind is int:
-            most = {"reach": MAX_REACH, "preceded": MOST_ROWS}.get(key, 2**40)
-            _count(what, item, 1 if key == "step" else 0, most)
-        elif item not in (choices := get_args(kind) or (True, False)):
-            raise SetupError(f"{what} is {item!r:.40}, but should be one of {choices}")
-    return Layout(**value)
-
-
-def _bytes(entry: Any) -> int:
-    if not isinstance(entry, dict):
-        return 0
-    layout, itemsize = entry["layout"], entry["dtype"].itemsize
-    shape = [max(size, 1) for size in entry["shape"]]  # an empty tensor can still be absurdly long
-    rows = shape[-1] if layout.transposed else shape[0]
-    gaps = rows * (layout.padding * itemsize + layout.align)
-    return int((math.prod(shape) * layout.step + layout.offset) * itemsize + gaps)
+def _bytes(tensor: _Tensor) -> int:
+    layout, itemsize = tensor.layout, tensor.dtype.itemsize
+    gaps = (*layout.gaps, *[0] * len(tensor.shape))
+    # An empty tensor can still be absurdly long.
+    shape = [max(size, 1) + gap for size, gap in zip(tensor.shape, gaps, strict=False)]
+    rows = layout.outermost_first(shape)[0] if shape and layout.fits(len(shape)) else 1
+    between = rows * (layout.padding * itemsize + layout.align)
+    return int((math.prod(shape) * layout.step + layout.offset) * itemsize + between)
 
 
 def _call(op: Operation, entries: dict[str, Any], fetch: Fetch) -> Case:
-    args, layouts = dict(entries), {}
+    args, layouts = dict(entries), dict[str, Layout]()
     for name, entry in entries.items():
-        if isinstance(entry, dict):
-            if "mismatch" in entry:
-                raise SetupError(entry["mismatch"])
-            shape = entry["shape"]
-            if entry["layout"].changes():
-                layouts[name] = entry["layout"]
-            inline = "data" in entry
-            args[name] = (
-                entry["data"].reshape(shape)
-                if inline
-                else fetch(entry["stored"], shape, entry["dtype"])
-            )
-    sizes(op, args)
-    op.check(args)
-    return Case(args, layouts)
+        if not isinstance(entry, _Tensor):
+            continue
+        shape, data = entry.shape, entry.data
+        if isinstance(data, str):
+            data = fetch(data, shape, entry.dtype)
+        elif shape != list(data.shape) and (data.numel() or math.prod(shape)):
+            raise SetupError(f"{name} says shape {shape}, but its data has {list(data.shape)}")
+        args[name] = data.reshape(shape)
+        layouts |= {} if entry.layout == PACKED else {name: entry.layout}
+    check(op, args)
+    check_layouts(case := Case(args, layouts))
+    return case

@@ -11,8 +11,9 @@ import torch
 from numpy.typing import NDArray
 
 from kernelfuzz._core.errors import Failure
+from kernelfuzz._core.layout import extent
 from kernelfuzz._engine.execute.frames import own_line
-from kernelfuzz._engine.execute.memory import Placed, extent
+from kernelfuzz._engine.execute.memory import Placed
 
 Addresses = NDArray[np.int64]
 

@@ -54,8 +54,8 @@ def environment(device: str) -> dict[str, str]:
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "triton": installed_version("triton"),
-        # These three decide what a seed means.
-        **{name: version(name) for name in ("kernelfuzz", "hypothesis", "numpy")},
+        # These two decide what a seed means.
+        **{name: version(name) for name in ("kernelfuzz", "numpy")},
         **({} if device == "cpu" else _toolkit(device)),
     }
 

@@ -7,10 +7,9 @@ import triton
 from torch._ops import _OpNamespace
 from triton.runtime.errors import InterpreterError
 
-from kernelfuzz._core.errors import Failure, SetupError, one_line
+from kernelfuzz._core.errors import Failure, SetupError, Skip, one_line
 from kernelfuzz._core.shortage import is_out_of_memory
 from kernelfuzz._engine.execute.devices import synchronize
-from kernelfuzz._engine.execute.fences import NoRoom
 from kernelfuzz._engine.execute.frames import own_line
 
 OUT_OF_MEMORY = "out of memory"
@@ -34,7 +33,7 @@ def explain(error: BaseException, device: torch.device) -> Exception:
     except RuntimeError as sticky:  # the context is lost, and the process with it
         return Failure("crash", "faults on the GPU", one_line(sticky))
     if is_out_of_memory(error):
-        return NoRoom(OUT_OF_MEMORY)
+        return Skip(OUT_OF_MEMORY)
 
     place, source = own_line(frames)
     told = f"{one_line(error)} ({place}: {source})" if place else one_line(error)

@@ -10,14 +10,12 @@ from typing import Any
 
 import torch
 
+from kernelfuzz._core.errors import Skip
+
 _MAP_NORESERVE = 0x4000
 _PROT_NONE = 0
 _GPU_PAGE = 2 * 2**20
 _SPARE_PAGES = 256
-
-
-class NoRoom(Exception):
-    """This machine cannot lay the case out. That says nothing about the target."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,11 +44,11 @@ def _on_cpu(size: int) -> torch.Tensor:
     try:
         memory = mmap.mmap(-1, size + 2 * page, mmap.MAP_PRIVATE | _MAP_NORESERVE)
     except OSError as error:
-        raise NoRoom("too little address space") from error
+        raise Skip("too little address space") from error
     tensor = torch.frombuffer(memory, dtype=torch.uint8, offset=page, count=size)
     for guard in (tensor.data_ptr() - page, tensor.data_ptr() + size):
         if ctypes.CDLL(None).mprotect(ctypes.c_void_p(guard), ctypes.c_size_t(page), _PROT_NONE):
-            raise NoRoom("guard pages were refused")
+            raise Skip("guard pages were refused")
     return tensor
 
 
@@ -79,15 +77,15 @@ def _map(
     size: int, runs: Iterable[range], device: torch.device, cleanup: ExitStack
 ) -> torch.Tensor:
     if torch.version.hip:  # cuda-bindings may be installed all the same, and would raise
-        raise NoRoom("guard pages and huge strides need an NVIDIA GPU")
+        raise Skip("guard pages and huge strides need an NVIDIA GPU")
     try:
         from cuda.bindings import driver
     except ImportError as error:
-        raise NoRoom("guard pages and huge strides need cuda-bindings") from error
+        raise Skip("guard pages and huge strides need cuda-bindings") from error
 
     def checked(result: Any) -> Any:
         if result[0] != driver.CUresult.CUDA_SUCCESS:
-            raise NoRoom(f"the driver refused a mapping ({result[0].name})")
+            raise Skip(f"the driver refused a mapping ({result[0].name})")
         return result[-1]
 
     kind = driver.CUmemAllocationProp()

@@ -1,18 +1,22 @@
 """Puts a case's rows at the end of a batch of gigabytes, where 32-bit offsets have wrapped.
 
-Far rows get there with a stride, but many kernels take packed rows only, and no stride reaches an
+A huge stride gets there too, but many kernels take packed rows only, and no stride reaches an
 output. Only the case's own rows are judged.
 """
 
+import math
 import time
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
+from kernelfuzz._core.axes import parse, shape_of, variables_of
 from kernelfuzz._core.case import Args, Case
+from kernelfuzz._core.errors import Skip
 from kernelfuzz._core.operation import Operation, sizes
-from kernelfuzz._engine.execute.fences import NoRoom
+from kernelfuzz._core.outputs import described
+from kernelfuzz._core.slicing import keep, select
+from kernelfuzz._core.verdict import Outputs
 
 _PILOT = 32  # a batch this many times smaller tells what the whole one would cost
 _MOST_SECONDS = 2
@@ -23,27 +27,42 @@ SLOWER = 4  # the time limit is this many times longer, so that a wrong forecast
 
 def after_filler(op: Operation, args: Args, filler: int, device: torch.device) -> Args:
     rows = sizes(op, args)[op.rows]
-    if rows == 0 or (device.type == "cpu" and filler * _row_bytes(op, args) > _MOST_HOST_BYTES):
-        raise NoRoom("a vast batch needs a row to repeat, and a GPU")
+    if rows == 0 or (device.type == "cpu" and filler * row_bytes(op, args) > _MOST_HOST_BYTES):
+        raise Skip("a huge batch needs a row to repeat, and a GPU")
     index = (torch.arange(filler + rows, device=device) - filler).clamp(min=0)
-    return next(iter(op.cuts[op.rows](Case(args).expand(device), index)))
+    return keep(op, Case(args).expand(device), op.rows, index)
 
 
-def _row_bytes(op: Operation, args: Args) -> int:
-    """A short row of the input may have a long one of fp32 in the output."""
-    lengths = [size for axis, size in sizes(op, args).items() if axis not in (op.rows, "seed")]
-    return int(max(args[op.arguments[0].name][:1].nbytes, 4 * max(lengths, default=0)))
+def row_bytes(op: Operation, args: Args) -> int:
+    """The most that one row of the batch takes in any argument or output."""
+    known = {
+        name: size for name, size in sizes(op, args).items() if parse(name).variables == (name,)
+    }
+    return max(
+        math.prod(size or 1 for size in shape_of(one.axes, known | {op.rows: 1}))
+        * int(args[one.name].itemsize if one.name in args else max(t.itemsize for t in one.types))
+        for one in (*op.tensors, *(op.outputs or ()))
+        if args.get(one.name, True) is not None and op.batch in variables_of(one.axes)
+    )
 
 
-def own_rows(op: Operation, args: Args, filler: int, output: Any) -> Any:
-    if not isinstance(output, torch.Tensor) or output.ndim == 0:
-        return output  # it is for the verdict to say what is wrong with it
-    return output[len(output) * filler // (filler + sizes(op, args)[op.rows]) :]
+def own_rows(op: Operation, batch: Args, filler: int, answer: Outputs) -> Outputs:
+    known = sizes(op, batch)
+    return rows_of(op, batch, answer, torch.arange(filler, known[op.rows]))
+
+
+def rows_of(op: Operation, args: Args, answer: Outputs, index: torch.Tensor) -> Outputs:
+    """Of those outputs that are described."""
+    known = sizes(op, args)
+    return {
+        name: select(one, tensor, op.rows, index, known) if (one := described(op, name)) else tensor
+        for name, tensor in answer.items()
+    }
 
 
 def if_affordable(
-    call: Callable[[int], Any], filler: int, device: torch.device, patience: float
-) -> Any:
+    call: Callable[[int], Outputs], filler: int, device: torch.device, patience: float
+) -> Outputs:
     """`call(filler)`, unless it would take too long or too much memory, as plain torch does."""
     if device.type == "cpu":
         return call(filler)
@@ -56,11 +75,11 @@ def if_affordable(
         needed = _PILOT * (torch.cuda.max_memory_allocated() - held)
         torch.cuda.empty_cache()
         if needed > _MOST_OF_FREE_MEMORY * torch.cuda.mem_get_info()[0]:
-            raise NoRoom("a vast batch would take too much memory")
+            raise Skip("a huge batch would take too much memory")
         if seconds > _MOST_SECONDS * max(patience, 1):
-            raise NoRoom("a vast batch would take too long")
+            raise Skip("a huge batch would take too long")
         output = call(filler)
-    except NoRoom:
+    except Skip:
         torch.cuda.empty_cache()
         raise
     torch.cuda.empty_cache()  # not after a crash, when it would raise

@@ -1,69 +1,52 @@
 """Places tensors in poisoned buffers, and finds what a call changed there."""
 
-import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
-from kernelfuzz._core.case import MOST_FAR_ROWS, Fill, Layout, bits, first_index
+from kernelfuzz._core.case import Args, bits, first_index, wide
 from kernelfuzz._core.errors import Failure
+from kernelfuzz._core.layout import MOST_DISTANT_ROWS, Fill, extent
+from kernelfuzz._core.sharing import Allocation, Member
 from kernelfuzz._engine.execute.fences import fenced_bytes, page_size
+from kernelfuzz._engine.execute.poison import poison
 
 # Bytes of poison at either end. A stray tile lands here instead of in the process's heap.
 MARGIN = 16384
-_NARROW_MARGIN = 256  # around each of thousands of far columns
+_NARROW_MARGIN = 256  # around each of thousands of distant columns
 
 
 @dataclass(frozen=True)
 class Placed:
-    name: str
-    view: torch.Tensor  # what the target gets
-    writable: bool
-    watched: torch.Tensor  # the view and the poison around it, as bits; far rows each have a row
+    view: torch.Tensor  # the target gets the `members` of it
+    members: Mapping[str, Member]
+    writable: Collection[str]
+    watched: torch.Tensor  # the view and the poison around it, as bits; distant rows each have one
     before: torch.Tensor  # a copy of `watched`, on the device where the case is judged
     lead: int  # elements of `watched` ahead of the view
     fill: Fill
 
+    @property
+    def name(self) -> str:
+        return " and ".join(self.members)
 
-@functools.cache
-def poison(fill: Fill, dtype: torch.dtype) -> int:
-    """The bits that a fill has in `dtype`."""
-    if dtype.is_floating_point:
-        limits = torch.finfo(dtype)
-        values = {"nan": math.nan, "high": limits.max, "low": limits.min, "zero": 0}
-    else:  # 255 is NaN in FP8 and e8m0 alike; -1 would pass for padding
-        top = torch.iinfo(dtype).max
-        values = {"nan": top, "high": top // 2 - 1, "low": 1, "zero": 0}
-    return int(bits(torch.tensor([values[fill]], dtype=dtype)))
-
-
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from the first to the last."""
-    if 0 in shape:
-        return 0
-    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    def arguments(self) -> dict[str, torch.Tensor]:
+        """Fresh aliases, as a target may resize or transpose what it is given."""
+        return {name: member.of(self.view).detach() for name, member in self.members.items()}
 
 
 def place(
-    name: str,
-    tensor: torch.Tensor,
-    layout: Layout,
-    writable: bool,
-    cleanup: ExitStack,
-    device: torch.device | None = None,
+    allocation: Allocation, writable: Collection[str], cleanup: ExitStack, device: torch.device
 ) -> Placed:
-    """On `device`, if that is not the tensor's own."""
-    shape, itemsize, device = tuple(tensor.shape), tensor.itemsize, device or tensor.device
-    layout = layout.within_reach(shape, device.type)
+    tensor = allocation.values
+    shape, itemsize = tuple(tensor.shape), tensor.itemsize
+    layout = allocation.layout.mappable(shape, device.type)
     strides = layout.strides(shape, itemsize)
-    rows, *row_shape = shape[layout.outermost_first]
-    row_stride, *inner_strides = strides[layout.outermost_first]
-    crowded = layout.reach and rows > MOST_FAR_ROWS
+    rows, *row_shape = layout.outermost_first(shape) or [1]
+    row_stride, *inner_strides = layout.outermost_first(strides) or [1]
+    crowded = layout.span and rows > MOST_DISTANT_ROWS
     span, margin = extent(shape, strides), (_NARROW_MARGIN if crowded else MARGIN) // itemsize
     lead = layout.offset + (0 if layout.fence == "start" else margin)
     # Flush with the fence, but an aligned view stays aligned.
@@ -71,8 +54,7 @@ def place(
     total = lead + span + trail
 
     pieces, pitch = 1, 0
-    far = layout.reach and span and len(shape) > 1
-    if far and row_stride > extent(row_shape, inner_strides) + lead + trail:
+    if layout.span and span and row_stride > extent(row_shape, inner_strides) + lead + trail:
         pieces, pitch = rows, row_stride
     length = total - (pieces - 1) * pitch
 
@@ -90,14 +72,20 @@ def place(
     fill = poison(layout.fill, tensor.dtype)
     before = torch.full((pieces, length), fill, dtype=watched.dtype, device=tensor.device)
     view = buffer.as_strided(shape, strides, start + lead)
-    placed = Placed(name, view, writable, watched, before, lead, layout.fill)
-    rewrite(placed, tensor)
+    placed = Placed(view, allocation.members, writable, watched, before, lead, layout.fill)
+    _inside(placed, before).copy_(bits(tensor))
+    _upload(placed)
     return placed
 
 
-def rewrite(placed: Placed, values: torch.Tensor) -> None:
+def rewrite(placed: Placed, args: Args) -> None:
     """Give the target new values at the same address, as an engine does at each step."""
-    _inside(placed, placed.before).copy_(bits(values))
+    for name, member in placed.members.items():
+        member.of(_inside(placed, placed.before)).copy_(bits(args[name]))
+    _upload(placed)
+
+
+def _upload(placed: Placed) -> None:
     # Workers that share a GPU lose their turn at each wait. The driver stages pageable memory.
     placed.watched.copy_(placed.before, non_blocking=placed.watched.is_cuda)
 
@@ -119,21 +107,20 @@ def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
 def check_untouched(placed: Placed) -> None:
     """The poison must be as it was, and so must the elements of a read-only argument."""
     now = placed.watched.to(placed.before.device).contiguous()
-    if placed.writable:
-        _inside(placed, placed.before).copy_(_inside(placed, now))
+    was, now_inside = _inside(placed, placed.before), _inside(placed, now)
+    for name, member in placed.members.items():
+        if name in placed.writable:
+            member.of(was).copy_(member.of(now_inside))
     if _same(now, placed.before):
         return
     changed = now != placed.before
-    inside = _inside(placed, changed)
-    if inside.any():
-        index = first_index(inside)
-        was = _inside(placed, placed.before).view(placed.view.dtype)[index].item()
-        raise Failure(
-            "memory",
-            f"changes its input {placed.name}",
-            f"{placed.name}{list(index)} became {placed.view[index].item()}, but should stay {was}"
-            f" ({int(inside.sum())} changed)",
-        )
+    for name, member in placed.members.items():
+        if (inside := member.of(_inside(placed, changed))).any():
+            index, dtype = first_index(inside), placed.view.dtype
+            old, new = (wide(member.of(t)[index].view(dtype)).item() for t in (was, now_inside))
+            message = f"{name}{list(index)} became {new}, but should stay {old}"
+            cause = f"changes its input {name}"
+            raise Failure("memory", cause, f"{message} ({int(inside.sum())} changed)")
     piece, position = first_index(changed)
     distance = piece * placed.watched.stride(0) + position - placed.lead
     raise Failure(
@@ -143,39 +130,3 @@ def check_untouched(placed: Placed) -> None:
         f"offset {distance} (shape {list(placed.view.shape)}, strides {placed.view.stride()})",
         stray=(placed.name, distance),
     )
-
-
-class DirtyAllocations(TorchFunctionMode):
-    """Poisons whatever `torch.empty` and its kin return, so that an unwritten output shows.
-
-    NaN loses every comparison, so `high` gives bytes that win one, as an integer or as fp32.
-    """
-
-    _ALLOCATORS = (
-        torch.empty,
-        torch.empty_like,
-        torch.empty_strided,
-        torch.Tensor.new_empty,
-        torch.Tensor.new_empty_strided,
-    )
-
-    def __init__(self, high: bool = False) -> None:
-        super().__init__()
-        self._high = high
-
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        result = func(*args, **(kwargs or {}))
-        allocates = func in self._ALLOCATORS and not torch.compiler.is_compiling()
-        if allocates and result.dtype in _POISONABLE and result.layout == torch.strided:
-            high = int.from_bytes(b"\x7f" * result.itemsize)
-            bits(result.detach()).fill_(high if self._high else poison("nan", result.dtype))
-        return result
-
-
-_POISONABLE = {
-    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
-    *(torch.float8_e4m3fn, torch.float8_e4m3fnuz),
-    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
-}

@@ -10,8 +10,9 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import torch
 
-from kernelfuzz._core.case import Args, Layouts, bits
+from kernelfuzz._core.case import Args, bits
 from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.layout import Layouts
 
 BRIEF = 1 / 16  # the effort for three cases in four, so that there can be many
 
@@ -20,13 +21,16 @@ Extra = Literal["checksums", "answer", "picture"]
 
 
 class Source(Protocol):
-    """A stored case, or a recipe, which is far cheaper to send than its tensors."""
+    """A stored case, or the few numbers from which one is made."""
 
     @property
     def layouts(self) -> Layouts: ...
 
     @property
     def size(self) -> int: ...
+
+    @property
+    def shared(self) -> bool: ...
 
     def expand(self, device: torch.device) -> Args: ...
 

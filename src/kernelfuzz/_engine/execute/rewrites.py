@@ -1,10 +1,10 @@
 """Calls again with one tensor changed in place, which a cache with too short a key misses."""
 
 from collections.abc import Iterator
-from typing import Any
 
 from kernelfuzz._core.case import Args, bits, elements, tensors
-from kernelfuzz._core.errors import Failure, Fault, SetupError
+from kernelfuzz._core.errors import Failure, Fault
+from kernelfuzz._core.verdict import Outputs
 from kernelfuzz._engine.execute.memory import rewrite
 from kernelfuzz._engine.execute.trial import Trial
 
@@ -36,8 +36,8 @@ def _first_stale(
             trial.call_placed(args, placed)
         for name, changed in changes:
             for argument in placed:
-                if argument.name == name or argument.writable:
-                    rewrite(argument, changed[argument.name])
+                if {name, *argument.writable} & argument.members.keys():
+                    rewrite(argument, changed)
             output = trial.call_placed(changed, placed)
             if (fault := _fault(trial, changed, output)) and not _fault(trial, args, output):
                 return name, fault
@@ -48,23 +48,15 @@ def _first_stale(
 def _changes(trial: Trial, args: Args) -> Iterator[tuple[str, Args]]:
     """Each differs from the one before in a single tensor. Moving rows keeps values in range."""
     for name, tensor in tensors(args).items():
-        rolled = bits(tensor).roll(1, 0)
+        rolled = bits(tensor).roll(1, 0) if tensor.ndim else bits(tensor)
         changed = {**args, name: rolled.view(tensor.dtype)}
-        if not rolled.equal(bits(tensor)) and _is_legal(trial, changed):
+        if not rolled.equal(bits(tensor)) and trial.allows(changed):
             yield name, (args := changed)
 
 
-def _is_legal(trial: Trial, args: Args) -> bool:
+def _fault(trial: Trial, args: Args, output: Outputs) -> Fault | None:
     try:
-        trial.bench.op.check(args)
-    except SetupError:
-        return False
-    return trial.takes(args)
-
-
-def _fault(trial: Trial, args: Args, output: Any) -> Fault | None:
-    try:
-        trial.bench.op.judge(args, output, trial.contract)
+        trial.judge(args, output)
     except Failure as failure:
         return failure.fault
     return None

@@ -8,17 +8,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
-from kernelfuzz._core.case import PACKED, Args, Layouts, elements, tensors
-from kernelfuzz._core.errors import Failure
-from kernelfuzz._core.operation import Operation, outside, sizes
+from kernelfuzz._core import judging, outputs
+from kernelfuzz._core.callbacks import by_name
+from kernelfuzz._core.case import Args, Case, elements, tensors
+from kernelfuzz._core.errors import Failure, Skip
+from kernelfuzz._core.layout import Layouts, rows_before
+from kernelfuzz._core.legality import is_legal, outside
+from kernelfuzz._core.operation import Operation, as_call, sizes
+from kernelfuzz._core.sharing import allocations
+from kernelfuzz._core.verdict import Outputs
 from kernelfuzz._engine.execute.addresses import Interpreter, Watch
 from kernelfuzz._engine.execute.devices import synchronize
 from kernelfuzz._engine.execute.exceptions import explain
-from kernelfuzz._engine.execute.fences import NoRoom
 from kernelfuzz._engine.execute.huge_batch import SLOWER, after_filler, if_affordable, own_rows
-from kernelfuzz._engine.execute.memory import DirtyAllocations, Placed, check_untouched, place
+from kernelfuzz._engine.execute.memory import Placed, check_untouched, place
+from kernelfuzz._engine.execute.poison import DirtyAllocations
 from kernelfuzz._engine.execute.targets import Target
 
 # A call that shows no sign of life for this long, compiling aside, is taken for a hang. A CPU
@@ -26,11 +31,11 @@ from kernelfuzz._engine.execute.targets import Target
 HANG_SECONDS = 5.0
 CPU_ELEMENTS_PER_SECOND = 2**19
 
-# What a study may use at effort 1: a few tenths of a second, or two in the interpreter.
+# What a verdict's calls may use at effort 1: a few tenths of a second, or two in the interpreter.
 _ELEMENTS = {"cpu": 2**22, "cuda": 2**29}
 _CALLS = 400
 _INTERPRETED_STEPS = 20_000
-_KEPT_OUTPUTS = 2000  # a study's are small, but there may be very many
+_KEPT_OUTPUTS = 2000  # a distribution test's are small, but there may be very many
 _DECLINED = "`accepts` declines the input"
 
 
@@ -52,52 +57,60 @@ class Trial:
     alpha: float
     effort: float
     patience: float  # scales the time limit
+    shared_input: bool = False  # it is of a family that knows nothing of the operation
     spent: float = 0.0
     steps: int = 0
-    outputs: list[Any] | None = None  # of the calls so far, if they are to be kept
+    calls: list[Outputs] | None = None  # the outputs so far, if they are to be kept
     contract: Any = field(init=False)
 
     def __post_init__(self) -> None:
         self.contract = self.bench.target.contract
 
-    def call(self, args: Args, layouts: Layouts | None = None) -> Any:
+    def call(self, args: Args, layouts: Layouts | None = None) -> Outputs:
         """Lay the arguments out, call the target, and check the memory around them."""
         layouts = self.layouts if layouts is None else layouts
-        if filler := self.filler(layouts):
+        if filler := rows_before(layouts):
             call = partial(self._call_after, args)
-            output = if_affordable(call, filler, self.bench.device, self.patience)
+            answer = if_affordable(call, filler, self.bench.device, self.patience)
         else:
             with self.laid_out(args, layouts) as placed:
-                output = self.call_placed(args, placed)
-        if self.outputs is not None and len(self.outputs) < _KEPT_OUTPUTS:
-            self.outputs.append(output)
-        return output
+                answer = self.call_placed(args, placed)
+        if self.calls is not None and len(self.calls) < _KEPT_OUTPUTS:
+            self.calls.append(answer)
+        return answer
 
-    def filler(self, layouts: Layouts) -> int:
-        return layouts.get(self.bench.op.arguments[0].name, PACKED).preceded
+    def judge(self, args: Args, answer: Outputs) -> judging.Passed:
+        op = self.bench.op
+        return judging.judge(op, args, answer, self.contract, shared_input=self.shared_input)
 
-    def call_placed(self, args: Args, placed: list[Placed]) -> Any:
+    def call_placed(self, args: Args, placed: list[Placed]) -> Outputs:
         with self.guarded(args, placed):
-            output = self.bind(self.bench.target.function, args, placed)()
-        for argument in placed:
-            check_untouched(argument)
-        # The output may be a view of memory that is about to be unmapped.
-        return self.fetched(output, args) if placed else output
+            returned = self.bind(self.bench.target.function, args, placed)()
+        for one in placed:
+            check_untouched(one)
+        return self.fetched(self.named(args, placed, returned), args)
 
-    def _call_after(self, args: Args, filler: int) -> Any:
+    def _call_after(self, args: Args, filler: int) -> Outputs:
         """There is no room for a copy to compare with, so this batch has no poison around it."""
         op, accepts = self.bench.op, self.bench.target.accepts
         rows = sizes(op, args)[op.rows]
         filler = self.contract.nearest(op.rows, filler + rows) - rows
         batch = after_filler(op, args, filler, self.bench.device)
         if accepts and not self.bind(accepts, batch, [])():
-            raise NoRoom(_DECLINED)
+            raise Skip(_DECLINED)
         with self.guarded(batch, [], SLOWER):
-            output = self.bind(self.bench.target.function, batch, [])()
-        return self.fetched(own_rows(op, args, filler, output), args)
+            returned = self.bind(self.bench.target.function, batch, [])()
+        return self.fetched(own_rows(op, batch, filler, self.named(batch, [], returned)), args)
 
-    def fetched(self, output: Any, args: Args) -> Any:
-        """A copy of the output, on the device where the case is judged."""
+    def named(self, args: Args, placed: list[Placed], returned: Any) -> Outputs:
+        op, given = self.bench.op, _given(args, placed)
+        updated = {a.name: given[a.name] for a in op.updated if given.get(a.name) is not None}
+        return {**outputs.named(op, args, returned), **updated}
+
+    def fetched(self, answer: Outputs, args: Args) -> Outputs:
+        """A copy on the device where the case is judged, as its memory may soon be unmapped."""
+        if not tensors(args):
+            return answer
         home = next(iter(tensors(args).values())).device
 
         def copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -106,7 +119,7 @@ class Trial:
                 raise Failure("invalid", "returns a tensor on another device", message)
             return tensor.detach().to(home, copy=True, memory_format=torch.contiguous_format)
 
-        return tree_map_only(torch.Tensor, copy, output)
+        return {**answer, **{name: copy(tensor) for name, tensor in tensors(answer).items()}}
 
     def why_outside(self, args: Args) -> str | None:
         reason = outside(self.bench.op, self.contract, args, self.layouts)
@@ -118,27 +131,22 @@ class Trial:
     def takes(self, args: Args) -> bool:
         return self.why_outside(args) is None
 
+    def allows(self, args: Args) -> bool:
+        """Like `takes`, for arguments that may not be legal at all."""
+        return is_legal(self.bench.op, self.contract, Case(args)) and self.takes(args)
+
     def bind(
         self, function: Callable[..., Any], args: Args, placed: list[Placed]
     ) -> Callable[[], Any]:
-        # Fresh aliases, as a target may resize or transpose what it is given.
-        given = {**args, **{argument.name: argument.view.detach() for argument in placed}}
-        arguments = self.bench.op.arguments
-        positional = [given[a.name] for a in arguments if not a.keyword]
-        keywords = {a.name: given[a.name] for a in arguments if a.keyword and a.name in given}
+        positional, keywords = as_call(self.bench.op, _given(args, placed))
         return lambda: function(*positional, **keywords)
 
     @contextmanager
     def laid_out(self, args: Args, layouts: Layouts) -> Iterator[list[Placed]]:
-        writable = {a.name for a in self.bench.op.arguments if a.overwritten}
+        op, device = self.bench.op, self.bench.device
+        writable = {argument.name for argument in op.tensors if argument.access != "read"}
         with ExitStack() as cleanup:
-            placed = []
-            for name, tensor in tensors(args).items():
-                layout = layouts.get(name, PACKED)
-                placed.append(
-                    place(name, tensor, layout, name in writable, cleanup, self.bench.device)
-                )
-            yield placed
+            yield [place(one, writable, cleanup, device) for one in allocations(op, args, layouts)]
 
     @contextmanager
     def guarded(self, args: Args, placed: list[Placed], slower: float = 1) -> Iterator[None]:
@@ -166,10 +174,11 @@ class Trial:
             self.spent += 1 / _CALLS + steps / _INTERPRETED_STEPS
 
     def _watch(self, args: Args, placed: list[Placed]) -> Watch:
-        shapes = [tensor.shape for tensor in tensors(args).values()] or [torch.Size([1])]
+        shapes = [t.shape for t in tensors(args).values() if t.ndim] or [torch.Size([1])]
+        windowed = [a for a in self.bench.op.tensors if a.readable and placed]
         return Watch(
             placed=placed,
-            windows=self.bench.op.readable(args) if placed else {},
+            windows={a.name: by_name(a.readable, args) for a in windowed if a.readable},
             reads_padding=self.contract.reads_padding,
             on_progress=self._beat,
             launches_left=64 + 8 * shapes[0][0],
@@ -178,3 +187,7 @@ class Trial:
 
     def _beat(self) -> None:
         self.bench.heartbeat["beats"] += 1
+
+
+def _given(args: Args, placed: list[Placed]) -> Args:
+    return {**args, **{name: view for one in placed for name, view in one.arguments().items()}}

@@ -155,7 +155,7 @@ class Campaign:
         patience = HASTY if triage.knows_a_hang else 1
         outcome = worker.run(spec, effort=spec.effort, patience=patience, extras=self.extras)
         key = f"{worker.op.name}/{spec.key}" if "checksums" in self.extras else ""
-        triage.report.count(outcome, _coverage(spec), key)
+        triage.report.count(outcome, _coverage(spec) | outcome.families, key)
         if outcome.fault:
             triage.add(spec, outcome, history)
         return outcome
@@ -223,11 +223,11 @@ def _coverage(spec: stream.CaseSpec) -> set[str]:
         for axis, value in spec.shape.items()
     }
     kinds = {kind for layout in spec.layouts.values() for kind in layout.kinds()} or {"packed"}
-    return {*spec.recipe.families(), *sizes, *(f"layout: {kind}" for kind in kinds)}
+    return {*filter(None, [spec.origin]), *sizes, *(f"layout: {kind}" for kind in kinds)}
 
 
 def _word(value: object) -> str:
-    return "neither" if value == "" else str(value).removeprefix("torch.")
+    return "not passed" if value is None else str(value).removeprefix("torch.")
 
 
 def _size_class(size: int) -> str:

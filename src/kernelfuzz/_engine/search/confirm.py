@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import Fault
 from kernelfuzz._core.outcome import Outcome
+from kernelfuzz._core.roles import Seed
 from kernelfuzz._engine.execute.messages import BRIEF, Source
 from kernelfuzz._engine.execute.trial import HANG_SECONDS
 from kernelfuzz._engine.execute.worker import Worker
@@ -81,7 +82,8 @@ def confirm(
 def _on_fresh_seeds(worker: Worker, witnesses: Sequence[Witness]) -> Confirmed | None:
     """Shrinking keeps whatever fails, so its own draws cannot vouch for the result."""
     for witness in witnesses:
-        case = replace(witness.case, args=worker.op.reseed(witness.case.args, secrets.randbits(30)))
+        seeds = {a.name: secrets.randbits(30) for a in worker.op.arguments if a.role == Seed()}
+        case = replace(witness.case, args={**witness.case.args, **seeds})
         worker.stop()
         if (outcome := run_case(worker, case)).fault:
             return Confirmed(case, outcome)

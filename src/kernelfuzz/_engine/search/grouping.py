@@ -6,13 +6,14 @@ symptom and all those traits is taken for the same fault; any other waits to be 
 
 from dataclasses import dataclass, replace
 
-from kernelfuzz._core.case import Case, Layouts, tensors
+from kernelfuzz._core.case import Case, tensors
 from kernelfuzz._core.errors import Fault
-from kernelfuzz._core.operation import Operation, sizes
+from kernelfuzz._core.layout import Layouts
+from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._core.report import Finding
 from kernelfuzz._engine.execute.messages import Source
-from kernelfuzz._engine.search.stream import CaseSpec
+from kernelfuzz._engine.search.stream import CaseSpec, axis_sizes
 
 _SMALL = 8  # an axis that shrinks to this is not what the fault needs
 
@@ -52,8 +53,7 @@ class Needs:
 
 
 def needs_of(op: Operation, case: Case, fault: Fault) -> Needs:
-    axes = {axis for argument in op.arguments for axis in argument.axes}
-    large = {a: n for a, n in sizes(op, case.args).items() if a in axes and n > _SMALL}
+    large = {axis: size for axis, size in axis_sizes(op, case.args).items() if size > _SMALL}
     given = {name: layout for name, layout in case.layouts.items() if name in tensors(case.args)}
     return Needs(layout_traits(given), fault.traits, large)
 

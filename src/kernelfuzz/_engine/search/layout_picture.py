@@ -2,8 +2,9 @@
 
 import torch
 
-from kernelfuzz._core.case import PACKED, Case, Layout, tensors
+from kernelfuzz._core.case import Case, tensors
 from kernelfuzz._core.errors import Fault
+from kernelfuzz._core.layout import PACKED, Layout
 from kernelfuzz._core.picture import Mark, Picture
 from kernelfuzz._core.values import preview
 
@@ -42,13 +43,13 @@ def layout_picture(case: Case, fault: Fault) -> Picture | None:
     if not given:
         return None
     layouts = {name: case.layouts.get(name, PACKED) for name in given}
-    if fault.stray:
+    if fault.stray and fault.stray[0] in given:
         name, offset = fault.stray
         return _stray(name, given[name], layouts[name], offset, fault.cause.split()[0])
     name = max(given, key=lambda n: (n in fault.cause.split(), bool(layouts[n].kinds())))
     tensor, layout = given[name], layouts[name]
     strides = layout.strides(tuple(tensor.shape), tensor.itemsize)
-    matrix = tensor.flatten(1) if tensor.ndim > 1 else tensor[None]
+    matrix = tensor.flatten(1) if tensor.ndim > 1 else tensor.view(1, -1)
     matrix = matrix.T if layout.transposed else matrix
     rows, columns = _ends(len(matrix), _ROWS), _ends(matrix.shape[1], _COLUMNS)
     poison = Mark("outside", layout.fill, f"not part of {name}")

@@ -15,10 +15,11 @@ from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.legality import is_legal
 from kernelfuzz._engine.execute.heartbeat import TICK
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search.reductions import landing_shapes
-from kernelfuzz._engine.search.shrink import HASTY, as_case, is_legal
+from kernelfuzz._engine.search.shrink import HASTY, as_case
 from kernelfuzz._engine.search.stream import CaseSpec
 
 _MOST_HELPERS = 8  # each holds a GPU context

@@ -1,4 +1,4 @@
-"""Varies saved cases, since faults lie near faults, and real data has what no recipe thought of.
+"""Varies saved cases, since faults lie near faults, and real data has what no generator thought of.
 
 A mutant follows from the seed and its parent alone, and is made on the CPU, so it is the same on
 every device. Values are only moved about or nudged, which keeps them in their operation's range.
@@ -14,17 +14,19 @@ from pathlib import Path
 import torch
 
 from kernelfuzz._core.case import Args, Case, bits, elements, tensors
+from kernelfuzz._core.casefile.writing import content_hash
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import SetupError
-from kernelfuzz._core.operation import Operation, sizes
-from kernelfuzz._engine.corpus.files import content_hash, load_case
+from kernelfuzz._core.legality import is_legal
+from kernelfuzz._core.operation import Operation
+from kernelfuzz._core.slicing import lengths, nearest_length, variants
+from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.execute.messages import BRIEF
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import Shard
-from kernelfuzz._engine.search.shrink import is_legal
 from kernelfuzz._engine.search.stream import CaseSpec, Pace
-from kernelfuzz._inputs.draws import Draw
-from kernelfuzz._inputs.layouts import layouts
+from kernelfuzz._inputs.choices import generator
+from kernelfuzz._inputs.layouts import draw_layouts
 
 _EVERY = 8  # one group of mutants follows so many that were drawn
 _MUTANTS = 4  # in a group, at most
@@ -34,27 +36,30 @@ _LARGEST = 2**23  # elements, as a mutant goes to the worker whole
 
 def _resized(op: Operation, contract: Contract, args: Args, rng: random.Random) -> Args:
     """Rows are drawn anew from the old ones. Now and then another axis loses some positions."""
-    if not op.cuts:
+    counts = lengths(op, args)
+    if not counts:
         return args
-    axis = rng.choice([op.rows] * 2 * len(op.cuts) + [*op.cuts])
-    count = sizes(op, args).get(axis, 0)
-    if axis not in op.cuts or not count:
+    axis = rng.choice([op.rows] * 2 * len(counts) + [*counts])
+    if not (count := counts.get(axis, 0)):
         return args
     choices = _ROWS if axis == op.rows else (count // 2, count - 1, count - 2)
-    length = contract.nearest(axis, max(rng.choice(choices), 1))
+    length = nearest_length(op, contract, args, axis, max(rng.choice(choices), 1))
     if elements(args) * length // count > _LARGEST or (axis != op.rows and length >= count):
         return args
-    generator = torch.Generator().manual_seed(rng.getrandbits(32))
-    index = torch.randperm(max(count, length), generator=generator)[:length] % count
-    return next(iter(op.cuts[axis](args, index if axis == op.rows else index.sort().values)), args)
+    shuffler = torch.Generator().manual_seed(rng.getrandbits(32))
+    index = torch.randperm(max(count, length), generator=shuffler)[:length] % count
+    ordered = index if axis == op.rows and op.batch else index.sort().values
+    return next(variants(op, args, axis, ordered), args)
 
 
-def _edited(args: Args, rng: random.Random) -> tuple[str, Args]:
-    names = list(tensors(args))
+def _edited(op: Operation, args: Args, rng: random.Random) -> tuple[str, Args]:
+    names = [a.name for a in op.tensors if a.name in tensors(args) and not a.fixed]
+    if not names:
+        return "only resized", args
     name = rng.choice([names[0], *names])
     tensor = args[name].clone()
     edit = rng.choice(("ties", "swaps", "nudges", "coarser", "only resized"))
-    if tensor.numel() == 0 or edit == "only resized":
+    if tensor.numel() < 2 or edit == "only resized":
         return "only resized", args
     flat, width = bits(tensor).view(-1), tensor.shape[-1]
     if edit == "coarser" and tensor.dtype == torch.float32:
@@ -93,25 +98,25 @@ def with_mutants(
                 return content_hash(op, case), case.args
         return None
 
-    def mutants(draw: Draw, number: int) -> list[CaseSpec]:
+    def mutants(number: int) -> list[CaseSpec]:
         rng = random.Random(f"{seed}/{number}/mutant")
         if (chosen := parent(rng.choice(paths))) is None:
             return []
         name, args = f"{seed}/{number}/{chosen[0]}", _resized(op, contract, chosen[1], rng)
         try:
-            shape = sizes(op, args)
-        except SetupError:  # a cut may propose what is not legal
+            shape = stream.axis_sizes(op, args)
+        except SetupError:  # dropping positions may give what is not legal
             return []
-        placement = draw(layouts(op.arguments, shape, contract), f"{name}/layouts")
+        placement = draw_layouts(op, shape, contract, generator(name))
         specs = []
         for index in range(min(stream.share(op, shape, elements(args), pace(), name), _MUTANTS)):
-            edit, edited = _edited(args, rng)
-            if is_legal(op, contract, case := Case(edited, placement)):
+            edit, edited = _edited(op, args, rng)
+            if is_legal(op, contract, case := Case(edited, placement, shared=op.shared_inputs)):
                 key, family = f"{name}/{index}", f"mutated corpus case: {edit}"
                 specs.append(stream.as_spec(op, case, key, family, effort=BRIEF))
         return specs
 
-    varied = stream.each_group(shard, mutants)
+    varied = map(mutants, stream.turns(shard))
     with contextlib.closing(groups):
         while True:
             yield from itertools.islice(groups, _EVERY)

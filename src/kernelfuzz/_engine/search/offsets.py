@@ -1,7 +1,8 @@
 """Points at 32-bit offsets, as a case that needs gigabytes of distance looks small in print."""
 
 from kernelfuzz._core.case import Case, tensors
-from kernelfuzz._core.operation import Operation, sizes
+from kernelfuzz._core.operation import Operation
+from kernelfuzz._engine.execute.huge_batch import row_bytes
 
 _WRAP = 2**31  # bytes, which are the first offsets to wrap
 
@@ -10,21 +11,16 @@ def offsets_hint(op: Operation, case: Case) -> str:
     for name, tensor in tensors(case.args).items():
         if (layout := case.layouts.get(name)) is None:
             continue
-        if layout.preceded and layout.preceded * _row_bytes(op, case, name) >= _WRAP:
-            return _hint(f"{layout.preceded:,} rows come before these", "vast")
-        shape, order = tuple(tensor.shape), layout.outermost_first
-        if layout.within_reach(shape).reach and tensor.ndim > 1:
-            stride = layout.strides(shape, tensor.itemsize)[order][0]
-            if (shape[order][0] - 1) * stride * tensor.itemsize >= _WRAP:
-                axis, kind = ("column", "far_columns") if layout.transposed else ("row", "far")
+        if layout.rows_before and layout.rows_before * row_bytes(op, case.args) >= _WRAP:
+            return _hint(f"{layout.rows_before:,} rows come before these", "huge_batch")
+        if layout.mappable(tensor.shape).span:
+            rows, *_ = layout.outermost_first(tensor.shape)
+            stride, *_ = layout.outermost_first(layout.strides(tensor.shape, tensor.itemsize))
+            if (rows - 1) * stride * tensor.itemsize >= _WRAP:
+                axis = "column" if layout.transposed else "row"
+                kind = "huge_column_stride" if layout.transposed else "huge_stride"
                 return _hint(f"the {axis} stride of {name} is {stride:,}", kind)
     return ""
-
-
-def _row_bytes(op: Operation, case: Case, name: str) -> int:
-    """Of the input, or of an fp32 output that is as wide as the longest axis."""
-    longest = max(size for axis, size in sizes(op, case.args).items() if axis != "seed")
-    return max(int(case.args[name][:1].nbytes), 4 * longest)
 
 
 def _hint(why: str, kind: str) -> str:

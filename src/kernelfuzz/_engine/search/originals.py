@@ -8,7 +8,7 @@ from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.writing import write_atomically
 from kernelfuzz._engine.corpus.files import save_case
-from kernelfuzz._engine.search.stream import CaseSpec, Given
+from kernelfuzz._engine.search.stream import CaseSpec
 
 FOLDER = "originals"  # in the corpus
 SUFFIX = ".case"  # not .json, so that it is replayed only when it is named
@@ -17,7 +17,7 @@ _LARGEST = 2**21  # elements
 
 def source_of(spec: CaseSpec) -> str:
     """A key names the same input on every device, and starts with its seed."""
-    given = spec.recipe.family if isinstance(spec.recipe, Given) else ""
+    given = spec.origin
     sizes = ", ".join(f"{axis}={size}" for axis, size in spec.shape.items() if type(size) is int)
     return f"{given or f'case {spec.key}'} ({sizes})"
 

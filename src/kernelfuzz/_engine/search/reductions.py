@@ -3,17 +3,24 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import torch
 
-from kernelfuzz._core.case import PACKED, Args, Case, Layout, bits, elements, tensors
+from kernelfuzz._core.axes import is_leading
+from kernelfuzz._core.callbacks import by_name
+from kernelfuzz._core.case import Args, Case, bits, elements, tensors
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import Fault
+from kernelfuzz._core.layout import PACKED, Layout
 from kernelfuzz._core.operation import Operation, sizes
+from kernelfuzz._core.roles import BlockTable, Index, Lengths
+from kernelfuzz._core.slicing import lengths, nearest_length, variants
 
 # The first sizes to try. They are few, and the same for every finding, as each may cost a compile.
 _LADDER = (8, 64, 512, 4096, 32768)
 _PIECES = 8  # of an axis or tensor, tried at each scale
+_SCATTERED = {"strided", "transposed", "permuted", "inner_padded", "shared"}
 
 Reduction = Callable[[Operation, Contract, Case, Fault], Iterable[Case]]
 
@@ -26,8 +33,8 @@ def complexity(case: Case) -> tuple[float, ...]:
     ]
     return (
         elements(case.args),
-        len(given),
-        sum(int((bits(t) != bits(t)[:1]).any()) for t in tensors(case.args).values()),
+        len(given) + sum(tensor.ndim for tensor in tensors(case.args).values()),
+        sum(int((bits(t) != bits(t)[:1]).any()) for t in tensors(case.args).values() if t.ndim),
         sum(t.dtype in (torch.float16, torch.bfloat16) for t in tensors(case.args).values()),
         sum(map(len, layouts)),
         sum(v for changes in layouts for v in changes.values() if isinstance(v, int)),
@@ -61,7 +68,7 @@ def _with(case: Case, variants: Iterable[Args]) -> Iterator[Case]:
 def all_at_once(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
     """Packed, one distinct row and 8 columns in one step, without compiling for those between."""
     for row in itertools.islice(one_row(op, contract, replace(case, layouts={}), fault), 2):
-        for axis in list(op.cuts)[1:]:
+        for axis in [axis for axis in lengths(op, row.args) if axis != op.rows]:
             yield from _leaps_along(op, contract, row, replace(fault, row=0), axis, _LADDER[:1])
 
 
@@ -77,7 +84,7 @@ def plainer_layouts(op: Operation, contract: Contract, case: Case, fault: Fault)
         plainer = [PACKED, Layout(padding=1, fill=layout.fill), Layout(offset=1, fill=layout.fill)]
         plainer += [replace(layout, **{f: getattr(PACKED, f)}) for f in layout.changes()]
         for candidate in plainer:
-            if candidate.kinds() <= layout.kinds() or layout.kinds() & {"strided", "transposed"}:
+            if candidate.kinds() <= layout.kinds() or layout.kinds() & _SCATTERED:
                 yield replace(case, layouts={**case.layouts, name: candidate})
 
 
@@ -91,30 +98,49 @@ def fewer_arguments(op: Operation, contract: Contract, case: Case, fault: Fault)
 
 def one_row(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
     """The failing row alone; or repeated, for a fault that needs a large batch."""
-    if op.rows not in op.cuts:
-        return
-    count = sizes(op, case.args)[op.rows]
+    count = lengths(op, case.args).get(op.rows, 0)
     suspects = range(min(count, _PIECES)) if fault.row is None else [min(fault.row, count - 1)]
-    for copies in (contract.nearest(op.rows, 1), count):
+    for copies in (nearest_length(op, contract, case.args, op.rows, 1), count):
         for row in suspects if count else ():
-            yield from _with(case, op.cuts[op.rows](case.args, torch.full((copies,), row)))
+            yield from _keeping(op, case, op.rows, torch.full((copies,), row))
+
+
+def _keeping(op: Operation, case: Case, axis: str, index: torch.Tensor) -> Iterator[Case]:
+    return _with(case, variants(op, case.args, axis, index))
+
+
+def _priorities(op: Operation, case: Case, axis: str, fault: Fault) -> Iterator[torch.Tensor]:
+    """Orders of an axis that put first the positions on which the fault is likely to rest."""
+    count = lengths(op, case.args)[axis]
+    if op.priorities:
+        yield from by_name(op.priorities, case.args, axis=axis, row=fault.row or 0, count=count)
+    if count != sizes(op, case.args)[axis]:  # its positions are groups
+        return
+    if fault.at.get(axis):
+        yield (torch.arange(count) - fault.at[axis][0]).abs().argsort(stable=True)
+    for argument in op.tensors:
+        pointers = case.args.get(argument.name)
+        role = argument.role
+        if isinstance(role, Index | BlockTable) and role.into == axis and pointers is not None:
+            live = pointers[(pointers >= 0) & (pointers < count)].long()
+            yield (live.bincount(minlength=count) == 0).int().argsort(stable=True)
 
 
 def leaps(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
-    """Straight to a small size, keeping what stands out."""
-    for axis in op.cuts:
+    """Straight to a small size, keeping what matters most."""
+    for axis in lengths(op, case.args):
         yield from _leaps_along(op, contract, case, fault, axis, _LADDER)
 
 
 def _leaps_along(
-    op: Operation, contract: Contract, case: Case, fault: Fault, axis: str, lengths: Iterable[int]
+    op: Operation, contract: Contract, case: Case, fault: Fault, axis: str, ladder: Iterable[int]
 ) -> Iterator[Case]:
-    count = sizes(op, case.args)[axis]
-    for length in sorted({contract.nearest(axis, length) for length in lengths}):
+    count = lengths(op, case.args)[axis]
+    for length in sorted({nearest_length(op, contract, case.args, axis, n) for n in ladder}):
         if length < count:
             everything = torch.arange(count)
-            for order in (*op.standouts(case.args, axis, fault), everything, everything.flip(0)):
-                yield from _with(case, op.cuts[axis](case.args, order[:length].sort().values))
+            for order in (*_priorities(op, case, axis, fault), everything, everything.flip(0)):
+                yield from _keeping(op, case, axis, order[:length].sort().values)
 
 
 def halves(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
@@ -129,25 +155,51 @@ def _removals(
     op: Operation, contract: Contract, case: Case, fault: Fault, finest: bool
 ) -> Iterator[Case]:
     """Shorten each axis by half, a quarter, ... one position: at either end, or by interest."""
-    for axis, cut in op.cuts.items():
-        count = sizes(op, case.args)[axis]
+    for axis, count in lengths(op, case.args).items():
         everything = torch.arange(count)
-        orders = list(op.standouts(case.args, axis, fault))[:2]
+        orders = list(_priorities(op, case, axis, fault))[:2]
         steps = [2**power for power in reversed(range((count - 1).bit_length()))]
-        lengths = [count - step for step in steps] if finest else steps[:1]
-        for length in dict.fromkeys(contract.nearest(axis, length) for length in lengths):
+        wanted = [count - step for step in steps] if finest else steps[:1]
+        for length in dict.fromkeys(
+            nearest_length(op, contract, case.args, axis, n) for n in wanted
+        ):
             if not 0 < length < count:
                 continue
             gap = count - length
             starts = [length, 0, *(range(gap, length, gap) if count <= _PIECES * gap else ())]
             kept = [torch.cat([everything[:s], everything[s + gap :]]) for s in starts]
             for index in [*kept, *(order[:length].sort().values for order in orders)]:
-                yield from _with(case, cut(case.args, index))
+                yield from _keeping(op, case, axis, index)
+
+
+def plainer_types(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    """A fault that survives these needs neither its dtype nor several leading axes."""
+    given = [argument for argument in op.tensors if argument.name in tensors(case.args)]
+    floats = {a.name: case.args[a.name].float() for a in given if torch.float32 in a.types}
+    yield replace(case, args={**case.args, **floats})
+    leading = [a for a in given if a.axes and is_leading(a.axes[0])]
+    if leading and all(case.args[a.name].ndim > len(a.axes) for a in leading):
+        flat = {a.name: case.args[a.name].flatten(0, 1) for a in leading}
+        yield replace(case, args={**case.args, **flat})
+
+
+def _changeable(op: Operation, case: Case) -> dict[str, Any]:
+    return {a.name: case.args.get(a.name) for a in op.arguments if not a.fixed}
+
+
+def shorter_lengths(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    for argument in op.tensors:
+        counts = case.args.get(argument.name)
+        if isinstance(argument.role, Lengths) and counts is not None and counts.numel():
+            for shorter in (counts.clamp(max=1), counts.clamp(max=4), counts // 2, counts - 1):
+                yield replace(case, args={**case.args, argument.name: shorter.clamp(min=0)})
+            if argument.role.within in case.args:
+                yield replace(case, args={**case.args, argument.role.within: int(counts.max())})
 
 
 def simpler_values(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
-    yield from _with(case, op.simpler(case.args))
-    for name, value in case.args.items():
+    yield from _with(case, by_name(op.simpler, case.args) if op.simpler else ())
+    for name, value in _changeable(op, case).items():
         if isinstance(value, torch.Tensor) and value.is_floating_point():
             for simple in _roundings(value):
                 yield replace(case, args={**case.args, name: simple})
@@ -164,13 +216,13 @@ def _roundings(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 def blanks(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
     """Zero or round ever smaller stretches of the last axis, in all rows alike."""
-    for name, tensor in tensors(case.args).items():
-        width = tensor.shape[-1]
+    for name, tensor in tensors(_changeable(op, case)).items():
+        width = tensor.shape[-1] if tensor.ndim else 0
         plain = [torch.zeros_like(tensor)]
         if tensor.is_floating_point():
             plain += [torch.ones_like(tensor), *list(_roundings(tensor))[:3]]
         for pieces in sorted(
-            {1, min(2, width), min(_PIECES, width), min(2 * _PIECES, width)} - {0}
+            {min(1, width), min(2, width), min(_PIECES, width), min(2 * _PIECES, width)} - {0}
         ):
             for columns in torch.arange(width).chunk(pieces):
                 for source in plain if len(columns) in (1, width) else plain[:1]:
@@ -182,5 +234,5 @@ def blanks(op: Operation, contract: Contract, case: Case, fault: Fault) -> Itera
 # The large steps come first, and those that change no shape before the small ones that do.
 REDUCTIONS: tuple[Reduction, ...] = (
     *(all_at_once, one_row, plainer_layouts, leaps, fewer_arguments, halves),
-    *(simpler_values, slivers, blanks),
+    *(plainer_types, shorter_lengths, simpler_values, slivers, blanks),
 )

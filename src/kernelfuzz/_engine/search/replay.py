@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Self
 
 from kernelfuzz._core.case import Case
+from kernelfuzz._core.casefile.writing import content_hash
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._core.report import Finding, Report
-from kernelfuzz._engine.corpus.files import content_hash, load_case
+from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.execute.targets import OtherOperation
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search.confirm import run_case

@@ -1,23 +1,23 @@
-"""Shrinks a failure: first its recipe, then its tensors."""
+"""Shrinks a failing case, for as long as it keeps its symptom."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import torch
 
-from kernelfuzz._core.case import PACKED, Case, elements, tensors
-from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.case import Case, elements, tensors
+from kernelfuzz._core.casefile.writing import content_hash
 from kernelfuzz._core.errors import Fault, SetupError
-from kernelfuzz._core.operation import Operation, Recipe, outside, sizes
+from kernelfuzz._core.layout import PACKED
+from kernelfuzz._core.legality import is_legal
 from kernelfuzz._core.outcome import Outcome
-from kernelfuzz._engine.corpus.files import content_hash
 from kernelfuzz._engine.execute.messages import Source
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search.reductions import REDUCTIONS, complexity
-from kernelfuzz._engine.search.stream import CaseSpec, Given
-from kernelfuzz._inputs.draws import Enough, shrink_drawn
 
-_RECIPE_ATTEMPTS = 25
+# Simpler values may change the size of an error by this factor at most, and fewer positions may
+# lessen it by that. Otherwise a subtle fault would end up looking like a gross one, or like none.
+_ERROR_DRIFT = 8
 _FREE_COMPILE_SECONDS = 8
 # While shrinking, half a second of silence counts as the hang. The confirmation waits far longer.
 HASTY = 0.1
@@ -38,16 +38,7 @@ class Witness:
 
 
 def as_case(source: Source) -> Case:
-    return Case(source.expand(torch.device("cpu")), source.layouts)
-
-
-def is_legal(op: Operation, contract: Contract, case: Case) -> bool:
-    try:
-        sizes(op, case.args)
-        op.check(case.args)
-    except SetupError:
-        return False
-    return outside(op, contract, case.args, case.layouts) is None
+    return Case(source.expand(torch.device("cpu")), source.layouts, shared=source.shared)
 
 
 def same_fault(outcome: Outcome, fault: Fault) -> bool:
@@ -92,46 +83,38 @@ class Shrinker:
     effort: float
     thrift: Thrift
     out_of_time: Callable[[], bool]
+    # The size of the error at first, and when the case last became smaller.
+    _first_error: float | None = None
+    _error: float | None = None
     _tried: set[str] = field(default_factory=set)
 
-    def _attempt(self, source: Source) -> tuple[Outcome, tuple[Source, ...]] | None:
+    def _attempt(self, case: Case) -> tuple[Outcome, tuple[Source, ...]] | None:
         history = tuple(self.worker.history)
         patience = HASTY if self.best.fault.kind == "hang" else 1
         compiled = self.worker.compile_seconds
         try:
-            outcome = self.worker.run(source, effort=self.effort, patience=patience)
+            outcome = self.worker.run(case, effort=self.effort, patience=patience)
         except SetupError:  # a path that cannot run here is no reason to lose the fault in hand
             return None
         self.thrift.seconds += self.worker.compile_seconds - compiled
-        if isinstance(source, Case):
-            self.thrift.variants.add(_variant(source))
-        return (outcome, history) if same_fault(outcome, self.best.fault) else None
+        self.thrift.variants.add(_variant(case))
+        alike = same_fault(outcome, self.best.fault) and self._keeps_its_error(case, outcome)
+        return (outcome, history) if alike else None
 
-    def shrink_recipe(self, spec: CaseSpec, out_of_time: Callable[[], bool]) -> None:
-        """Drops rows and families. The shape stays, so nothing compiles."""
-        if isinstance(spec.recipe, Given):
-            return
-        attempts = iter(range(_RECIPE_ATTEMPTS))
-        simplest: tuple[CaseSpec, Outcome, tuple[Source, ...]] | None = None
+    def _keeps_its_error(self, candidate: Case, outcome: Outcome) -> bool:
+        error = outcome.fault and outcome.fault.error
+        self._first_error = self._first_error or self.best.fault.error
+        self._error = self._error or self.best.fault.error
+        if not (error and self._first_error and self._error):
+            return True
+        if elements(candidate.args) == elements(self.best.case.args):
+            return 1 / _ERROR_DRIFT <= error / self._error <= _ERROR_DRIFT
+        if error * _ERROR_DRIFT < min(self._first_error, self._error):
+            return False
+        self._error = error
+        return True
 
-        def fails(recipe: Recipe) -> bool:
-            nonlocal simplest
-            if recipe == spec.recipe:
-                return True
-            if next(attempts, None) is None or out_of_time() or self.out_of_time():
-                raise Enough
-            candidate = replace(spec, recipe=recipe)
-            if failed := self._attempt(candidate):
-                simplest = (candidate, *failed)
-            return failed is not None
-
-        shrink_drawn(
-            self.worker.op.recipes(spec.shape, self.worker.contract), spec.recipe_key, fails
-        )
-        if simplest:
-            self.best = Witness(as_case(simplest[0]), *simplest[1:])
-
-    def shrink_tensors(self) -> None:
+    def shrink(self) -> None:
         while self._pass():
             pass
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelfuzz._core.case import Case
+from kernelfuzz._core.casefile.writing import content_hash
 from kernelfuzz._core.errors import Fault, SetupError
+from kernelfuzz._core.evidence import describe_args
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._core.report import Finding, Original, Report
-from kernelfuzz._core.values import describe_args
 from kernelfuzz._core.writing import prepare_folder
-from kernelfuzz._engine.corpus.files import content_hash, save_case
+from kernelfuzz._engine.corpus.files import save_case
 from kernelfuzz._engine.execute.messages import BRIEF, Source
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search.budget import timer
@@ -24,7 +25,6 @@ from kernelfuzz._engine.search.stream import CaseSpec
 
 # These bound the time and memory that a thoroughly broken kernel can take.
 _SHRINKS_PER_CLASS, _WAITING_PER_CLASS = 5, 64
-_RECIPE_SECONDS = 2
 _LARGE_BATCH = 64
 
 
@@ -106,7 +106,11 @@ class Triage:
 
     def _shrink(self, failed: Failed, seconds: float, out_of_time: Callable[[], bool]) -> None:
         timed_out = timer(seconds, lambda: self.worker.compile_seconds)
-        effort = failed.spec.effort if self.worker.op.study or failed.fault.thorough else BRIEF
+        effort = (
+            failed.spec.effort
+            if self.worker.op.verdict.repeated or failed.fault.thorough
+            else BRIEF
+        )
         # A bias that was only just caught needs more draws to be caught again and again.
         effort = max(effort, 1 if failed.fault.kind == "distribution" else 0)
         original = Witness(as_case(failed.spec), failed.outcome, failed.history)
@@ -114,8 +118,7 @@ class Triage:
             self.worker, original, effort, self._thrift, lambda: timed_out() or out_of_time()
         )
         try:
-            shrinker.shrink_recipe(failed.spec, timer(_RECIPE_SECONDS))
-            shrinker.shrink_tensors()
+            shrinker.shrink()
             if self._merge(shrinker.best.case, shrinker.best.fault, failed.symptom):
                 return
             witnesses = [original] if shrinker.best is original else [shrinker.best, original]
@@ -173,7 +176,7 @@ class Triage:
         except SetupError as error:
             path = ""
             self.report.notes[f"an input that first failed was not saved: {error}"] += 1
-        return Original(fault.message, describe_args(case, fault.row), path)
+        return Original(fault.message, describe_args(self.worker.op, case, fault), path)
 
     def _found(self, fault: Fault) -> dict[str, object]:
         what = {"kind": fault.kind, "cause": fault.cause, "message": fault.message}

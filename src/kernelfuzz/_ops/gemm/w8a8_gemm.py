@@ -1,99 +1,75 @@
-"""The record of `w8a8_gemm`."""
+"""The description of `w8a8_gemm`."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
+from functools import partial
 
 import torch
-from hypothesis import strategies as st
+from numpy.random import Generator
 
 from kernelfuzz._core.case import Args, bits
-from kernelfuzz._core.operation import Argument, Operation, Shape, along, dtypes
-from kernelfuzz._inputs.matrices import W8A8, Matrices
-from kernelfuzz._inputs.sizes import TINY_WIDTHS, any_up_to, edges, size
+from kernelfuzz._core.operation import Shape
+from kernelfuzz._inputs import matrices
+from kernelfuzz._inputs.sizes import TINY_WIDTHS, any_up_to, edges
+from kernelfuzz._ops.arguments import tensor
+from kernelfuzz._ops.define import operation
 from kernelfuzz._ops.gemm import _gemm
 from kernelfuzz.oracles import w8a8_gemm as oracle
 from kernelfuzz.oracles.formats import FP8
 
-_FORMATS = (FP8[0], torch.int8, FP8[1])
-ARGUMENTS = (
-    Argument(name="a", axes=("M", "K"), types=_FORMATS, vast=True),
-    Argument(name="b", axes=("N", "K"), types=_FORMATS),
-    Argument(name="a_scale", axes=("M", "1"), types=(torch.float32,)),
-    Argument(name="b_scale", axes=("N", "1"), types=(torch.float32,)),
-    Argument(name="bias", axes=("N",), types=(torch.float32,), optional=True),
-    _gemm.OUT_DTYPE,
-    *_gemm.OPTIONS,
-)
+_TILED = (*edges(64, 128, 256, 512), 48, 96, 144, 160, 272, 384, 400, 640)
 _DEPTHS = (
-    TINY_WIDTHS,
-    (*edges(64, 128, 256, 512), 48, 96, 144, 160, 272, 384, 400, 640),
+    *(TINY_WIDTHS, _TILED, _TILED),
     (*edges(1024, 2048, 4096), 1040, 1536, 2880, 3584, 5120, 7168, 8208, 12800, 16384),
     (*range(1001, 16384, 509), *any_up_to(1000)[::8]),
 )
 
 
-@dataclass(frozen=True)
-class Recipe:
-    shape: Shape
-    matrices: Matrices
-    per_tensor: Sequence[str]
-
-    def expand(self, device: torch.device) -> Args:
-        shape, drawn = self.shape, self.matrices
-        sides = list(enumerate(zip("ab", (shape["M"], shape["N"]), strict=True)))
-        args = {
-            name: drawn.operand(side, rows, shape["K"], shape["dtype"], device)
-            for side, (name, rows) in sides
-        }
-        for side, (name, rows) in sides:
-            args[f"{name}_scale"] = drawn.factors(side, rows, name in self.per_tensor).to(device)
-        bias = drawn.bias(shape["N"], shape["out_dtype"]).to(device) if shape["biased"] else None
-        call = {**args, "bias": bias, **_gemm.scalars(shape)}
-        return oracle.reorder(call, True) if "preshuffled" in shape else call
-
-    def families(self) -> Iterator[str]:
-        return self.matrices.families()
-
-
-@st.composite
-def shapes(draw: st.DrawFn, contract: oracle.W8A8Contract) -> Shape:
-    depths = size(contract, "K", _DEPTHS[1], *_DEPTHS)
-    return draw(_gemm.shapes(contract, depths, oracle.SHUFFLED_MULTIPLES)) | {
-        "dtype": draw(st.sampled_from(dtypes(OPERATION, contract))),
-        "biased": draw(st.booleans()),
+def scaled_matrices(
+    rng: Generator,
+    shape: Shape,
+    dtype: torch.dtype,
+    contract: oracle.W8A8Contract,
+    device: torch.device,
+) -> Args:
+    args = {
+        **matrices.operands(rng, shape, dtype, device),
+        **matrices.factors(rng, shape, contract.per_tensor),
+        "bias": matrices.bias(rng, shape["N"], shape["out_dtype"]),
     }
+    return oracle.reorder(args, True) if shape["preshuffled"] else args
 
 
 def simpler(args: Args) -> Iterator[Args]:
     return _gemm.simpler(args, oracle.reorder, int(bits(torch.ones(1).to(args["a"].dtype))), 1)
 
 
-OPERATION: Operation = Operation(
-    name="w8a8_gemm",
+def unshuffled(args: Args) -> torch.Tensor | None:
+    return oracle.reorder(args, False)["b"] if args.get("preshuffled") else None
+
+
+operation(
+    "w8a8_gemm",
     summary="an int8 or FP8 GEMM with a scale for each token and channel",
-    arguments=ARGUMENTS,
-    contract=oracle.W8A8Contract,
-    dtypes=_FORMATS[:2],
-    shapes=shapes,
-    recipes=lambda shape, contract: st.builds(
-        Recipe, st.just(shape), W8A8, st.just(contract.per_tensor)
-    ),
-    corners=lambda contract: _gemm.corners(shapes(contract), contract),
-    work=_gemm.work,
-    check=oracle.check,
-    excludes=oracle.excludes,
-    judge=oracle.judge,
-    cuts={"M": along(ARGUMENTS, "M")}
-    | {
-        axis: _gemm.in_either_order(
-            along(ARGUMENTS, axis), oracle.reorder, oracle.SHUFFLED_MULTIPLES
-        )
-        for axis in "NK"
+    arguments={
+        "a": tensor("M", "K", dtypes=(FP8[0], torch.int8, FP8[1])),
+        "b": tensor("N", "K", dtypes="a", decode=unshuffled),
+        "a_scale": tensor("M", 1),
+        "b_scale": tensor("N", 1),
+        "bias": tensor("N", optional=True),
+        **_gemm.SCALARS,
     },
-    standouts=_gemm.standouts,
+    outputs=_gemm.OUTPUTS,
+    batch="M",
+    long_axis="N",
+    contract=oracle.W8A8Contract,
+    legal=oracle.check,
+    verdict=oracle.ranges,
+    inputs=[scaled_matrices],
+    shared_inputs=False,
+    sizes={**_gemm.SIZES, "K": _DEPTHS},
+    shapes=partial(_gemm.shapes, oracle.SHUFFLED_MULTIPLES),
+    cost=_gemm.cost,
+    shrink=_gemm.in_either_order(oracle.reorder, oracle.SHUFFLED_MULTIPLES),
+    priorities=_gemm.ends_of_k,
     simpler=simpler,
-    assertions=lambda args, contract: _gemm.assertions(oracle.answers(args, contract)),
-    picture=lambda args, outputs, contract, fault: _gemm.picture(
-        oracle.answers(args, contract), outputs[0]
-    ),
 )

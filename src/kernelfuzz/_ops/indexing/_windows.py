@@ -1,56 +1,66 @@
-"""What the operations with windows share: cutting columns, and checking a selection."""
+"""What the operations with windows share: their bounds, and the verdict on a selection."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 
+from kernelfuzz._core import roles
+from kernelfuzz._core.argument import Argument
+from kernelfuzz._core.callbacks import Callback
 from kernelfuzz._core.case import Args
-from kernelfuzz._core.errors import Fault
-from kernelfuzz._core.operation import Argument, take
 from kernelfuzz._core.picture import Picture, ranking
+from kernelfuzz._core.verdict import Outputs, Verdict
+from kernelfuzz._ops.arguments import scalar, tensor
 from kernelfuzz.oracles.window_top_k import SelectionContract
 
-
-def bounds(rows: str) -> tuple[Argument, Argument]:
-    ks, ke = (Argument(name=name, axes=(rows,), types=(torch.int32,)) for name in ("ks", "ke"))
-    return ks, ke
+K = scalar(int, least=1, most=2**20)
 
 
-def cut_columns(
-    arguments: Sequence[Argument], axis: str, args: Args, index: torch.Tensor
-) -> Iterator[Args]:
-    """Windows keep the columns that are left of them; k stays, or shrinks with the window."""
-    cut = dict(take(arguments, args, axis, index))
-    ks, ke = (torch.searchsorted(index, args[name].long()).int() for name in ("ks", "ke"))
-    cut["ks"], cut["ke"] = (
-        ks,
-        torch.where(args["ke"] < args["ks"], ks + args["ke"] - args["ks"], ke),
-    )
-    yield cut
-    if "k" in args and len(ks):
-        before, after = (int((a["ke"] - a["ks"]).max()) for a in (args, cut))
+def bounds(rows: str, columns: str) -> dict[str, Argument]:
+    return {
+        "ks": tensor(rows, role=roles.Offsets(columns)),
+        "ke": tensor(rows, role=roles.Offsets(columns, after="ks")),
+    }
+
+
+def fewer_columns(args: Args, index: torch.Tensor, keep: Callback) -> Iterator[Args]:
+    """k stays, or shrinks with the window."""
+    yield (kept := keep(args, index))
+    if len(args["ks"]):
+        before, after = (int((one["ke"] - one["ks"]).max()) for one in (args, kept))
         for k in dict.fromkeys((args["k"] - before + after, after // 2, 1)):
             if 1 <= k < args["k"]:
-                yield {**cut, "k": k}
+                yield {**kept, "k": k}
 
 
-def around_window(args: Args, width: int, fault: Fault) -> Iterator[torch.Tensor]:
+def around_window(args: Args, width: int, row: int) -> Iterator[torch.Tensor]:
     """Orders of the columns that put the failing window's edges first."""
     if len(args["ks"]):
-        start, stop = (args[name][fault.row or 0] for name in ("ks", "ke"))
+        start, stop = (args[name][row] for name in ("ks", "ke"))
         from_start, from_stop = ((torch.arange(width) + 0.5 - edge).abs() for edge in (start, stop))
         for distance in (torch.minimum(from_start, from_stop), from_start, from_stop):
             yield distance.argsort(stable=True)
 
 
-def canonical_ids(args: Args, ids: torch.Tensor, contract: SelectionContract) -> torch.Tensor:
+def verdict(judge: Callback, script: Callback, picture: Callback, leeway: str) -> Verdict:
+    def difference(one: Outputs, other: Outputs) -> str:
+        same = (one["out"].sort().values == other["out"].sort().values).all()
+        return "order" if same else leeway
+
+    return Verdict(
+        judge,
+        canonical=_canonical,
+        script=script,
+        picture=picture,
+        leeway=leeway,
+        difference=difference,
+    )
+
+
+def _canonical(args: Args, out: torch.Tensor, contract: SelectionContract) -> Outputs:
     if contract.indices == "absolute":
-        ids = torch.where(ids >= 0, ids - args["ks"][:, None], ids)
-    return ids.sort().values if contract.order == "any" else ids
-
-
-def difference(leeway: str, args: Args, one: torch.Tensor, other: torch.Tensor) -> str:
-    return "order" if (one.sort().values == other.sort().values).all() else leeway
+        out = torch.where(out >= 0, out - args["ks"][:, None], out)
+    return {"out": out.sort().values if contract.order == "any" else out}
 
 
 def selection_picture(
@@ -58,14 +68,14 @@ def selection_picture(
 ) -> Picture:
     """`scores` are those of the one row."""
     start, stop = int(args["ks"][row]), int(args["ke"][row])
-    chosen = canonical_ids(args, ids, contract)[row]
+    chosen = _canonical(args, ids, contract)["out"][row]
     window = scores[start:stop]
     taken = torch.isin(torch.arange(len(window), device=ids.device), chosen)
     what, due = f"The scores of row {row} in [{start}, {stop})", min(args["k"], len(window))
     return ranking(what, window, taken, due, due, first=start)
 
 
-def selection_assertions(contract: SelectionContract) -> str:
+def selection_script(contract: SelectionContract) -> str:
     """For a script that has `low` and `high`, the range of each score."""
     base = "start" if contract.indices == "absolute" else "0"
     return f"""\

@@ -1,29 +1,22 @@
-"""The record of `grouped_moe_gate`."""
+"""The description of `grouped_moe_gate`."""
 
 from collections.abc import Iterator
 
 import torch
-from hypothesis import strategies as st
+from numpy.random import Generator
 
+from kernelfuzz._core.callbacks import Callback
 from kernelfuzz._core.case import Args
 from kernelfuzz._core.errors import SetupError
-from kernelfuzz._core.operation import Argument, Operation, Shape, along, dtypes, take
-from kernelfuzz._inputs.corners import tall
-from kernelfuzz._inputs.sizes import size
+from kernelfuzz._core.operation import Shape
+from kernelfuzz._inputs.choices import pick
+from kernelfuzz._inputs.experts import experts
+from kernelfuzz._ops.arguments import scalar, tensor
+from kernelfuzz._ops.define import operation
 from kernelfuzz._ops.routing import _routing
 from kernelfuzz.oracles import grouped_moe_gate as oracle
-from kernelfuzz.oracles._routing import RouterContract
-from kernelfuzz.oracles.filters import excludes
+from kernelfuzz.oracles._routing import judge
 
-ARGUMENTS = (
-    _routing.LOGITS,
-    Argument(name="bias", axes=("E",), types=(torch.float32,)),
-    _routing.K,
-    Argument(name="groups", types=(int,)),
-    Argument(name="top_groups", types=(int,)),
-    _routing.RENORMALIZE,
-    Argument(name="scale", types=(float,)),
-)
 _EXPERTS = (
     (2, 4, 6, 8, 12, 16, 16, 24, 32),
     (64, 128, 256, 256, 512, 1024),
@@ -32,70 +25,61 @@ _EXPERTS = (
 _GROUPS = (1, 2, 2, 3, 4, 4, 5, 6, 8, 8, 8, 16, 32)
 
 
-@st.composite
-def shapes(draw: st.DrawFn, contract: RouterContract) -> Shape:
+def shapes(rng: Generator, shape: Shape, contract: oracle.GroupedContract) -> Shape:
     """Each size is one that the contract allows and that fits the others, if there is one."""
 
     def fitting(name: str, usual: tuple[int, ...], legal: set[int]) -> int:
         allowed = sorted(n for n in legal if contract.allows(name, n))
         if not allowed and not legal:
             raise SetupError("grouped_moe_gate needs at least 2 experts")
-        return draw(st.sampled_from([n for n in usual if n in allowed] or allowed or [min(legal)]))
+        return pick(rng, [n for n in usual if n in allowed] or allowed or [min(legal)])
 
-    experts = draw(size(contract, "E", *_EXPERTS))
-    groups = fitting("groups", _GROUPS, {n for n in range(1, experts // 2 + 1) if experts % n == 0})
+    count = shape["E"]
+    groups = fitting("groups", _GROUPS, {n for n in range(1, count // 2 + 1) if count % n == 0})
     kept = fitting("top_groups", (1, 2, 2, 3, 4, 4, groups // 2, groups), set(range(1, groups + 1)))
-    return {
-        "T": draw(size(contract, "T", *_routing.TOKENS)),
-        "E": experts,
-        "k": fitting("k", _routing.TOP_K, set(range(1, kept * experts // groups + 1))),
-        "groups": groups,
-        "top_groups": kept,
-        "dtype": draw(st.sampled_from(dtypes(OPERATION, contract))),
-        "renormalize": draw(st.booleans()),
-        "scale": draw(st.sampled_from(_routing.SCALES)),
-        "biased": True,
-    }
+    k = fitting("k", _routing.TOP_K, set(range(1, kept * count // groups + 1)))
+    return shape | {"k": k, "groups": groups, "top_groups": kept}
 
 
-def cut_experts(args: Args, index: torch.Tensor) -> Iterator[Args]:
+def fewer_experts(args: Args, index: torch.Tensor, keep: Callback) -> Iterator[Args]:
     """To fewer groups or smaller ones, or to the best experts of every group."""
-    groups, experts, count = args["groups"], args["logits"].shape[1], len(index)
-    choices = [(index, n) for n in dict.fromkeys((count * groups // experts, groups, 2, 1))]
-    if count % groups == 0 and count < experts and len(args["logits"]):
+    groups, before, count = args["groups"], args["logits"].shape[1], len(index)
+    choices = [(index, n) for n in dict.fromkeys((count * groups // before, groups, 2, 1))]
+    if count % groups == 0 and count < before and len(args["logits"]):
         ranks = (args["logits"][0].float().sigmoid() + args["bias"]).view(groups, -1)
         best = ranks.topk(count // groups).indices.sort().values
-        choices.append(
-            ((best + torch.arange(0, experts, ranks.shape[1])[:, None]).flatten(), groups)
-        )
-    for kept_experts, left in choices:
+        starts = torch.arange(0, before, ranks.shape[1])[:, None]
+        choices.append(((best + starts).flatten(), groups))
+    for chosen, left in choices:
         if left and count % left == 0:
-            cut = take(ARGUMENTS, args, "E", kept_experts)
+            kept = keep(args, chosen)
             for top in dict.fromkeys((min(args["top_groups"], left), max(left // 2, 1))):
                 k = min(args["k"], top * count // left)
-                yield {**cut, "groups": left, "top_groups": top, "k": k}
+                yield {**kept, "groups": left, "top_groups": top, "k": k}
 
 
-OPERATION: Operation = Operation(
-    name="grouped_moe_gate",
+operation(
+    "grouped_moe_gate",
     summary="sigmoid and bias, the best groups, then their k best experts",
-    arguments=ARGUMENTS,
-    contract=RouterContract,
+    arguments={
+        "logits": _routing.LOGITS,
+        "bias": tensor("E", least=-1e30, most=1e30),
+        "k": int,
+        "groups": int,
+        "top_groups": int,
+        "renormalize": _routing.RENORMALIZE,
+        "scale": scalar(float, _routing.SCALES, least=1e-6, most=1e6),
+    },
+    outputs=_routing.OUTPUTS,
+    batch="T",
+    contract=oracle.GroupedContract,
+    legal=oracle.check,
+    verdict=_routing.verdict(judge),
+    inputs=[experts],
+    shared_inputs=False,
+    sizes={"T": _routing.TOKENS, "E": _EXPERTS},
     shapes=shapes,
-    recipes=_routing.recipes,
-    corners=lambda contract: tall(shapes(contract), contract, "T"),
-    work=_routing.work,
-    check=oracle.check,
-    excludes=excludes,
-    judge=oracle.judge,
-    canonical=_routing.canonical,
-    cuts={"T": along(ARGUMENTS, "T"), "E": cut_experts},
-    standouts=_routing.standouts,
+    shrink={"E": fewer_experts},
+    priorities=_routing.priorities,
     simpler=_routing.simpler,
-    assertions=lambda args, contract: _routing.assertions(args, contract, "sigmoid"),
-    picture=lambda args, outputs, contract, fault: _routing.picture(
-        args, outputs[0], "sigmoid", fault
-    ),
-    leeway=_routing.LEEWAY,
-    difference=_routing.difference,
 )

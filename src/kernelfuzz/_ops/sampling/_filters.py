@@ -1,59 +1,49 @@
-"""The arguments and reductions that masking and sampling share."""
+"""What masking and sampling share: their first arguments, and how those shrink."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 
 import torch
-from hypothesis import strategies as st
+from numpy.random import Generator
 
+from kernelfuzz._core.callbacks import Callback
 from kernelfuzz._core.case import Args
-from kernelfuzz._core.errors import Fault
-from kernelfuzz._core.operation import Argument, Cut, Shape, along, take
-from kernelfuzz._inputs.filters import FilteredRow, prefix_mass
+from kernelfuzz._core.operation import Shape
+from kernelfuzz._inputs.choices import some
+from kernelfuzz._inputs.filters import prefix_mass
 from kernelfuzz._inputs.scores import by_interest, simpler_scores
+from kernelfuzz._ops.arguments import tensor
+from kernelfuzz.oracles.formats import FLOATS
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
-ARGUMENTS = (
-    Argument(name="logits", axes=("B", "V"), types=FLOATS, overwritten=True, vast=True),
-    Argument(name="k", axes=("B",), types=(torch.int32,), optional=True),
-    Argument(name="p", axes=("B",), types=(torch.float32,), optional=True),
-)
+ARGUMENTS = {
+    "logits": tensor("B", "V", dtypes=FLOATS, overwritten=True),
+    "k": tensor("B", dtypes=[torch.int32], optional=True),
+    "p": tensor("B", least=0, most=1, optional=True),
+}
 
 
-def some_rows(
-    row: st.SearchStrategy[FilteredRow], shape: Shape
-) -> st.SearchStrategy[list[FilteredRow]]:
+def distinct_rows(rng: Generator, shape: Shape) -> range:
     most = 8 if shape["V"] <= 2**14 else 3  # a wide row takes milliseconds to make
-    return st.lists(row, min_size=1, max_size=min(max(shape["B"], 1), most))
+    return some(rng, min(shape["B"], most))
 
 
-def families(shape: Shape, rows: Sequence[FilteredRow]) -> Iterator[str]:
-    for row in rows[: shape["B"]]:
-        yield from row.families("k" in shape["filters"], "p" in shape["filters"])
-
-
-def cuts(arguments: Sequence[Argument]) -> dict[str, Cut]:
-    return {"B": along(arguments, "B"), "V": partial(_cut_columns, arguments)}
-
-
-def _cut_columns(arguments: Sequence[Argument], args: Args, index: torch.Tensor) -> Iterator[Args]:
-    """With k and p as they are, and then moved so that they cut between the same tokens."""
-    cut = dict(take(arguments, args, "V", index))
+def fewer_tokens(args: Args, index: torch.Tensor, keep: Callback) -> Iterator[Args]:
+    """With k and p as they are, and then moved so that the cutoff stays between the same tokens."""
+    kept = dict(keep(args, index))
     logits, k, p = args["logits"].float(), args["k"], args["p"]
     if k is not None:
-        cut["k"] = k.clamp(max=len(index))
-    yield cut
-    if len(logits) == 0 or logits.isnan().any() or not cut["logits"].isfinite().any(1).all():
+        kept["k"] = k.clamp(max=len(index))
+    yield kept
+    if len(logits) == 0 or logits.isnan().any() or not kept["logits"].isfinite().any(1).all():
         return
     rank = logits.argsort(dim=1, descending=True, stable=True).argsort(1)[:, index]
-    moved = dict(cut)
+    moved = dict(kept)
     if k is not None:
         moved["k"] = (rank < k[:, None]).sum(1).clamp(min=1).int()
     if p is not None:
         moved["p"] = p.clone()
         for row in ((p > 0) & (p < 1)).nonzero().flatten().tolist():
             left = 0 if k is None else int(moved["k"][row])
-            mass = prefix_mass(cut["logits"][row].float().numpy(), left or len(index))
+            mass = prefix_mass(kept["logits"][row].float().numpy(), left or len(index))
             nucleus = int((rank[row] < _nucleus(args, row)).sum().clamp(1, len(mass) - 1))
             moved["p"][row] = (mass[nucleus - 1] + mass[nucleus]) / 2
     yield moved
@@ -67,8 +57,7 @@ def _nucleus(args: Args, row: int) -> int:
     return max(int(prefix_mass(logits.numpy(), left).searchsorted(float(p[row]))), 1)
 
 
-def standouts(args: Args, axis: str, fault: Fault) -> Iterator[torch.Tensor]:
-    row = fault.row or 0
+def priorities(args: Args, axis: str, row: int) -> Iterator[torch.Tensor]:
     if axis == "V" and len(args["logits"]) and not args["logits"][row].isnan().any():
         yield from by_interest(args["logits"][row], _nucleus(args, row))
 

@@ -1,56 +1,31 @@
-"""The record of `top_k_top_p`."""
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+"""The description of `top_k_top_p`."""
 
 import torch
-from hypothesis import strategies as st
+from numpy.random import Generator
 
 from kernelfuzz._core.case import Args, bits
 from kernelfuzz._core.errors import Fault
-from kernelfuzz._core.operation import Operation, Shape, dtypes
+from kernelfuzz._core.operation import Shape
 from kernelfuzz._core.picture import Picture, error_map, ranking
 from kernelfuzz._core.values import literal
-from kernelfuzz._inputs.corners import vast
-from kernelfuzz._inputs.filters import FILTERS, FilteredRow, filter_args, filtered_rows
-from kernelfuzz._inputs.sizes import ROWS, WIDTHS, size
+from kernelfuzz._core.verdict import Outputs, Verdict
+from kernelfuzz._inputs.filters import filter_args, filtered_row
+from kernelfuzz._inputs.sizes import ROWS, WIDTHS
+from kernelfuzz._ops.arguments import tensor
+from kernelfuzz._ops.define import operation
 from kernelfuzz._ops.sampling import _filters
-from kernelfuzz._ops.sampling._filters import ARGUMENTS
 from kernelfuzz.oracles import filters
 from kernelfuzz.oracles.top_k_top_p import judge
 
 
-@dataclass(frozen=True)
-class Recipe:
-    shape: Shape
-    rows: list[FilteredRow]
-
-    def expand(self, device: torch.device) -> Args:
-        has_k = "k" in self.shape["filters"]
-        expanded = [row.expand(self.shape["V"], has_k) for row in self.rows]
-        return filter_args(expanded, self.shape, device)
-
-    def families(self) -> Iterator[str]:
-        return _filters.families(self.shape, self.rows)
+def filtered_rows(
+    rng: Generator, shape: Shape, contract: filters.FilterContract, device: torch.device
+) -> Args:
+    rows = [filtered_row(rng, contract.nan_rows) for _ in _filters.distinct_rows(rng, shape)]
+    return filter_args(rng, rows, shape, device)
 
 
-def shapes(contract: filters.FilterContract) -> st.SearchStrategy[Shape]:
-    return st.fixed_dictionaries(
-        {
-            "B": size(contract, "B", *ROWS),
-            "V": size(contract, "V", *WIDTHS),
-            "filters": FILTERS,
-            "dtype": st.sampled_from(dtypes(OPERATION, contract)),
-        }
-    )
-
-
-def recipes(shape: Shape, contract: filters.FilterContract) -> st.SearchStrategy[Recipe]:
-    rows = _filters.some_rows(filtered_rows(contract.nan_rows), shape)
-    return st.builds(Recipe, st.just(shape), rows)
-
-
-def assertions(args: Args, contract: filters.FilterContract) -> str:
+def script(args: Args, contract: filters.FilterContract) -> str:
     sound, logits = filters.healthy(args["logits"])
     right = filters.survivors(logits, args["k"], args["p"], contract)
     blur = "" if contract.ranks == "logits" else " + 1e-6 * (1 + x.max() - x[kept].min())"
@@ -67,55 +42,56 @@ for row in {"range(len(logits))" if sound.all() else sound.flatten().nonzero().f
 """
 
 
-def canonical(args: Args, output: torch.Tensor, contract: filters.FilterContract) -> torch.Tensor:
-    return (
-        torch.where(filters.healthy(args["logits"])[0], output, 0) if contract.nan_rows else output
-    )
+def canonical(logits: torch.Tensor, out: torch.Tensor, contract: filters.FilterContract) -> Outputs:
+    return {"out": torch.where(filters.healthy(logits)[0], out, 0)} if contract.nan_rows else {}
 
 
 def picture(
-    args: Args, outputs: Sequence[torch.Tensor], contract: filters.FilterContract, fault: Fault
+    args: Args, out: torch.Tensor, contract: filters.FilterContract, fault: Fault
 ) -> Picture:
     row = fault.row or 0
     logits, k, p = filters.rows_of(args, slice(row, row + 1))
-    kept, out = ~outputs[0][row].isneginf(), outputs[0][row : row + 1]
+    kept, out = ~out[row].isneginf(), out[row : row + 1]
     if (changed := kept & (bits(out) != bits(logits))).any():
         return error_map(out, logits, torch.zeros(()), kept, changed)
     right = filters.survivors(logits, k, p, contract)
     return ranking(f"The logits of row {row}", logits[0], kept, int(right.fewest), int(right.most))
 
 
-def difference(args: Args, one: torch.Tensor, other: torch.Tensor) -> str:
-    disputed = one.isneginf() != other.isneginf()
-    logits = args["logits"].float()
+def difference(args: Args, one: Outputs, other: Outputs) -> str:
+    lost, other_lost = one["out"].isneginf(), other["out"].isneginf()
+    disputed, logits = lost != other_lost, args["logits"].float()
     best = logits.masked_fill(~disputed, -torch.inf).amax(1, keepdim=True)
-    both = ~(one.isneginf() | other.isneginf())
+    both = ~(lost | other_lost)
     lowest = logits.masked_fill(~both, torch.inf).amin(1, keepdim=True)
-    # A lone token at the cut, equal to no other, is no tie.
+    # A lone token at the cutoff, equal to no other, is no tie.
     tied = ((logits == best).sum(1, keepdim=True) > 1) | (best == lowest)
     if (~disputed | ((logits == best) & tied)).all():
         return "the tie rule"
-    return "where top-p cuts, within rounding"
+    return "the cutoff of top-p, within rounding"
 
 
-OPERATION: Operation = Operation(
-    name="top_k_top_p",
+operation(
+    "top_k_top_p",
     summary="top-k, then top-p masking of logits",
-    arguments=ARGUMENTS,
+    arguments=_filters.ARGUMENTS,
+    outputs={"out": tensor("B", "V", dtypes="logits")},
+    batch="B",
+    long_axis="V",
     contract=filters.FilterContract,
-    shapes=shapes,
-    recipes=recipes,
-    corners=lambda contract: vast(shapes(contract), contract, "B", "V"),
-    work=lambda shape: shape["B"] * shape["V"],
-    check=filters.check,
-    excludes=filters.excludes,
-    judge=judge,
-    canonical=canonical,
-    cuts=_filters.cuts(ARGUMENTS),
-    standouts=_filters.standouts,
+    legal=filters.check,
+    verdict=Verdict(
+        judge,
+        canonical=canonical,
+        script=script,
+        picture=picture,
+        leeway="the tie rule, or the cutoff of top-p",
+        difference=difference,
+    ),
+    inputs=[filtered_rows],
+    shared_inputs=False,
+    sizes={"B": ROWS, "V": WIDTHS},
+    shrink={"V": _filters.fewer_tokens},
+    priorities=_filters.priorities,
     simpler=_filters.simpler,
-    assertions=assertions,
-    picture=picture,
-    leeway="the tie rule, or where top-p cuts",
-    difference=difference,
 )

@@ -2,15 +2,16 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from hypothesis import strategies as st
+from numpy.random import Generator
 
-from kernelfuzz._core.case import Args
+from kernelfuzz._core.case import Args, dtype_name
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.operation import Shape
+from kernelfuzz._inputs.choices import note, pick, some
 from kernelfuzz._ops.tuned._rows import args_of, inline_table, named_table, question_of
 from kernelfuzz.kernels._table_entry import LARGEST_SIZE
 from kernelfuzz.oracles.tuned_lookup import (
@@ -37,22 +38,6 @@ _TWISTS = (
     *("another dtype", "M at an edge", "any M", "K halved", "K doubled", "K nearby", "N nearby"),
     *("N and K swapped", "another N", "another K", "another shape"),
 )
-
-
-@dataclass(frozen=True)
-class Recipe:
-    args: Args
-    twists: Sequence[str]
-    tuned: bool
-
-    def expand(self, device: torch.device) -> Args:
-        return self.args
-
-    def families(self) -> Iterator[str]:
-        yield from (f"question: {twist}" for twist in self.twists or ["an entry's own"])
-        yield f"answer: {'tuned' if self.tuned else 'not tuned'}"
-        yield f"arch: {self.args['arch']}"
-        yield f"dtype: {str(self.args['dtype']).removeprefix('torch.')}"
 
 
 @dataclass(frozen=True)
@@ -91,9 +76,10 @@ def own_question(row: Row, contract: LookupContract) -> Question:
     return Question(*gpu_of(row), dtype, m, row.n or _SIZES[1], row.k or _SIZES[2])
 
 
-def recipes(generated: bool, contract: LookupContract) -> st.SearchStrategy[Recipe]:
-    if generated:
-        return _tables(contract).flatmap(lambda text: _recipes(inline_table(text), contract, text))
+def questions(rng: Generator, shape: Shape, contract: LookupContract) -> Args:
+    if shape["table"]:
+        text = _table(rng, contract)
+        return {**_question(rng, inline_table(text), contract), "table": text}
     table = named_table(contract)
     if (
         contract.k_unit == "bytes"
@@ -104,35 +90,36 @@ def recipes(generated: bool, contract: LookupContract) -> st.SearchStrategy[Reci
             f"{contract.tables} does not say how wide its weights are, which K in bytes "
             "depends on: give the contract weights"
         )
-    return _recipes(table, contract, None)
+    return _question(rng, table, contract)
 
 
-@st.composite
-def _tables(draw: st.DrawFn, contract: LookupContract) -> str:
+def _table(rng: Generator, contract: LookupContract) -> str:
     """A CSV table whose rows differ in few parts of their keys, and never conflict."""
 
-    def few(values: Sequence[Any]) -> st.SearchStrategy[Any]:
-        return st.sampled_from(draw(st.lists(st.sampled_from(values), min_size=1, max_size=2)))
+    def few(values: Sequence[Any]) -> list[Any]:
+        return [pick(rng, values) for _ in some(rng, 2)]
 
-    near = draw(st.sampled_from(_EDGES))
-    ms = st.sampled_from([near, near + 1, *(near - near % s + s for s in (16, 32, 64, 128)), 8192])
-    dtypes = few(contract.weights or [dtype for dtype, bits in BITS.items() if bits < 16])
-    keys = st.tuples(
-        few(GPUS), ms | st.just(2 << near.bit_length() - 1), few(_SIZES), few(_SIZES), dtypes
+    near = pick(rng, _EDGES)
+    ms = [near, near + 1, *(near - near % s + s for s in (16, 32, 64, 128)), 8192]
+    dtypes = few(contract.weights or [dtype for dtype, width in BITS.items() if width < 16])
+    parts: tuple[Sequence[Any], ...] = (
+        few(GPUS),
+        ms + [2 << near.bit_length() - 1] * len(ms),
+        few(_SIZES),
+        few(_SIZES),
+        dtypes,
     )
+    keys = dict.fromkeys(tuple(pick(rng, part) for part in parts) for _ in some(rng, 8))
     lines = [
         f"{arch},{cu_num},{m},{n},{k},{dtype},{number},0,kernel_{number}\n"
-        for number, ((arch, cu_num), m, n, k, dtype) in enumerate(
-            dict.fromkeys(draw(st.lists(keys, min_size=1, max_size=8)))
-        )
+        for number, ((arch, cu_num), m, n, k, dtype) in enumerate(keys)
     ]
     return "gfx,cu_num,M,N,K,q_dtype_w,kernelId,splitK,kernelName\n" + "".join(lines)
 
 
-@st.composite
-def _recipes(draw: st.DrawFn, table: Table, contract: LookupContract, text: str | None) -> Recipe:
+def _question(rng: Generator, table: Table, contract: LookupContract) -> Args:
     def one(values: Sequence[Any]) -> Any:
-        return values[draw(st.integers(0, len(values) - 1))]
+        return pick(rng, values)
 
     groups = pools(table).groups
     row = one(one([rows for rows in groups if rows[0].arch in contract.archs] or groups))
@@ -159,8 +146,12 @@ def _recipes(draw: st.DrawFn, table: Table, contract: LookupContract, text: str 
     for name in ("cu_num", "m", "n", "k"):
         args[name] = contract.nearest(name, min(max(args[name], 1), LARGEST_SIZE - 1))
     right = right_rows(table, question_of(args, contract), contract.ignores_m)
-    args |= {} if text is None else {"table": text}
-    return Recipe(args, twists, any(row.tuned for row in right))
+    for twist in twists or ["an entry's own"]:
+        note("question", twist)
+    note("answer", "tuned" if any(row.tuned for row in right) else "not tuned")
+    note("arch", args["arch"])
+    note("dtype", dtype_name(args["dtype"]))
+    return args
 
 
 def _twisted(twist: str, asked: Question, table: Table, one: Any) -> dict[str, Any]:

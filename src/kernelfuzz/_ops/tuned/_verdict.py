@@ -6,7 +6,7 @@ from typing import Any
 
 from kernelfuzz._core.case import Args, dtype_name
 from kernelfuzz._core.errors import Failure
-from kernelfuzz._core.operation import Trial
+from kernelfuzz._core.verdict import Trial
 from kernelfuzz._ops.tuned._diagnosis import diagnose
 from kernelfuzz._ops.tuned._questions import pools
 from kernelfuzz._ops.tuned._rows import args_of, question_of, table_of
@@ -16,17 +16,17 @@ from kernelfuzz.oracles.tuned_lookup import Answer, Question, Row, Table
 _ADDED = "ADDED_BY_A_CALLER"
 
 
-def study(args: Args, trial: Trial) -> None:
+def question_further(args: Args, trial: Trial) -> None:
     contract = trial.contract
     table, asked = table_of(args, contract), question_of(args, contract)
     right = oracle.right_rows(table, asked, contract.ignores_m)
-    answer = oracle.read_answer(trial.call(args))
+    answer = oracle.read_answer(trial.call(args)["out"])
 
     def ask(question: Question) -> Answer | None:
         other = {**args, **args_of(question, contract)}
         with contextlib.suppress(Failure):  # that is another fault, for another case to find
             if trial.takes(other) and question_of(other, contract) == question:
-                return oracle.read_answer(trial.call(other))
+                return oracle.read_answer(trial.call(other)["out"])
         return None
 
     # As a trait, this keeps a case from shrinking to a GPU with one compute unit.
@@ -40,7 +40,7 @@ def study(args: Args, trial: Trial) -> None:
         raise Failure("wrong", cause, message, traits=traits)
     if answer.entry is not None:
         with _changed(answer.entry):
-            again = oracle.read_answer(trial.call(args)).entry
+            again = oracle.read_answer(trial.call(args)["out"]).entry
             if _is_marked(again):
                 raise Failure(
                     "unstable",

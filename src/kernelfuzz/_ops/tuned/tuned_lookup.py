@@ -1,4 +1,4 @@
-"""The record of `tuned_lookup`. A case is a question, and the contract names the tables."""
+"""The description of `tuned_lookup`. A case is a question, and the contract names the tables."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from hypothesis import strategies as st
+import torch
 
 from kernelfuzz._core.case import Args, dtype_name
 from kernelfuzz._core.errors import SetupError
-from kernelfuzz._core.operation import Argument, Operation, Shape
+from kernelfuzz._core.operation import Shape
+from kernelfuzz._core.verdict import Verdict
+from kernelfuzz._ops.arguments import scalar
+from kernelfuzz._ops.define import operation
 from kernelfuzz._ops.tuned import _questions as questions
 from kernelfuzz._ops.tuned import _script as script
 from kernelfuzz._ops.tuned import _verdict as verdict
@@ -19,14 +22,7 @@ from kernelfuzz._ops.tuned._suspects import mentioned_shapes
 from kernelfuzz.kernels._table_entry import LARGEST_SIZE
 from kernelfuzz.oracles import tuned_lookup as oracle
 
-_INTEGERS = ("cu_num", "m", "n", "k")
-ARGUMENTS = (
-    Argument(name="arch", types=(str,)),
-    Argument(name="cu_num", types=(int,)),
-    Argument(name="dtype", types=tuple(oracle.BITS)),
-    *(Argument(name=name, types=(int,)) for name in "mnk"),
-    Argument(name="table", types=(str,), keyword=True),  # the text of a CSV table
-)
+_SIZE = scalar(int, least=1, most=LARGEST_SIZE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +44,21 @@ class Contract(oracle.LookupContract):
             suspects=[*contract.suspects, *mentioned_shapes(_declaring_module())],
         )
 
+    def excludes(self, args: Args) -> str | None:
+        if "table" not in args and _only_takes_tables(self):
+            return "the contract names no tables, and the case holds none"
+        if self.archs and args["arch"] not in self.archs:
+            return "the contract narrows arch"
+        # A function for one family's table has no reason to look at the width of the weights.
+        if args["dtype"] not in (self.weights or table_of(args, self).dtypes):
+            return f"the contract's tables are not for {dtype_name(args['dtype'])}"
+        if args["k"] % 2 and (oracle.BITS[args["dtype"]], self.k_unit) in (
+            (4, "elements"),
+            (16, "bytes"),
+        ):
+            return "K is not a whole number of both bytes and elements"
+        return None
+
 
 def _declaring_module() -> list[object]:
     """The code and the variables of the module whose `kernelfuzz.target` is running."""
@@ -63,41 +74,20 @@ def _only_takes_tables(contract: Contract) -> bool:
     return "table" in contract.options and contract.tables is None
 
 
-def shapes(contract: Contract) -> st.SearchStrategy[Shape]:
-    sources = ["named"] * (not _only_takes_tables(contract))
-    sources += ["generated"] * ("table" in contract.options)
-    return st.fixed_dictionaries({"tables": st.sampled_from(sources)})
+def shapes(shape: Shape, contract: Contract) -> Shape:
+    return {"table": True if "table" not in shape or _only_takes_tables(contract) else None}
 
 
 def check(args: Args) -> None:
     if not args["arch"] or args["arch"] != args["arch"].lower():
         raise SetupError(f"arch is {args['arch']!r:.40}, but should be lower case, like gfx942")
-    for name in _INTEGERS:
-        if not 1 <= args[name] <= LARGEST_SIZE:
-            raise SetupError(f"{name} is {args[name]}, but should be from 1 to {LARGEST_SIZE}")
     if "table" in args:
         inline_table(args["table"])
 
 
-def excludes(args: Args, contract: Contract) -> str | None:
-    if "table" not in args and _only_takes_tables(contract):
-        return "the contract names no tables, and the case holds none"
-    if contract.archs and args["arch"] not in contract.archs:
-        return "the contract narrows arch"
-    # A function for one family's table has no reason to look at the width of the weights.
-    if args["dtype"] not in (contract.weights or table_of(args, contract).dtypes):
-        return f"the contract's tables are not for {dtype_name(args['dtype'])}"
-    if args["k"] % 2 and (oracle.BITS[args["dtype"]], contract.k_unit) in (
-        (4, "elements"),
-        (16, "bytes"),
-    ):
-        return "K is not a whole number of both bytes and elements"
-    return None
-
-
-def judge(args: Args, output: Any, contract: Contract) -> None:
-    """The answer's form. Its truth is left to the study, which can also tell why it is wrong."""
-    oracle.read_answer(output)
+def judge(out: Any) -> None:
+    """The answer's form. Its truth is left to further calls, which can tell why it is wrong."""
+    oracle.read_answer(out)
 
 
 def simpler(args: Args) -> Iterator[Args]:
@@ -108,20 +98,26 @@ def simpler(args: Args) -> Iterator[Args]:
             yield {**args, name: 2**power + 1}
 
 
-OPERATION = Operation(
-    name="tuned_lookup",
+operation(
+    "tuned_lookup",
     summary="whether a GEMM shape is tuned for a GPU, and with which entry",
-    arguments=ARGUMENTS,
+    arguments={
+        "arch": str,
+        "cu_num": _SIZE,
+        "dtype": scalar(torch.dtype, tuple(oracle.BITS)),
+        **dict.fromkeys("mnk", _SIZE),
+        "table": scalar(str, keyword=True),  # the text of a CSV table
+    },
     contract=Contract,
+    legal=check,
+    verdict=Verdict(
+        judge,
+        repeated=verdict.question_further,
+        script=script.assertions,
+        leeway="the form of the answer",
+    ),
+    inputs=[questions.questions],
+    shared_inputs=False,
     shapes=shapes,
-    recipes=lambda shape, contract: questions.recipes(shape["tables"] == "generated", contract),
-    work=lambda shape: 1,
-    check=check,
-    excludes=excludes,
-    judge=judge,
-    study=verdict.study,
-    separable=lambda args: False,
     simpler=simpler,
-    assertions=script.assertions,
-    leeway="the form of the answer",
 )

@@ -47,7 +47,7 @@ class _Tally:
             self.differences[how] += 1
             self.ulps = max(self.ulps, ulps)
         elif a.result and b.result:
-            self.differences[by_checksums(self.op.leeway, [a.result, b.result])] += 1
+            self.differences[by_checksums(self.op.verdict.leeway, [a.result, b.result])] += 1
 
     @property
     def cases(self) -> int:

@@ -58,7 +58,7 @@ def _outcome(op: str, results: dict[str, Result]) -> str:
         return f"wrong {where}: {'; '.join(dict.fromkeys(wrong.values()))}"
     if len({result.output for result in results.values()}) == 1:
         return IDENTICAL
-    leeway = find_operation(op).leeway if op in NAMES else "rounding"
+    leeway = find_operation(op).verdict.leeway if op in NAMES else "rounding"
     return f"different but right: {by_checksums(leeway, list(results.values()))}"
 
 
@@ -114,7 +114,7 @@ def compare(*, paths: tuple[Path, ...], outputs: Outputs) -> int:
     if total[OTHER_INPUT]:
         raise SetupError(
             f"{text.counted(total[OTHER_INPUT], 'case')} had other inputs under the same seed: "
-            "the runs need the same contract, and the same kernelfuzz, Hypothesis and NumPy"
+            "the runs need the same contract, and the same kernelfuzz and NumPy"
         )
     wrong = any(outcome.startswith("wrong") for outcome in total if total[outcome])
     return int(wrong or any(report.new_findings for report in reports))

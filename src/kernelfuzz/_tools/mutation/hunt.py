@@ -30,6 +30,7 @@ class Passed:
 
     spec: stream.CaseSpec
     trace: Trace
+    families: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def passing_cases(worker: Worker, seed: int) -> Iterator[Passed]:
                     )
                 if not outcome.skipped:
                     barren = 0
-                    yield Passed(spec, pickle.loads(file.read_bytes()))
+                    yield Passed(spec, pickle.loads(file.read_bytes()), outcome.families)
 
 
 class Hunt:
@@ -122,4 +123,4 @@ def _geometry(case: Passed) -> set[Any]:
 
 
 def _values(case: Passed) -> set[Any]:
-    return set(case.spec.recipe.families())
+    return set(case.families)

@@ -15,8 +15,9 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._core.case import Args, Layouts
+from kernelfuzz._core.case import Args
 from kernelfuzz._core.errors import Failure, one_line
+from kernelfuzz._core.layout import Layouts
 from kernelfuzz._engine.execute.messages import Source
 from kernelfuzz._tools.mutation.edits import NARROWER
 from kernelfuzz._tools.mutation.kernels import Kernel, functions_in
@@ -37,6 +38,10 @@ class _Planted:
     @property
     def size(self) -> int:
         return self.source.size
+
+    @property
+    def shared(self) -> bool:
+        return self.source.shared
 
     def expand(self, device: torch.device) -> Args:
         _planter().begin(self)

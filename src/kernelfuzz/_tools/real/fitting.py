@@ -7,25 +7,31 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._core.case import PACKED, Args, Case, bits, dtype_name, tensors
+from kernelfuzz._core.argument import Argument
+from kernelfuzz._core.axes import is_leading, shape_of
+from kernelfuzz._core.case import Args, Case, bits, dtype_name, tensors
 from kernelfuzz._core.casefile.reading import MAX_BYTES, read_scalar
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.layout import PACKED, extent
+from kernelfuzz._core.legality import check
 from kernelfuzz._core.numbers import decode
-from kernelfuzz._core.operation import Argument, Operation, dtypes, sizes
-from kernelfuzz._engine.execute.memory import extent
+from kernelfuzz._core.operation import Operation, sizes
+from kernelfuzz._core.slicing import keep, lengths
 from kernelfuzz._tools.real.strides import layout_of
 
 
 def tensor_arguments(op: Operation) -> dict[str, bool]:
     """For each argument, whether it is a tensor."""
-    return {argument.name: bool(argument.axes) for argument in op.arguments}
+    return {argument.name: argument.is_tensor for argument in op.arguments}
 
 
 def batch_shape(op: Operation, given: Args) -> tuple[int, ...]:
     """The leading axes of the first argument, which together are its rows."""
     first = op.arguments[0]
-    if not op.rows or not isinstance(tensor := given.get(first.name), torch.Tensor):
+    if first.axes[:1] != (op.rows,) or not isinstance(
+        tensor := given.get(first.name), torch.Tensor
+    ):
         return ()
     return tuple(tensor.shape[: max(tensor.ndim - len(first.axes) + 1, 0)])
 
@@ -33,13 +39,15 @@ def batch_shape(op: Operation, given: Args) -> tuple[int, ...]:
 def reshaped(op: Operation, given: Args, cast: bool) -> Args:
     """With one batch axis, and a tensor for each number or list that stands for one."""
     args, batch = dict(given), batch_shape(op, given)
-    known = {argument.name: argument for argument in op.arguments if argument.axes}
+    known = {argument.name: argument for argument in op.tensors}
     for name, argument in known.items():
         if not isinstance(tensor := args.get(name), torch.Tensor):
             continue
         if cast and tensor.ndim and tensor.dtype not in argument.types:
             tensor = _cast(name, tensor, argument.types[0])
-        if tensor.ndim == 0:
+        if not argument.axes or is_leading(argument.axes[0]):
+            args[name] = tensor
+        elif tensor.ndim == 0:
             args[name] = tensor.item()
         else:
             args[name] = _flattened(tensor, argument, batch if argument.axes[0] == op.rows else ())
@@ -73,11 +81,12 @@ def _flattened(tensor: torch.Tensor, argument: Argument, batch: tuple[int, ...])
 
 def _filled(argument: Argument, value: float, axes: Mapping[str, int]) -> torch.Tensor:
     """A number stands for every element, as one top-p does for a batch."""
-    if not all(axis in axes or axis == "1" for axis in argument.axes):
+    sized = shape_of(argument.axes, axes)
+    if None in sized:
         shape = ", ".join(argument.axes)
         raise SetupError(f"{argument.name} is one number, but should have the shape [{shape}]")
     element = decode(argument.name, [value], argument.types[0], 1)
-    return element.repeat([axes.get(axis, 1) for axis in argument.axes])
+    return element[0].repeat([size or 0 for size in sized])
 
 
 def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -89,9 +98,11 @@ def _cast(name: str, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 def cast_for(op: Operation, contract: Contract, case: Case) -> Case:
     """In a floating-point dtype that the target takes. Tensors of the same dtype follow suit."""
-    first, taken = case.args[op.arguments[0].name], dtypes(op, contract)
+    if not op.arguments[0].is_tensor:
+        return case
+    first, taken = case.args[op.arguments[0].name], contract.dtypes or op.arguments[0].types
     floats = [dtype for dtype in taken if dtype.is_floating_point]
-    if not op.rows or first.dtype in taken or not (floats and first.is_floating_point()):
+    if first.dtype in taken or not (floats and first.is_floating_point()):
         return case
     dtype = max(floats, key=lambda dtype: dtype.itemsize)  # the widest loses least
     able = [argument.name for argument in op.arguments if dtype in argument.types]
@@ -127,7 +138,7 @@ def case_of(op: Operation, given: Args) -> tuple[Case, list[str]]:
 
 def _checked(argument: Argument, value: Any) -> object:
     name = argument.name
-    if not argument.axes:
+    if not argument.is_tensor:
         if isinstance(value, torch.Tensor) and value.numel() != 1:
             raise SetupError(f"{name} has shape {list(value.shape)}, but should be one number")
         return read_scalar(argument, value.item() if hasattr(value, "item") else value)
@@ -142,7 +153,7 @@ def _checked(argument: Argument, value: Any) -> object:
 
 def check_values(op: Operation, args: Args) -> None:
     """Raises SetupError for values that no target need take."""
-    op.check(args)
+    check(op, args)
 
 
 def is_legal(op: Operation, args: Args) -> bool:
@@ -159,13 +170,13 @@ def objection(op: Operation, contract: Contract, args: Args) -> str | None:
         check_values(op, args)
     except SetupError as error:
         return str(error)
-    return op.excludes(args, contract)
+    return contract.excludes(args)
 
 
 def rows_not_finite(op: Operation, args: Args) -> list[int]:
     """The rows with a NaN or an infinity in any argument, if the operation can drop rows."""
     rows: set[int] = set()
-    for argument in op.arguments if op.rows in op.cuts else ():
+    for argument in op.arguments if op.rows in lengths(op, args) else ():
         tensor = args.get(argument.name)
         if op.rows in argument.axes and tensor is not None:
             by_row = tensor.movedim(argument.axes.index(op.rows), 0)
@@ -178,4 +189,4 @@ def row_count(op: Operation, args: Args) -> int:
 
 
 def with_rows(op: Operation, args: Args, rows: Sequence[int]) -> Args:
-    return next(iter(op.cuts[op.rows](args, torch.tensor(rows))))
+    return keep(op, args, op.rows, torch.tensor(rows))

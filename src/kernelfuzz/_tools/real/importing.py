@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kernelfuzz._core.case import Case
+from kernelfuzz._core.casefile.writing import content_hash
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.operation import Operation
-from kernelfuzz._engine.corpus.files import content_hash, load_case, save_case
+from kernelfuzz._engine.corpus.files import load_case, save_case
 from kernelfuzz._engine.corpus.folders import case_files
 from kernelfuzz._engine.execute.devices import resolve_device
 from kernelfuzz._engine.execute.worker import Worker

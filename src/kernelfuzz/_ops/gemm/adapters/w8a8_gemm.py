@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._core.contract import ALL_LAYOUTS
+from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._ops.adapter import AITER_SOURCE, AMD, Adapter, Gpus, native_fp8
 from kernelfuzz._ops.declare import target
 from kernelfuzz.oracles.formats import FP8
@@ -23,7 +23,7 @@ _LIBRARY: dict[str, Any] = {
     "sizes": {"N": _SIXTEENS, "K": _SIXTEENS},
     "out_dtypes": (torch.bfloat16, torch.float16),
     "devices": ("cuda",),
-    "layouts": ("padded", "transposed", "vast", "fenced"),
+    "layouts": ("padded", "transposed", "huge_batch", "fenced"),
 }
 
 
@@ -72,7 +72,7 @@ _EIGHTS = range(8, 2**31, 8)
     "w8a8_gemm",
     dtypes=(torch.int8,),
     sizes={"M": range(17, 2**31), "N": _EIGHTS, "K": _EIGHTS},
-    layouts=("padded", "transposed", "vast", "fenced"),
+    layouts=("padded", "transposed", "huge_batch", "fenced"),
 )
 def int_mm(a: Any, b: Any, a_scale: Any, b_scale: Any, bias: Any, out_dtype: Any) -> Any:
     out = torch._int_mm(a, b.T) * a_scale * b_scale.T

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._core.contract import ALL_LAYOUTS
+from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._ops.adapter import AITER_SOURCE, AMD, HOPPER, Adapter, native_fp8
 from kernelfuzz._ops.declare import target
 from kernelfuzz.oracles.formats import FP8
@@ -37,7 +37,7 @@ def bundled(*args: Any, **options: Any) -> Any:
     "mqa_logits",
     sizes={"M": range(1, 2**31), "H": (32, 64)},
     devices=("cuda",),
-    layouts=("vast",),
+    layouts=("huge_batch",),
     reads_padding=True,
     deterministic=True,
 )

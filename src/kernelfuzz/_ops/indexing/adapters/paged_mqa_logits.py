@@ -35,7 +35,7 @@ def _deep_gemm_takes(q: Any, cache: Any, *args: Any) -> bool:
     accepts=_deep_gemm_takes,
     sizes={"B": range(1, 2**31), "n": (1, 2, 4), "H": (32, 64), "P": (32, 64)},
     devices=("cuda",),
-    layouts=("vast",),
+    layouts=("huge_batch",),
     reads_padding=True,
     deterministic=True,
 )

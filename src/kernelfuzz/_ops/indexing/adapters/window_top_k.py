@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._core.contract import ALL_LAYOUTS
+from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._ops.adapter import AITER_SOURCE, AMD, NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 
@@ -12,7 +12,7 @@ _ROWS = range(1, 2**31)
 # The CUDA kernels take 32-bit strides, and load whole vectors at a window's edges.
 _CUDA: dict[str, Any] = {
     "devices": ("cuda",),
-    "layouts": ("offset", "padded", "vast"),
+    "layouts": ("offset", "padded", "huge_batch"),
     "reads_padding": True,
 }
 
@@ -69,7 +69,7 @@ def vllm_persistent(scores: Any, ks: Any, ke: Any, k: int) -> Any:
     return ids
 
 
-@target("window_top_k", sizes={"R": _ROWS}, **{**_CUDA, "layouts": ("vast",)})
+@target("window_top_k", sizes={"R": _ROWS}, **{**_CUDA, "layouts": ("huge_batch",)})
 def flashinfer(scores: Any, ks: Any, ke: Any, k: int) -> Any:
     from flashinfer.topk import top_k_ragged_transform
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._core.contract import ALL_LAYOUTS
+from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._ops.adapter import AITER_SOURCE, AMD, Adapter
 from kernelfuzz._ops.declare import target
 

@@ -31,7 +31,7 @@ def _flashinfer_takes(logits: Any, k: Any, p: Any, seed: int, **options: Any) ->
 
 _FLASHINFER: dict[str, Any] = {
     "devices": ("cuda",),
-    "layouts": ("vast", "fenced"),
+    "layouts": ("huge_batch", "fenced"),
     "deterministic": True,
 }
 
@@ -84,7 +84,7 @@ def vllm_random(logits: Any, k: Any, p: Any, seed: int) -> Any:
     sizes={"B": range(1, 2**31)},
     deterministic=True,
     batch_invariant=True,
-    layouts=("offset", "padded", "far", "vast", "fenced"),
+    layouts=("offset", "padded", "huge_stride", "huge_batch", "fenced"),
 )
 def vllm_gumbel(
     logits: Any, k: Any, p: Any, seed: int, temperature: Any = None, row_seeds: Any = None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from kernelfuzz._core.contract import ALL_LAYOUTS
+from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._ops.adapter import NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._core.contract import ALL_LAYOUTS
+from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._ops.adapter import NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 
@@ -47,7 +47,7 @@ def vllm_pytorch(logits: Any, k: Any, p: Any) -> Any:
     top_k_ties="all",
     ranks="probabilities",
     devices=("cuda",),
-    layouts=("vast", "fenced"),
+    layouts=("huge_batch", "fenced"),
 )
 def flashinfer(logits: Any, k: Any, p: Any) -> Any:
     from flashinfer.sampling import top_k_mask_logits, top_p_renorm_probs

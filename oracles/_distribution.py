@@ -1,8 +1,8 @@
 """Draws from a sampler in ever larger batches, and looks at the evidence now and then.
 
 Look j may raise a false alarm with probability alpha / (j·(j + 1)), so all of them together stay
-within alpha, wherever the study stops. The order of calls depends on nothing but the case, so a
-study with more effort repeats one with less.
+within alpha, wherever the test stops. The order of calls depends on nothing but the case, so a
+test with more effort repeats one with less.
 """
 
 import itertools
@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kernelfuzz._core.case import MOST_ROWS, Args, elements
+from kernelfuzz._core.case import Args, elements
 from kernelfuzz._core.errors import Failure
-from kernelfuzz._core.operation import Power, Trial
+from kernelfuzz._core.layout import MOST_ROWS
+from kernelfuzz._core.verdict import Power, Trial
 from kernelfuzz.oracles._frequencies import Evidence, Tally
 from kernelfuzz.oracles._independence import Coincidences, copies_apart
 from kernelfuzz.oracles._law import Law
@@ -53,7 +54,7 @@ def repeated(args: Args, copies: int) -> dict[str, object]:
     }
 
 
-def study(sampler: Sampler, args: Args, trial: Trial) -> Power:
+def test(sampler: Sampler, args: Args, trial: Trial) -> Power:
     tally, coincidences = Tally(sampler.law), Coincidences(sampler.law, sampler.rows)
     seeds = itertools.count(args["seed"] + 2, 2)
     alpha = trial.alpha / 2 if sampler.own_test else trial.alpha

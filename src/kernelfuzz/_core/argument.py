@@ -1,0 +1,52 @@
+"""The description of one argument or output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from kernelfuzz._core.axes import is_leading, parse
+from kernelfuzz._core.callbacks import Callback
+from kernelfuzz._core.roles import BlockTable, Index, Lengths, Offsets, Seed
+
+Role = Index | Lengths | Offsets | BlockTable | Seed
+
+
+@dataclass(frozen=True, kw_only=True)
+class Argument:
+    """`kernelfuzz.tensor` and `kernelfuzz.scalar` make these, and say what the fields mean."""
+
+    name: str = ""
+    is_tensor: bool = True
+    axes: tuple[str, ...] = ()
+    types: tuple[Any, ...] = ()  # a tensor's dtypes, the usual one first, or a scalar's type
+    dtype_variable: str = ""  # tensors that have the same one have one dtype
+    values: tuple[Any, ...] = ()
+    least: float | None = None
+    most: float | None = None
+    fixed: bool = False
+    optional: bool = False
+    keyword: bool = False
+    role: Role | None = None
+    access: Literal["read", "overwritten", "updated"] = "read"
+    written: Callback | None = None
+    readable: Callback | None = None
+    layouts: Sequence[str] | None = None
+    buffer: str = ""
+    decode: Callback | None = None
+    when: str = ""
+
+    @property
+    def is_matrix(self) -> bool:
+        return sum(2 if is_leading(axis) else axis != "1" for axis in self.axes) > 1
+
+    @property
+    def is_choice(self) -> bool:
+        """Whether its `values` are the only legal ones."""
+        return bool(self.values) and self.types[0] in (str, torch.dtype)
+
+    @property
+    def is_cumulative(self) -> bool:
+        """Whether it divides an axis into sequences."""
+        return isinstance(self.role, Offsets) and bool(parse(self.axes[-1]).extra)

@@ -1,0 +1,121 @@
+"""Takes one case through all its checks, inside the worker."""
+
+import contextlib
+from collections.abc import Collection
+from dataclasses import replace
+
+import torch
+
+from kernelfuzz._core import judging
+from kernelfuzz._core.callbacks import by_name
+from kernelfuzz._core.case import Args, Case, elements, tensors
+from kernelfuzz._core.errors import Failure, Fault, Skip
+from kernelfuzz._core.evidence import describe_outputs
+from kernelfuzz._core.layout import rows_before
+from kernelfuzz._core.outcome import Outcome, Result
+from kernelfuzz._core.picture import Picture
+from kernelfuzz._core.shortage import is_out_of_memory
+from kernelfuzz._core.verdict import Outputs
+from kernelfuzz._engine.execute.checksums import checksum
+from kernelfuzz._engine.execute.exceptions import OUT_OF_MEMORY
+from kernelfuzz._engine.execute.messages import Extra, Job, Source
+from kernelfuzz._engine.execute.state import check_state
+from kernelfuzz._engine.execute.trial import Bench, Trial
+from kernelfuzz._inputs.choices import noting
+
+_LARGEST_ANSWER = 2**21  # elements of input, for an output that is sent back whole
+# An oracle may allow a CPU more on long sums, so those stay on the device however few they are.
+_HOST_ELEMENTS, _HOST_AXIS = 2**14, 2**13
+
+
+def examine(bench: Bench, job: Job) -> Outcome:
+    source = job.source
+    trial = Trial(bench, source.layouts, job.alpha, job.effort, job.patience, source.shared)
+    try:
+        with noting() as families:
+            args = _expand(bench, source)
+        if reason := trial.why_outside(args):
+            return Outcome(skipped=reason)
+        outcome = _without_refusal(trial, args, job.extras, _judge(trial, args, job.extras))
+    except Skip as error:
+        return Outcome(skipped=str(error))
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return Outcome(skipped=OUT_OF_MEMORY)
+    return replace(outcome, interpreted=trial.steps > 0, families=frozenset(families))
+
+
+def _expand(bench: Bench, source: Source) -> Args:
+    """A small case is made and judged on the host, where a step costs a tenth of a launch."""
+    if bench.device.type == "cpu" or bench.op.verdict.repeated or source.size > _HOST_ELEMENTS:
+        return source.expand(bench.device)
+    args = source.expand(torch.device("cpu"))
+    longest = max((size for tensor in tensors(args).values() for size in tensor.shape), default=0)
+    return args if longest <= _HOST_AXIS else Case(args).expand(bench.device)
+
+
+def _without_refusal(
+    trial: Trial, args: Args, extras: Collection[Extra], first: Outcome
+) -> Outcome:
+    """A target may refuse a layout by raising, unless its contract requires it."""
+    kinds = {kind for layout in trial.layouts.values() for kind in layout.kinds()} - {"fenced"}
+    if not (first.fault and first.fault.kind == "error") or kinds <= {
+        *trial.contract.required_layouts
+    }:
+        return first
+    packed = _judge(replace(trial, layouts={}, spent=0), args, extras)
+    refused = packed.fault is None or packed.fault.cause != first.fault.cause
+    return replace(packed, refusal=first.fault.message if refused else None)
+
+
+def _judge(trial: Trial, args: Args, extras: Collection[Extra]) -> Outcome:
+    op, answer = trial.bench.op, None
+    trial.calls = [] if "picture" in extras else None
+    if op.reference:
+        # A reference that refuses the input says so now, before the target can be blamed for it.
+        list(judging.right_ranges(op, args, {}, trial.contract, shared_input=trial.shared_input))
+    try:
+        answer = trial.call(args)
+        first_call = trial.spent
+        passed = trial.judge(args, answer)
+        right = replace(_right(trial, args, answer, passed, extras), sharpness=passed.sharpness)
+        check_state(trial, args, answer, passed)
+        if not op.verdict.repeated or rows_before(trial.layouts):
+            return right
+        answer = None  # it is not what the fault of a later call is about
+        trial.spent = first_call  # the test goes the same way, whichever checks came before it
+        if trial.calls:
+            del trial.calls[1:]
+        return replace(right, power=by_name(op.verdict.repeated, args, trial=trial))
+    except Failure as failure:
+        fault = failure.fault
+        if fault.kind == "crash":  # the device cannot be used any more
+            return Outcome(fault)
+        return Outcome(
+            fault,
+            describe_outputs(op, answer or {}, fault),
+            result=Result(checksum(args)) if "checksums" in extras else None,
+            picture=_picture(trial, args, fault),
+        )
+
+
+def _right(
+    trial: Trial, args: Args, answer: Outputs, passed: judging.Passed, extras: Collection[Extra]
+) -> Outcome:
+    if "checksums" not in extras:
+        return Outcome()
+    canonical = judging.canonical(trial.bench.op, args, answer, trial.contract, passed)
+    raw = checksum(list(answer.values()))
+    same = all(canonical[name] is answer[name] for name in answer)
+    result = Result(checksum(args), raw, raw if same else checksum(list(canonical.values())))
+    wanted = "answer" in extras and 0 < elements(args) <= _LARGEST_ANSWER
+    return Outcome(result=result, answer=(answer, canonical) if wanted else None)
+
+
+def _picture(trial: Trial, args: Args, fault: Fault) -> Picture | None:
+    if trial.calls and fault.kind in ("invalid", "wrong", "distribution"):
+        # The output may be anything at all, and a finding must not be lost for want of a picture.
+        with contextlib.suppress(Exception):
+            return judging.picture(trial.bench.op, args, trial.calls, trial.contract, fault)
+    return None

@@ -1,0 +1,224 @@
+"""The verdict that follows from a reference: each element within a bound of the reference's."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+import torch
+
+from kernelfuzz._core.argument import Argument
+from kernelfuzz._core.bounds.derive import Allowances, Bound, ReferenceRaised, derive
+from kernelfuzz._core.callbacks import Callback, blaming
+from kernelfuzz._core.case import Args, bits, tensors, wide
+from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.errors import Failure, SetupError, Skip
+from kernelfuzz._core.legality import copied
+from kernelfuzz._core.outputs import by_position, expect_tensor
+from kernelfuzz._core.ranges import ends, specified
+from kernelfuzz._core.verdict import Outputs, Range
+
+DERIVED = "derived"
+Tolerance = Callback | Mapping[str, float] | str | None
+# The ranges, and the dtype of each output by the reference.
+Answer = list[tuple[Range, torch.dtype]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReferenceContract(Contract, Allowances):
+    """Its own terms widen a derived bound."""
+
+
+@dataclass(eq=False)
+class Reference:
+    function: Callback
+    tolerance: Tolerance
+    arguments: Sequence[Argument]
+    outputs: Sequence[Argument]
+    # The checks of one case ask again and again.
+    _last: tuple[Args, tuple[Contract, bool], Answer] | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        keys = set(self.tolerance) if isinstance(self.tolerance, Mapping) else None
+        numeric = keys and (keys <= {"rtol", "atol"} or keys == {"ulps"})
+        if not (numeric or callable(self.tolerance) or self.tolerance in (None, DERIVED)):
+            raise SetupError(
+                f'tolerance is {self.tolerance!r}, but should be "derived", a function, '
+                'or a dict of "rtol" and "atol", or of "ulps"'
+            )
+
+    def judge(
+        self,
+        args: Args,
+        contract: Contract,
+        outputs: Outputs | None = None,
+        shared_input: bool = False,
+    ) -> Iterator[Range]:
+        terms = (contract, shared_input)
+        if self._last is None or self._last[0] is not args or self._last[1] != terms:
+            self._last = (args, terms, self._answer(args, *terms))
+        answer, updated = self._last[2], self._updated(args)
+        due = [right.output for right, _ in answer if right.output not in updated]
+        if outputs and not self.outputs:
+            given = [
+                name for name, one in outputs.items() if name not in updated and one is not None
+            ]
+            if updated and not given:
+                due = []  # the reference hands back what it updated, and a kernel need not
+            elif due and due != (given or ["out"]):
+                message = f"it returns {len(given)} values, but should return {len(due)}"
+                raise Failure("invalid", "returns the wrong number of tensors", message)
+        for right, dtype in answer:
+            if outputs and not self.outputs and right.output in due:
+                expect_tensor(right.output, outputs[right.output], right.low.shape, [dtype])
+            if right.output in (*due, *updated):
+                yield right
+
+    def _updated(self, args: Args) -> list[str]:
+        return [a.name for a in self.arguments if a.access == "updated" and a.name in tensors(args)]
+
+    def _answer(self, args: Args, contract: Contract, shared_input: bool) -> Answer:
+        if self.tolerance == DERIVED:
+            return self._derived(args, contract)
+        if not shared_input:
+            return self._stated(args)
+        # The tolerance was written for the operation's own inputs. On others, such as rows that
+        # cancel, a kernel is wrong only if the reference's own arithmetic cannot explain it either.
+        try:
+            stated, derived = self._stated(args), self._derived(args, contract)
+        except SetupError as error:
+            raise Skip(f"the shared inputs cannot be judged: {error}") from error
+        others = {right.output: right for right, _ in derived}
+        return [(_either(one, others.get(one.output, one)), dtype) for one, dtype in stated]
+
+    def _call(self, args: Args) -> tuple[list[Any], dict[str, Any]]:
+        keywords = {a.name: args[a.name] for a in self.arguments if a.keyword and a.name in args}
+        return [args[a.name] for a in self.arguments if not a.keyword], keywords
+
+    def _named(self, returned: Any, args: Args, kind: type) -> dict[str, Any]:
+        if returned is None:
+            return {}
+        names = [one.name for one in self.outputs if not one.when or args.get(one.when)]
+        if names and isinstance(returned, Mapping) and set(returned) == set(names):
+            returned = [returned[name] for name in names]
+        named = by_position(returned, kind)
+        present = {name: part for name, part in named.items() if part is not None}
+        if not all(isinstance(part, kind) for part in present.values()):
+            raise SetupError("the operation's reference should return a tensor or a tuple of them")
+        if self.outputs and len(names) != len(present):
+            raise SetupError(f"the operation's reference should return {', '.join(names)}")
+        return dict(zip(names, present.values(), strict=True)) if names else present
+
+    def _dtype(self, name: str, value: torch.dtype, args: Args) -> torch.dtype:
+        """float64 stands for the dtype that the output is described to have, or the first one."""
+        if value != torch.float64:
+            return value
+        one = next((one for one in self.outputs if one.name == name), None)
+        alike = [a.name for a in self.arguments if one and one.dtype_variable == a.dtype_variable]
+        if one and one.dtype_variable:
+            given = next(args[name] for name in alike if args.get(name) is not None)
+            return given if isinstance(given, torch.dtype) else given.dtype
+        first = next(iter(tensors(args).values()))
+        usual: torch.dtype = first.dtype if first.is_floating_point() else torch.float32
+        return one.types[0] if one else usual
+
+    def _stated(self, args: Args) -> Answer:
+        after = copied(args)
+        positional, keywords = self._call(after)
+        with blaming(self.function):
+            returned = self.function(*positional, **keywords)
+        expected = self._named(returned, args, torch.Tensor)
+        updated = self._updated(args)
+        expected |= {name: after[name] for name in updated}
+        home, answer = next(iter(tensors(args).values())).device, []
+        for (name, value), bound in zip(
+            expected.items(), self._bounds(expected, args), strict=True
+        ):
+            dtype = value.dtype if name in updated else self._dtype(name, value.dtype, args)
+            where = ~value.isnan().to(home) if value.is_floating_point() else None
+            if name in updated and where is not None:  # NaN that the reference left has to stay
+                where |= bits(value) == bits(args[name])
+            answer.append((_around(name, value.to(home), dtype, bound, where), dtype))
+        return answer
+
+    def _bounds(self, expected: Mapping[str, torch.Tensor], args: Args) -> Sequence[Any]:
+        values, given = tuple(expected.values()), self.tolerance
+        if isinstance(given, Mapping):
+            dtypes = (self._dtype(name, value.dtype, args) for name, value in expected.items())
+            return [_numeric(given, *pair) for pair in zip(values, dtypes, strict=True)]
+        if not callable(given):
+            return [0] * len(values)
+        positional, keywords = self._call(copied(args))
+        several = len(values) > 1 or "out[0]" in expected
+        with blaming(given):
+            bounds = given(values if several else values[0], *positional, **keywords)
+        return bounds if isinstance(bounds, tuple) else [bounds] * len(values)
+
+    def _derived(self, args: Args, contract: Contract) -> Answer:
+        terms: dict[str, Any] = {
+            one.name: getattr(contract, one.name, one.default) for one in fields(Allowances)
+        }
+        positional, keywords = self._call(args)
+        try:
+            found = derive(self.function, tuple(positional), keywords, Allowances(**terms))
+        except ReferenceRaised as error:
+            raise Skip(f"the reference refuses the input: {error}") from error
+        if found.doubt:
+            raise Skip(found.doubt)
+        bounds = self._named(found.returned, args, Bound)
+        keys = [a.name for a in self.arguments if not a.keyword]
+        changed = {keys[k] if isinstance(k, int) else k: b for k, b in found.updated.items()}
+        answer = []
+        for name, bound in bounds.items():
+            dtype = self._dtype(name, bound.dtype, args)
+            answer.append((_from_bound(name, bound, dtype), dtype))
+        for name in self._updated(args):
+            untouched = Range(name, args[name], where=torch.tensor(True, device=args[name].device))
+            dtype = args[name].dtype
+            answer.append(
+                (_from_bound(name, changed[name], dtype) if name in changed else untouched, dtype)
+            )
+        return answer
+
+
+def _numeric(tolerance: Mapping[str, float], value: torch.Tensor, dtype: torch.dtype) -> Any:
+    size = wide(value).abs()
+    if "ulps" not in tolerance:
+        return tolerance.get("atol", 0) + tolerance.get("rtol", 0) * size * dtype.is_floating_point
+    if not dtype.is_floating_point:
+        return 0
+    limits = torch.finfo(dtype)
+    return (
+        tolerance["ulps"]
+        * limits.eps
+        * size.clamp(min=limits.smallest_normal).log2().floor().exp2()
+    )
+
+
+def _around(
+    name: str, value: torch.Tensor, dtype: torch.dtype, bound: Any, where: torch.Tensor | None
+) -> Range:
+    bound = torch.as_tensor(bound, dtype=torch.float64, device=value.device)
+    bound = bound.expand(value.shape).nan_to_num(0, posinf=torch.inf)
+    if not value.is_floating_point() and not bound.any():
+        return Range(name, value)  # float64 would round large integers
+    # No output can do better than to be the nearest value of its dtype.
+    exact, nearest = value.double(), value.to(dtype).double()
+    low, high = torch.fmin(exact - bound, nearest), torch.fmax(exact + bound, nearest)
+    return Range(name, low, high, where=where, expected=exact)
+
+
+def _from_bound(name: str, bound: Bound, dtype: torch.dtype) -> Range:
+    low, high = bound.low, bound.high
+    if dtype != bound.dtype:  # the reference left its last rounding to the kernel
+        low, high = (
+            torch.fmin(low, low.to(dtype).double()),
+            torch.fmax(high, high.to(dtype).double()),
+        )
+    return Range(name, low, high, where=~bound.unjudged, expected=bound.value)
+
+
+def _either(one: Range, other: Range) -> Range:
+    (low, high), (other_low, other_high) = (ends(right, one.low) for right in (one, other))
+    where = specified(one, one.low) & specified(other, one.low)
+    low, high = torch.fmin(low, other_low), torch.fmax(high, other_high)
+    return Range(one.output, low, high, where=where, expected=one.expected)
