@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from kernelfuzz._core.bounds.ball import Ball, between, largest, monotone
+from kernelfuzz._core.bounds.ball import Ball, around, between, largest, monotone
 from kernelfuzz._core.bounds.rounding import STEP, TINY, Step, certain_infinity, counted, rounded
 from kernelfuzz._core.bounds.rules import rule
 
@@ -21,8 +21,12 @@ def neg(step: Step, x: Ball) -> Ball:
 def absolute(step: Step, x: Ball) -> Ball:
     if x.radius is None or x.exact_so_far:
         return Ball(x.value.abs(), x.radius, x.exact_so_far)
+    return between(*_magnitudes(x))
+
+
+def _magnitudes(x: Ball) -> tuple[Tensor, Tensor]:
     size = x.value.abs()
-    return between((size - x.radius).clamp_(min=0), size.add_(x.radius))
+    return (size - x.spread).clamp_(min=0), size.add_(x.spread)
 
 
 @rule("add", elementwise=True)
@@ -82,7 +86,7 @@ def mul(step: Step, a: Operand, b: Operand) -> Ball:
 def square(step: Step, x: Ball) -> Ball:
     """Both factors have the same error, so the result is never negative."""
     image = (
-        Ball(x.value.square()) if x.radius is None else monotone(torch.square, absolute(step, x))
+        Ball(x.value.square()) if x.radius is None else around(*map(torch.square_, _magnitudes(x)))
     )
     result = rounded(step, image, infinite=lambda: certain_infinity(x))
     return counted(step, result, result.value) if x.integers and x.radius is None else result
@@ -101,7 +105,8 @@ def div(step: Step, a: Operand, b: Operand, rounding_mode: str | None = None) ->
         if step.dtype.is_floating_point:
             quotient = monotone(whole, div(step, a, b))
             return rounded(step, quotient, exact=largest(quotient.magnitude()) <= 256)
-        quotient = monotone(lambda top: whole(top / b.value), a)
+        ends = whole(a.low / b.value), whole(a.high / b.value)
+        quotient = around(*ends)
         return quotient if b.radius is None else quotient.unknown_at(b.radius != 0)
     value, radius, least = a.value / b.value, a.radius, b.value.abs()
     flushes = not largest(least) < 0.5 / TINY

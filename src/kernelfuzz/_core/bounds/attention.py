@@ -1,8 +1,11 @@
 """The rule for scaled_dot_product_attention, whichever backend torch would choose."""
 
 import math
+from collections.abc import Callable
+from operator import itemgetter
 
 import torch
+from torch import Tensor
 
 from kernelfuzz._core.bounds.arithmetic import add, mul
 from kernelfuzz._core.bounds.ball import Ball
@@ -11,35 +14,60 @@ from kernelfuzz._core.bounds.products import matmul
 from kernelfuzz._core.bounds.rounding import Step, rounded
 from kernelfuzz._core.bounds.softmax import softmax
 
+_SCORES = {"cpu": 2**18}  # held at one time; 2^24 on other devices
+
 
 def attention(
     step: Step,
-    query: Ball,
-    key: Ball,
-    value: Ball,
-    attn_mask: Ball | None = None,
+    read: Callable[[Tensor], Ball],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Ball:
     """The scores are fp32. The weights are rounded to the inputs' dtype, as in FlashAttention.
 
-    A mask comes as a bias: 0 or -inf where it was boolean.
+    It takes a few heads at a time, as the scores of all of them may not fit in memory.
     """
-    inner = step.inner
+    rows, columns = query.shape[-2], key.shape[-2]
+    batch = step.result.shape[:-2]
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    keys, values = read(key), read(value)
     if enable_gqa:
-        heads = query.value.shape[-3]
-        key, value = (
-            each.moved(lambda part: part.repeat_interleave(heads // part.shape[-3], -3))
-            for each in (key, value)
+        keys, values = (
+            each.moved(lambda part: part.repeat_interleave(query.shape[-3] // part.shape[-3], -3))
+            for each in (keys, values)
         )
-    scale = query.value.shape[-1] ** -0.5 if scale is None else scale
-    scores = matmul(inner, mul(inner, query, scale), key.moved(lambda part: part.mT))
     if is_causal:
-        visible = torch.ones(scores.value.shape[-2:], device=step.device).tril_()
-        scores = where(inner, Ball(visible), scores, -math.inf)
-    if attn_mask is not None:
-        scores = add(inner, scores, attn_mask)
-    weights = softmax(step, scores, [scores.value.dim() - 1])
-    del scores
-    return rounded(step, matmul(inner, weights, value))
+        attn_mask = torch.ones(rows, columns, dtype=torch.bool, device=step.device).tril_()
+    bias = (
+        None
+        if attn_mask is None
+        else read(attn_mask.view(1, -1) if attn_mask.dim() < 2 else attn_mask)
+    )
+    if bias is not None and attn_mask is not None and attn_mask.dtype == torch.bool:
+        bias = where(step, bias, 0.0, -math.inf)
+    operands = [mul(step.inner, read(query), scale), keys, values, *([bias] if bias else [])]
+
+    def by_head(part: Tensor) -> Tensor:
+        return part.expand(*batch, *part.shape[-2:]).reshape(math.prod(batch), *part.shape[-2:])
+
+    operands = [each.moved(by_head) for each in operands]
+    heads = max(_SCORES.get(step.device.type, 2**24) // max(rows * columns, 1), 1)
+    results = [
+        _attend(step, *(each.moved(itemgetter(slice(start, start + heads))) for each in operands))
+        for start in range(0, max(math.prod(batch), 1), heads)
+    ]
+    return Ball(
+        torch.cat([each.value for each in results]), torch.cat([each.spread for each in results])
+    )
+
+
+def _attend(step: Step, query: Ball, key: Ball, value: Ball, bias: Ball | None = None) -> Ball:
+    scores = matmul(step.inner, query, key.moved(lambda part: part.mT))
+    if bias is not None:
+        scores = add(step.inner, scores, bias)
+    return rounded(step, matmul(step.inner, softmax(step, scores, [2]), value))

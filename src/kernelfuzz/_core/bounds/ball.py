@@ -88,20 +88,43 @@ def largest(values: Tensor) -> float:
     return values.max().item() if values.numel() else 0.0
 
 
-def between(low: Tensor, high: Tensor) -> Ball:
-    value = torch.add(low, high).mul_(0.5)
-    radius = torch.sub(high, value).abs_()
+def around(one_end: Tensor, other_end: Tensor) -> Ball:
+    """The ends may move by float64's rounding, which the error of any fp32 step dwarfs."""
+    value = torch.add(one_end, other_end).mul_(0.5)
+    radius = torch.sub(other_end, value).abs_()
     widest = largest(radius)
     if not widest < math.inf:
-        radius.nan_to_num_(math.nan, math.nan).masked_fill_(low == high, 0.0)
+        radius.nan_to_num_(math.nan, math.nan).masked_fill_(one_end == other_end, 0.0)
         widest = largest(radius)
     return Ball(value, None if widest == 0 else radius)
 
 
+def between(low: Tensor, high: Tensor) -> Ball:
+    """Holds both ends for certain, as a step that adds no error of its own needs."""
+    ball = around(low, high)
+    if ball.radius is None:
+        return ball
+    # Both differences are exact if the ends lie within a factor of 2 of the midpoint, or at 0.
+    radius = torch.maximum(
+        ball.radius, torch.sub(ball.value, low).nan_to_num_(0.0), out=ball.radius
+    )
+    if ball.value.abs().sub_(radius, alpha=2).min() >= 0:
+        return ball
+    lost = (ball.low > low) | (ball.high < high)
+    return Ball(ball.value, radius.where(~lost, radius * (1 + 2.0**-50)))
+
+
 def monotone(function: Callable[..., Tensor], *balls: Ball) -> Ball:
-    """The image under a function that only rises, or only falls, in all of its operands."""
+    """The image under a function that never falls as any of its operands rises."""
     if all(ball.radius is None for ball in balls):
         return Ball(function(*(ball.value for ball in balls)))
     return between(
         function(*(ball.low for ball in balls)), function(*(ball.high for ball in balls))
     )
+
+
+def image_of(function: Callable[[Tensor], Tensor], x: Ball) -> Ball:
+    """The image under a function that only rises or only falls, before its own error is added."""
+    if x.radius is None:
+        return Ball(function(x.value))
+    return around(function(x.low), function(x.high))

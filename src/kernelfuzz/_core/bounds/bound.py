@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelfuzz._core.bounds.ball import Ball, largest
-from kernelfuzz._core.bounds.rounding import precision
+from kernelfuzz._core.bounds.rounding import nearest_fp8, precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +87,7 @@ def bound_of(tensor: Tensor, ball: Ball | None, written: Tensor | None = None) -
         high.masked_fill_(unjudged, math.inf)
     if dtype.itemsize > 1:
         return Bound(ball.value, low, high, dtype, unjudged, written)
-    low, high = (end.where(unjudged, end.to(dtype).to(ends)) for end in (low, high))
+    low, high = nearest_fp8(low, dtype), nearest_fp8(high, dtype)
     return Bound(tensor.double(), low, high, dtype, unjudged, written)
 
 

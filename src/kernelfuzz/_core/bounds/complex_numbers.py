@@ -1,13 +1,12 @@
 """Rules for complex tensors, which RoPE uses. Each part has a radius of its own."""
 
-from collections.abc import Callable
-
 import torch
 
 from kernelfuzz._core.bounds.arithmetic import add, mul, sub
 from kernelfuzz._core.bounds.ball import Ball
 from kernelfuzz._core.bounds.functions import cos, sin
 from kernelfuzz._core.bounds.rounding import Step
+from kernelfuzz._core.bounds.rules import Rule
 
 
 def _parts(step: Step, z: Ball | complex) -> tuple[Ball, Ball]:
@@ -43,10 +42,10 @@ def _polar(step: Step, length: Ball, angle: Ball) -> Ball:
     return _join(step, mul(step, length, cos(step, angle)), mul(step, length, sin(step, angle)))
 
 
-COMPLEX_RULES: dict[str, Callable[..., Ball]] = {
-    "complex": _join,
-    "mul": _mul,
-    "add": _add,
-    "sub": _sub,
-    "polar": _polar,
+COMPLEX_RULES: dict[str, Rule] = {
+    "complex": Rule(_join),
+    "mul": Rule(_mul),
+    "add": Rule(_add),
+    "sub": Rule(_sub),
+    "polar": Rule(_polar),
 }

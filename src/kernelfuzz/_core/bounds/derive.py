@@ -40,7 +40,9 @@ def derive(
 
     def copy(tensor: Tensor) -> Tensor:
         if id(tensor) not in copies:
-            copies[id(tensor)] = tracer.watch(tensor.detach().clone())
+            copies[id(tensor)] = tensor.detach().clone()
+            tracer.operands.inspect(copies[id(tensor)])
+            tracer.writes.watch(copies[id(tensor)])
         return copies[id(tensor)]
 
     args, kwargs = tree_map_only(Tensor, copy, (args, dict(kwargs)))
@@ -57,6 +59,6 @@ def derive(
         updated = {
             key: tracer.bound(each, written)
             for key, each in given
-            if isinstance(each, Tensor) and (written := tracer.written(each)) is not None
+            if isinstance(each, Tensor) and (written := tracer.writes.of(each)) is not None
         }
         return Derivation(tree_map_only(Tensor, tracer.bound, returned), updated, tracer.doubt)

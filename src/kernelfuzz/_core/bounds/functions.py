@@ -11,9 +11,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kernelfuzz._core.bounds.arithmetic import Operand, add, div, mul, square
-from kernelfuzz._core.bounds.ball import Ball, monotone
-from kernelfuzz._core.bounds.rounding import STEP, Step, certain_infinity, rounded
+from kernelfuzz._core.bounds.arithmetic import Operand, add, div, mul, neg, square
+from kernelfuzz._core.bounds.ball import Ball, image_of
+from kernelfuzz._core.bounds.rounding import STEP, Step, certain_infinity, narrowed, rounded
 from kernelfuzz._core.bounds.rules import rule
 
 
@@ -32,7 +32,7 @@ def _exponent_error(x: Ball, image: Ball) -> Tensor:
 
 @rule("exp", elementwise=True)
 def exp(step: Step, x: Ball) -> Ball:
-    image = monotone(torch.exp, x)
+    image = image_of(torch.exp, x)
     slack = _exponent_error(x, image)
     return rounded(step, image, 2 * STEP, slack=slack, infinite=lambda: certain_infinity(x))
 
@@ -41,7 +41,7 @@ def exp(step: Step, x: Ball) -> Ball:
 def exp2(step: Step, x: Ball) -> Ball:
     """Exact for whole numbers, from which the scales of MX formats are made."""
     x = x.settled()
-    image = monotone(torch.exp2, x)
+    image = image_of(torch.exp2, x)
     whole = (x.spread == 0) & (x.value.frac() == 0)
     inexact = rounded(step, image, 2 * STEP, slack=_exponent_error(x, image))
     exact = rounded(step, image, exact=True)
@@ -55,9 +55,20 @@ def expm1(step: Step, x: Ball) -> Ball:
     return add(step, exp(step.inner, x), -1.0)
 
 
+def _hyperbolic(sign: int, step: Step, x: Ball) -> Ball:
+    inner = step.inner
+    return narrowed(
+        step, mul(inner, add(inner, exp(inner, x), exp(inner, neg(inner, x)), sign), 0.5)
+    )
+
+
+rule("sinh", elementwise=True)(partial(_hyperbolic, -1))
+rule("cosh", elementwise=True)(partial(_hyperbolic, 1))
+
+
 def _logarithm(function: Callable[[Tensor], Tensor], step: Step, x: Ball) -> Ball:
     """Near 1 the fast logarithm's error is absolute, 2^-21.4. That also covers log(1 + x)."""
-    image = _with_absolute_error(monotone(function, x), 2 * STEP)
+    image = _with_absolute_error(image_of(function, x), 2 * STEP)
     return rounded(step, image, 2 * STEP, infinite=lambda: x.spread == 0)
 
 
@@ -68,13 +79,13 @@ for _name in ("log", "log2", "log10", "log1p"):
 
 @rule("sqrt", elementwise=True)
 def sqrt(step: Step, x: Ball) -> Ball:
-    return rounded(step, monotone(torch.sqrt, x), 2 * STEP, infinite=lambda: certain_infinity(x))
+    return rounded(step, image_of(torch.sqrt, x), 2 * STEP, infinite=lambda: certain_infinity(x))
 
 
 @rule("rsqrt", elementwise=True)
 def rsqrt(step: Step, x: Ball) -> Ball:
-    """Three steps: a fast root and a fast division."""
-    return rounded(step, monotone(torch.rsqrt, x), 3 * STEP)
+    """A root and a division, each of which torch may round to the step's dtype."""
+    return rounded(step, image_of(torch.rsqrt, x), 3 * STEP + step.precision.unit)
 
 
 @rule("pow", elementwise=True)
@@ -85,17 +96,21 @@ def power(step: Step, base: Operand, exponent: Operand) -> Ball:
         if base == 2:
             return exp2(step, exponent)
     elif isinstance(base, Ball):
+        if exponent == 0:
+            return step.ball(1.0)
         if exponent in (0.5, -0.5):
             return sqrt(step, base) if exponent > 0 else rsqrt(step, base)
         if exponent == 2:
             return square(step, base)
         if exponent in range(1, 9):
-            return mul(step, base, power(inner, base, exponent - 1) if exponent > 1 else 1.0)
+            rest = power(step, base, exponent - 1) if exponent > 1 else 1.0
+            return mul(step, base, rest)
         if exponent in range(-8, 0):
-            return div(step, 1.0, power(inner, base, -exponent))
+            return div(step, 1.0, power(step, base, -exponent))
     if not step.dtype.is_floating_point:
         return NotImplemented  # type: ignore[no-any-return]
-    return exp(step, mul(inner, log(inner, step.ball(base)), step.ball(exponent)))
+    logarithm = mul(inner, log(inner, step.ball(base)), step.ball(exponent))
+    return exp(step, logarithm)
 
 
 def _wave(function: Callable[[Tensor], Tensor], step: Step, x: Ball) -> Ball:
@@ -121,13 +136,13 @@ def _tanh_error(step: Step) -> float:
 @rule("tanh", elementwise=True)
 def tanh(step: Step, x: Ball) -> Ball:
     """As 2·sigmoid(2x) - 1 or (e^2x - 1)/(e^2x + 1), its error near 0 is absolute."""
-    image = monotone(torch.tanh, x)
+    image = image_of(torch.tanh, x)
     return rounded(step, _with_absolute_error(image, 4 * STEP + _tanh_error(step)))
 
 
 def _polynomial(function: Callable[[Tensor], Tensor], step: Step, x: Ball) -> Ball:
     """The usual polynomials have an absolute error of a few ulps of 1."""
-    return rounded(step, _with_absolute_error(monotone(function, x), 4 * STEP))
+    return rounded(step, _with_absolute_error(image_of(function, x), 4 * STEP))
 
 
 erf = partial(_polynomial, torch.erf)
@@ -138,7 +153,7 @@ for _name in ("erf", "erfc", "atan", "asin", "acos", "asinh", "atanh"):
 @rule("sigmoid", elementwise=True)
 def sigmoid(step: Step, x: Ball) -> Ball:
     """1/(1 + exp(-x)): exp's error, which counts where x is negative, a sum and a division."""
-    image = monotone(torch.sigmoid, x)
+    image = image_of(torch.sigmoid, x)
     slack = x.low.clamp(-200, 0).mul_(image.high).mul_(-STEP)
     if step.allowances.tanh_bits is not None:
         slack += _tanh_error(step) / 2  # as (1 + tanh(x/2))/2
@@ -147,7 +162,7 @@ def sigmoid(step: Step, x: Ball) -> Ball:
 
 @rule("silu", elementwise=True)
 def silu(step: Step, x: Ball) -> Ball:
-    return mul(step, x, sigmoid(step.inner, x))
+    return narrowed(step, mul(step.inner, x, sigmoid(step.inner, x)))
 
 
 @rule("gelu", elementwise=True)
@@ -159,4 +174,4 @@ def gelu(step: Step, x: Ball, approximate: str = "none") -> Ball:
         curve = tanh(inner, mul(inner, cubic, math.sqrt(2 / math.pi)))
     else:
         curve = erf(inner, mul(inner, x, math.sqrt(0.5)))
-    return mul(step, mul(inner, x, 0.5), add(inner, curve, 1.0))
+    return narrowed(step, mul(inner, mul(inner, x, 0.5), add(inner, curve, 1.0)))

@@ -13,6 +13,7 @@ from kernelfuzz._core.bounds.tracer import Tracer
 
 # These read a tensor's memory without calling any operator.
 _ESCAPES = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_READ_LISTS = (torch.tensor, torch.as_tensor)
 
 
 class _Operators(TorchDispatchMode):
@@ -41,9 +42,14 @@ class _Functions(TorchFunctionMode):
         if func is torch.nn.functional.scaled_dot_product_attention:
             with _disable_current_modes():
                 return self.tracer.attend(func, args, kwargs or {})
-        if func in _ESCAPES:
+        if func in _ESCAPES or (func in _READ_LISTS and args and type(args[0]) in (list, tuple)):
             with _disable_current_modes():
                 self.tracer.escapes(args[0])
+        if func is Tensor.item and args[0].is_floating_point() and args[0].numel() == 1:
+            with _disable_current_modes():
+                certain = self.tracer.is_certain(args[0])
+            if not certain:  # a tensor without axes acts like a number, and keeps its radius
+                return args[0].reshape(()).clone()
         return func(*args, **(kwargs or {}))
 
 

@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelfuzz._core.bounds.ball import Ball
+from kernelfuzz._core.bounds.ball import Ball, monotone
+from kernelfuzz._core.bounds.calls import Call, rounds, tensors
 from kernelfuzz._core.bounds.rounding import STEP, Step, rounded
+from kernelfuzz._core.bounds.shadows import Shadows
 
 # The arguments that hold data, by their names in aten's schemas. The others say where it goes.
 DATA = frozenset({"self", "input", "tensors", "weight", "src", "source", "values", "value"})
 GATHERS = frozenset({"index", "_unsafe_index", "gather", "index_select", "embedding"})
 SCATTERS = frozenset({
     "index_put", "_index_put_impl", "_unsafe_index_put", "index_copy", "index_fill", "index_add",
-    "scatter", "scatter_add", "masked_scatter", "put",
+    "scatter", "scatter_add", "scatter_reduce", "masked_scatter", "put",
 })  # fmt: skip
 MOVES = GATHERS | SCATTERS | {
     "cat", "stack", "repeat", "flip", "roll", "tril", "triu", "constant_pad_nd", "im2col",
@@ -35,26 +37,75 @@ def with_data(arguments: Arguments, change: Callable[[str, Any], Any]) -> Argume
     return {name: changed(name, each) if name in DATA else each for name, each in arguments.items()}
 
 
-def adds(name: str, arguments: Arguments) -> bool:
-    return name in ("index_add", "scatter_add") or bool(arguments.get("accumulate"))
+def _reduction(call: Call) -> str | None:
+    """How a scatter combines what lands on one element."""
+    if call.name in ("index_add", "scatter_add") or call.arguments.get("accumulate"):
+        return "sum"
+    return call.arguments.get("reduce")
 
 
-def move(step: Step, call: Callable[[Arguments], Tensor], arguments: Arguments) -> Ball:
-    """`arguments` has a Ball for each tensor of data. A Python number, such as a filler, stays."""
+def is_exact(call: Call, shadows: Shadows) -> bool:
+    if call.name not in MOVES or (_reduction(call) and rounds(call.inputs[0])):
+        return False
+    return all(map(shadows.is_exact, call.inputs))
 
+
+def masks(call: Call) -> list[Tensor]:
+    """The boolean indices, on which the number of elements that move depends."""
+    places = [each for name, each in call.arguments.items() if name not in DATA]
+    return [each for each in tensors(places) if each.dtype == torch.bool]
+
+
+def moved(step: Step, call: Call, shadows: Shadows) -> Ball | None:
+    if is_exact(call, shadows):
+        return None
+
+    def repeat(arguments: Arguments) -> Tensor:
+        return call.func(**arguments)  # type: ignore[no-any-return]
+
+    def read(_: str, data: Any) -> Any:
+        return shadows.read(data, borrow=True) if isinstance(data, Tensor) else data
+
+    def in_doubt(index: Any) -> Any:
+        if isinstance(index, list | tuple):
+            return [in_doubt(each) for each in index]
+        sure = not isinstance(index, Tensor) or index.dtype == torch.bool or shadows.is_exact(index)
+        return index if sure else shadows.read(index)
+
+    arguments, reduction = with_data(call.arguments, read), _reduction(call)
+    if reduction is None:
+        ball = _copied(step, repeat, arguments)
+    elif reduction == "sum":
+        ball = _scatter_sum(step, repeat, arguments)
+    elif reduction in ("amax", "amin"):
+        ball = monotone(
+            lambda into, source: repeat(arguments | {"self": into, "src": source}),
+            arguments["self"],
+            arguments["src"],
+        )
+    else:
+        return NotImplemented  # type: ignore[no-any-return]
+    places = {name: each for name, each in arguments.items() if name in ("index", "indices")}
+    indices = [each for each in tensors(list(places.values())) if each.dtype != torch.bool]
+    if all(map(shadows.is_exact, indices)):
+        return ball
+    doubted = arguments | {name: in_doubt(each) for name, each in places.items()}
+    return ball.unknown_at(_misplaced(call.name, repeat, doubted))
+
+
+def _copied(step: Step, call: Callable[[Arguments], Tensor], arguments: Arguments) -> Ball:
     def part(name: str) -> Arguments:
         def of(_: str, data: Any) -> Any:
-            return getattr(data if isinstance(data, Ball) else step.ball(data), name)
+            if isinstance(data, Ball):
+                return getattr(data, name)
+            return getattr(step.ball(data), name).item()  # a filler stays a Python number
 
-        def as_given(key: str, data: Any) -> Any:
-            return of(key, data) if isinstance(data, Ball) else of(key, data).item()
-
-        return with_data(arguments, as_given)
+        return with_data(arguments, of)
 
     return Ball(call(part("value")), call(part("spread")))
 
 
-def scatter_sum(step: Step, call: Callable[[Arguments], Tensor], arguments: Arguments) -> Ball:
+def _scatter_sum(step: Step, call: Callable[[Arguments], Tensor], arguments: Arguments) -> Ball:
     """Terms arrive in any order, and atomics round each partial sum to the tensor's dtype."""
 
     def summed(part: Callable[[Ball], Tensor], alpha: Callable[[float], float] = abs) -> Tensor:
@@ -73,7 +124,7 @@ def scatter_sum(step: Step, call: Callable[[Arguments], Tensor], arguments: Argu
     return Ball(value, radius + error.where(additions > 0, 0))
 
 
-def misplaced(name: str, call: Callable[[Arguments], Tensor], arguments: Arguments) -> Tensor:
+def _misplaced(name: str, call: Callable[[Arguments], Tensor], arguments: Arguments) -> Tensor:
     """Which elements of the result depend on an index that is in doubt, given as a Ball."""
     key = "indices" if "indices" in arguments else "index"
     index = arguments[key]
@@ -104,7 +155,7 @@ def misplaced(name: str, call: Callable[[Arguments], Tensor], arguments: Argumen
         )
         return first != second
     doubt = torch.ones((), dtype=torch.bool, device=arguments["self"].value.device)
-    if name in ("scatter", "scatter_add"):
+    if name in ("scatter", "scatter_add", "scatter_reduce"):
         lines = (index.spread != 0).any(dim, keepdim=True)
         shape[dim] = 1
         return lines if list(lines.shape) == shape else doubt

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernelfuzz._core.bounds.arithmetic import add, mul
 from kernelfuzz._core.bounds.ball import Ball, largest
-from kernelfuzz._core.bounds.rounding import TINY, UNIT, Step, counted, precision, rounded
+from kernelfuzz._core.bounds.rounding import TINY, UNIT, Step, counted, narrowed, precision, rounded
 from kernelfuzz._core.bounds.rules import rule
 from kernelfuzz._core.bounds.sums import growth, unless_overflowing
 
@@ -20,7 +20,7 @@ _TF32 = 2.0**-10  # the operands are truncated, not rounded
 def _operand(step: Step, x: Ball) -> Ball:
     """What a term lets the kernel lose of an operand before it multiplies."""
     allowances = step.allowances
-    if allowances.intermediates not in (None, step.dtype):
+    if allowances.intermediates is not None:  # also pays for partial sums of a split K
         x = rounded(step.inner, x, 0.0)
     if allowances.tf32 and step.dtype.itemsize >= 4:
         x = x.widened(x.magnitude().mul_(_TF32))
@@ -102,5 +102,6 @@ def scaled_mm(
     by_column = scale_b.value.numel() == 1 or scale_b.value.shape == (1, columns)
     if not (by_row and by_column) or step.dtype.itemsize == 1:
         return NotImplemented  # type: ignore[no-any-return]
-    product = mul(step, mul(step.inner, matmul(step.inner, a, b), scale_a), scale_b)
+    product = mul(step.inner, matmul(step.inner, a, b), scale_a)
+    product = narrowed(step, mul(step.inner, product, scale_b))
     return product if bias is None else add(step, product, bias)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ UNIT = 2.0**-24  # the relative error of one rounding to fp32
 STEP = 4 * UNIT
 TINY = 2.0**-126  # anything smaller may be flushed to zero
 HALVES = (torch.float16, torch.bfloat16)
+_EXPONENTS = {torch.float32: (torch.int32, 0xFF << 23), torch.float64: (torch.int64, 0x7FF << 52)}
 
 
 @dataclass(frozen=True)
@@ -39,11 +41,11 @@ def precision(dtype: torch.dtype, intermediates: torch.dtype | None = None) -> P
             own.unit + other.unit, max(own.floor, other.floor), min(own.limit, other.limit)
         )
     info = torch.finfo(torch.float32 if dtype == torch.float64 else dtype)
-    half_ulp_at_max = 2.0 ** math.floor(math.log2(info.max)) * info.eps / 2
+    unit = max(_epsilon(dtype) / 2, UNIT)
     return Precision(
-        unit=info.eps / 2 if info.bits < 32 else 0.0,
-        floor=max(TINY, info.smallest_normal * info.eps / 2),
-        limit=info.max + half_ulp_at_max,
+        unit=unit if info.bits < 32 else 0.0,
+        floor=max(TINY, info.smallest_normal * unit),
+        limit=info.max + 2.0 ** math.floor(math.log2(info.max)) * unit,
     )
 
 
@@ -109,8 +111,8 @@ def rounded(
     if not step.dtype.is_floating_point:
         return ball if fits else ball.unknown_at(~(size < form.limit))
     radius = size.clamp(max=form.floor)
-    if exact:
-        radius.masked_fill_(size >= max(TINY, torch.finfo(step.dtype).smallest_normal) * 2, 0.0)
+    if exact:  # fp16's subnormals end at 2^11 times its floor
+        radius.masked_fill_(size >= 2**12 * form.floor, 0.0)
     else:
         radius.add_(size, alpha=error + form.unit)
     if ball.radius is not None:
@@ -176,6 +178,30 @@ def cast(step: Step, ball: Ball) -> Ball:
     return Ball(ball.value, None if largest(radius) == 0 else radius)
 
 
+def narrowed(step: Step, ball: Ball) -> Ball:
+    """The end of a fused operator, whose `ball` was computed in fp32."""
+    return cast(step, ball) if step.dtype in HALVES else ball
+
+
+def _epsilon(dtype: torch.dtype) -> float:
+    """torch.finfo has it wrong for e5m2fnuz, so an FP8 format's is read from its name."""
+    named = re.search(r"float8_e\dm(\d)", str(dtype))
+    return 2.0 ** -int(named[1]) if named else torch.finfo(dtype).eps
+
+
+def nearest_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds without leaving the dtype of `values`, several times faster than a CPU casts.
+
+    Adding a number whose last place is FP8's ulp rounds to that place, with ties to even.
+    """
+    integers, exponent = _EXPONENTS[values.dtype]
+    binade = (values.view(integers) & exponent).view(values.dtype)
+    info = torch.finfo(dtype)
+    binade.clamp_(info.smallest_normal, 2 * info.max)
+    factor = 1.5 * _epsilon(dtype) / torch.finfo(values.dtype).eps
+    return values.add(binade.mul_(factor)).sub_(binade)
+
+
 def _to_fp8(dtype: torch.dtype, ball: Ball) -> Ball:
     """Rounding is monotone, so the results lie between those of the two ends.
 
@@ -184,9 +210,8 @@ def _to_fp8(dtype: torch.dtype, ball: Ball) -> Ball:
     casts saturate and others give NaN, so nothing is known there.
     """
     low, high = ball.low, ball.high
-    result = between(
-        torch.minimum(low, low.to(dtype).double()), torch.maximum(high, high.to(dtype).double())
-    )
+    lowest, highest = nearest_fp8(low, dtype), nearest_fp8(high, dtype)
+    result = between(lowest.clamp_(max=low), highest.clamp_(min=high))
     size, limit = ball.magnitude(), precision(dtype).limit
     return result if largest(size) < limit else result.unknown_at(~(size < limit))
 

@@ -15,18 +15,19 @@ class Rule:
     """
 
     apply: Callable[..., Any]
-    elementwise: bool  # its operands broadcast, and are converted to the dtype of the result
-    selects: bool  # it only picks among its operands, so exact operands give an exact result
+    elementwise: bool = False  # its operands broadcast, and are converted to the result's dtype
+    selects: bool = False  # it rounds nothing, so exact operands give an exact result
+    by_rows: bool = False  # it has one operand, whose elements it mixes only along `dim`
 
 
 RULES: dict[str, Rule] = {}
 
 
 def rule(
-    *names: str, elementwise: bool = False, selects: bool = False
+    *names: str, elementwise: bool = False, selects: bool = False, by_rows: bool = False
 ) -> Callable[[Function], Function]:
     def register(apply: Function) -> Function:
-        RULES.update(dict.fromkeys(names, Rule(apply, elementwise, selects)))
+        RULES.update(dict.fromkeys(names, Rule(apply, elementwise, selects, by_rows)))
         return apply
 
     return register

@@ -3,6 +3,7 @@
 A storage without a shadow is exact: it holds what every right evaluation would.
 """
 
+import dataclasses
 import math
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
@@ -63,6 +64,15 @@ class Shadows:
             return False
         return self.read(tensor, borrow=True).radius is None
 
+    def whole(self, tensor: Tensor) -> Ball | None:
+        """The very ball that was stored, if `tensor` shows all of it in the same order."""
+        shadow = self._shadows.get(tensor.untyped_storage())
+        if shadow is None or shadow.private or shadow.dtype != tensor.dtype:
+            return None
+        reshaped = tensor.is_contiguous() and shadow.ball.value.is_contiguous()
+        same = shadow.geometry == _geometry(tensor) or (reshaped and _covers_storage(tensor))
+        return shadow.ball if same else None
+
     def read(self, tensor: Tensor, *, borrow: bool = False) -> Ball:
         """A borrowed ball may change at the next write."""
         shadow = self._shadows.get(tensor.untyped_storage())
@@ -122,7 +132,10 @@ def _like(tensor: Tensor, ball: Ball) -> Ball:
         part = part.reshape(tensor.shape) if part.numel() == tensor.numel() else part
         return part.new_empty_strided(tensor.shape, tensor.stride()).copy_(part)
 
-    return ball if fits(ball.value) and fits(ball.spread) else ball.moved(laid_out)
+    if fits(ball.value) and fits(ball.spread):
+        return ball
+    origin = ball.origin if ball.value.shape == tensor.shape else ("",)
+    return dataclasses.replace(ball.moved(laid_out), origin=origin)
 
 
 def _reinterpreted(shadow: _Shadow, tensor: Tensor) -> _Shadow:

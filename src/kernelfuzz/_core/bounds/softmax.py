@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelfuzz._core.bounds.ball import Ball, between, monotone
+from kernelfuzz._core.bounds.ball import Ball, around, image_of
 from kernelfuzz._core.bounds.rounding import STEP, Step, rounded
 from kernelfuzz._core.bounds.rules import rule
 from kernelfuzz._core.bounds.sums import Dims, axes, growth
+
+# An exponent that is off by this much may make a weight overflow, or all of them underflow.
+_HOPELESS = 14
 
 
 def _finite(values: Tensor) -> Tensor:
@@ -58,37 +61,49 @@ def softmax(step: Step, x: Ball, dims: list[int]) -> Ball:
     if x.radius is None and len(dims) == 1:
         image = Ball(x.value.softmax(dims[0]))
     else:
-        image = between(*_shares(Ball(x.value, x.spread), dims))
+        image = around(*_shares(Ball(x.value, x.spread), dims))
     high = image.high
     # A share that is 0 in float64 stays 0 under the capped factor; in fp32 it would too, unless
     # the maximum's own error is as large, which leaves the whole row without a bound.
     factor = _exponent_error(step, x, dims).clamp_(max=300).exp_().mul_(high)
     common = factor.sum(dims, keepdim=True).div_(high.sum(dims, keepdim=True))
-    common.masked_fill_(common > 2.0**20, math.nan)
+    common.masked_fill_(common > math.exp(_HOPELESS), math.nan)
     slack = factor.mul_(common * (1 + _sum_error(step, x, dims))).sub_(high)
     return rounded(step, image, slack=slack)
 
 
-@rule("_softmax", "_safe_softmax")
+@rule("_softmax", "_safe_softmax", by_rows=True)
 def _softmax(step: Step, x: Ball, dim: int, *_: Any, **__: Any) -> Ball:
     """A row that is masked whole is unknown: some kernels give 0, and others NaN."""
     return softmax(step, x, axes(x, dim))
 
 
-@rule("logsumexp")
+def _logarithm_error(step: Step, x: Ball, dims: list[int]) -> float:
+    """In 16 bits, torch rounds the shifted scores, their weights, the sum and its logarithm.
+
+    The shifted scores' weighted mean and the logarithm are each at most log n.
+    """
+    count = math.prod(x.value.shape[each] for each in dims)
+    return (2 * step.precision.unit + STEP) * (1 + math.log(count))
+
+
+@rule("logsumexp", by_rows=True)
 def logsumexp(step: Step, x: Ball, dim: Dims, keepdim: bool = False) -> Ball:
     """It rises with every score, so the exponents' errors count as errors of the scores."""
     dims = axes(x, dim)
     if not x.value.numel():
         return Ball(x.value.logsumexp(dims, keepdim))
     scores = x.widened(_exponent_error(step, x, dims))
-    image = monotone(lambda each: each.logsumexp(dims, keepdim), scores)
-    logarithm = 2 * STEP * math.log(max(x.value.numel(), 3))
-    slack = torch.full_like(image.value, _sum_error(step, x, dims) + logarithm)
-    return rounded(step, image, slack=slack, infinite=lambda: image.value < 0)
+    image = image_of(lambda each: each.logsumexp(dims, keepdim), scores)
+    slack = torch.full_like(
+        image.value, _sum_error(step, x, dims) + _logarithm_error(step, x, dims)
+    )
+    result = rounded(step, image, slack=slack, infinite=lambda: image.value < 0)
+    peak = _finite(x.high.amax(dims, keepdim).abs_())
+    return result.unknown_at(peak * 4 * STEP > _HOPELESS)
 
 
-@rule("_log_softmax")
+@rule("_log_softmax", by_rows=True)
 def log_softmax(step: Step, x: Ball, dim: int, half_to_float: bool = False) -> Ball:
     """x - logsumexp(x). A score's own error cancels in so far as its share is near 1."""
     dims = axes(x, dim)
@@ -96,6 +111,7 @@ def log_softmax(step: Step, x: Ball, dim: int, half_to_float: bool = False) -> B
         return x
     normaliser = logsumexp(step.inner, Ball(x.value), dims, True)
     radius = _finite(x.value.abs()).mul_(STEP).add_(normaliser.spread)
+    radius += _logarithm_error(step, x, dims)
     if x.radius is not None:
         moved = x.high.logsumexp(dims, True) - normaliser.value  # the larger way, by convexity
         others = 1 - _shares(x, dims)[0]

@@ -11,7 +11,7 @@ from torch import Tensor
 from kernelfuzz._core.bounds.arithmetic import absolute, add, div, mul, square, sub
 from kernelfuzz._core.bounds.ball import Ball, monotone
 from kernelfuzz._core.bounds.functions import power, rsqrt, sqrt
-from kernelfuzz._core.bounds.rounding import STEP, TINY, UNIT, Step, counted, rounded
+from kernelfuzz._core.bounds.rounding import STEP, TINY, UNIT, Step, counted, narrowed, rounded
 from kernelfuzz._core.bounds.rules import rule
 
 Dims = Sequence[int] | int | None
@@ -61,20 +61,21 @@ def _count(x: Ball, dim: Dims) -> int:
     return math.prod(x.value.shape[each] for each in axes(x, dim))
 
 
-@rule("sum")
+@rule("sum", by_rows=True)
 def total(step: Step, x: Ball, dim: Dims = None, keepdim: bool = False, **_: Any) -> Ball:
     add_up = partial(torch.sum, dim=axes(x, dim), keepdim=keepdim)
     return accumulated(step, x, add_up, _count(x, dim))
 
 
-@rule("cumsum")
+@rule("cumsum", by_rows=True)
 def cumsum(step: Step, x: Ball, dim: int, **_: Any) -> Ball:
     return accumulated(step, x, partial(torch.cumsum, dim=dim), _count(x, dim))
 
 
-@rule("mean")
+@rule("mean", by_rows=True)
 def mean(step: Step, x: Ball, dim: Dims = None, keepdim: bool = False, **_: Any) -> Ball:
-    return div(step, total(step.inner, x, dim, keepdim), step.inner.ball(_count(x, dim)))
+    inner = step.inner
+    return narrowed(step, div(inner, total(inner, x, dim, keepdim), _count(x, dim)))
 
 
 def _not_negative(x: Ball) -> Ball:
@@ -114,7 +115,7 @@ def var_mean(
     return tuple(each.moved(partial(torch.squeeze, dim=dropped)) for each in results)
 
 
-@rule("var")
+@rule("var", by_rows=True)
 def var(step: Step, *args: Any, **kwargs: Any) -> Ball:
     return var_mean(step, *args, **kwargs)[0]
 
@@ -125,7 +126,7 @@ def std(step: Step, *args: Any, **kwargs: Any) -> Ball:
     return sqrt(step, variance if step.allowances.one_pass_variance else _not_negative(variance))
 
 
-@rule("linalg_vector_norm")
+@rule("linalg_vector_norm", by_rows=True)
 def vector_norm(
     step: Step, x: Ball, order: float = 2, dim: Dims = None, keepdim: bool = False, **_: Any
 ) -> Ball:

@@ -1,0 +1,58 @@
+"""Applies a rule to a large tensor block by block.
+
+A rule makes a dozen temporaries. In blocks they take little memory, and on a CPU stay in cache.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from kernelfuzz._core.bounds.ball import Ball
+
+Part = Callable[[Tensor], Tensor]  # takes the block out of any tensor that broadcasts to the whole
+
+
+def block_size(device: torch.device) -> int:
+    return 2**16 if device.type == "cpu" else 2**23
+
+
+def _blocks(shape: Sequence[int], free: int, size: int, count: int) -> Iterator[tuple[slice, ...]]:
+    """Splits the first `free` axes of `count` elements, outermost first."""
+    if count <= size or not free:
+        yield ()
+        return
+    row = count // shape[0]
+    rows = max(size // row, 1)
+    for start in range(0, shape[0], rows):
+        for rest in _blocks(shape[1:], free - 1, size, row):
+            yield (slice(start, start + rows), *rest)
+
+
+def in_blocks(compute: Callable[[Part], Ball], whole: Tensor, output: Tensor, free: int) -> Ball:
+    """`output` shares its first `free` axes with `whole`, and nothing is mixed along them."""
+    size = block_size(whole.device)
+    if whole.numel() <= size or not free or output.is_complex():
+        return compute(lambda tensor: tensor)
+    value, radius = (torch.empty_like(output, dtype=torch.float64) for _ in range(2))
+    exact_so_far, exact_blocks = True, []
+    for block in _blocks(whole.shape, free, size, whole.numel()):
+
+        def part(tensor: Tensor, block: tuple[slice, ...] = block) -> Tensor:
+            own = zip(block[whole.dim() - tensor.dim() :], tensor.shape, strict=False)
+            return tensor[tuple(each if length > 1 else slice(None) for each, length in own)]
+
+        ball = compute(part)
+        if ball is NotImplemented:
+            return ball  # type: ignore[no-any-return]
+        value[block] = ball.value
+        if ball.radius is None:
+            exact_blocks.append(block)
+        else:
+            radius[block] = ball.radius
+            exact_so_far &= ball.exact_so_far
+    if sum(value[block].numel() for block in exact_blocks) == value.numel():
+        return Ball(value)
+    for block in exact_blocks:
+        radius[block] = 0
+    return Ball(value, radius, exact_so_far)

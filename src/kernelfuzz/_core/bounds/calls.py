@@ -1,0 +1,79 @@
+"""One call of an aten operator, and what its schema says about it."""
+
+import functools
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_METADATA = ("_unsafe_view", "lift_fresh", "is_same_size", "resize_", "set_", "record_stream")
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str  # of its functional form: "add" for add_ and add.out too
+    composite: bool  # torch defines it by other operators
+    passive: bool  # it makes a view, or leaves all data alone in another way
+    arguments: tuple[str, ...]
+    written: tuple[str, ...]
+    tags: frozenset[torch.Tag]
+
+
+@functools.cache
+def schema_of(func: Any) -> Schema:
+    name, arguments = func.overloadpacket.__name__, func._schema.arguments
+    passive = func.is_view or torch.Tag.inplace_view in func.tags or name in _METADATA
+    written = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    if written:
+        name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
+    return Schema(
+        name=name if func.namespace == "aten" else str(func),
+        composite=func._can_decompose(),
+        passive=passive or func.namespace == "profiler",
+        arguments=tuple(each.name for each in arguments),
+        written=tuple(written),
+        tags=frozenset(func.tags),
+    )
+
+
+@dataclass(frozen=True)
+class Call:
+    func: Any
+    schema: Schema
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.schema.name
+
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(self.schema.arguments, self.args, strict=False)) | self.kwargs
+
+    @functools.cached_property
+    def inputs(self) -> list[Tensor]:
+        return list(tensors([*self.args, *self.kwargs.values()]))
+
+
+def tensors(values: Any) -> Iterator[Tensor]:
+    if isinstance(values, Tensor):
+        yield values
+    elif isinstance(values, list | tuple):
+        for each in values:
+            yield from tensors(each)
+
+
+def rounds(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def current_line() -> str:
+    """The innermost line that belongs to the reference."""
+    ours = (str(Path(__file__).parent), str(Path(torch.__file__).parent))
+    frame = next(f for f in reversed(traceback.extract_stack()) if not f.filename.startswith(ours))
+    return f"{frame.filename}:{frame.lineno}" + (f" ({frame.line})" if frame.line else "")

@@ -1,0 +1,84 @@
+"""Reads tensors as arithmetic may see them, and follows them through copies and casts."""
+
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from kernelfuzz._core.bounds.allowances import Allowances
+from kernelfuzz._core.bounds.ball import Ball
+from kernelfuzz._core.bounds.blocks import Part, in_blocks
+from kernelfuzz._core.bounds.calls import rounds
+from kernelfuzz._core.bounds.rounding import HALVES, TINY, Step, cast, holds
+from kernelfuzz._core.bounds.shadows import Shadows
+
+
+class Operands:
+    def __init__(self, shadows: Shadows, allowances: Allowances) -> None:
+        self._shadows = shadows
+        self._allowances = allowances
+        # A kernel that stores a value in 16 bits, such as a residual, may go on with that.
+        self._stored_as: WeakKeyDictionary[UntypedStorage, torch.dtype] = WeakKeyDictionary()
+        self._subnormals = False  # whether any argument has one, which a kernel may read as 0
+
+    def inspect(self, argument: Tensor) -> None:
+        if argument.dtype in (torch.bfloat16, torch.float32, torch.float64) and argument.numel():
+            size = argument.abs()
+            if not size.min() >= TINY:
+                self._subnormals |= bool(((size < TINY) & (size > 0)).any())
+
+    def overwritten(self, tensor: Tensor) -> None:
+        self._stored_as.pop(tensor.untyped_storage(), None)
+
+    def peek(self, tensor: object) -> Ball | None:
+        if not isinstance(tensor, Tensor) or tensor.untyped_storage() in self._stored_as:
+            return None
+        return self._shadows.whole(tensor)
+
+    def read(self, tensor: Tensor, step: Step, *, promoted: bool = False) -> Ball:
+        """A `promoted` operand is first converted to the dtype of the step."""
+        ball = self._read_on(tensor, step.device)
+        if tensor.is_complex():
+            return ball
+        roundings = []
+        if tensor.dtype == torch.float64 and ball.radius is None:
+            roundings.append(torch.float32)
+        if promoted and step.dtype.is_floating_point and not holds(step.dtype, tensor.dtype):
+            roundings.append(step.dtype)
+        if tensor.untyped_storage() in self._stored_as:
+            roundings.append(self._stored_as[tensor.untyped_storage()])
+        elif self._allowances.intermediates and ball.radius is None and rounds(tensor):
+            roundings.append(self._allowances.intermediates)
+        for dtype in roundings:
+            ball = cast(Step(dtype, step.device, self._allowances), ball)
+        if self._subnormals and tensor.is_floating_point():
+            size = ball.value.abs()
+            ball = ball.widened(size.where(size < TINY, 0))
+        return ball
+
+    def _read_on(self, tensor: Tensor, device: torch.device) -> Ball:
+        ball = self._shadows.read(tensor)
+        return ball if tensor.device == device else ball.moved(lambda part: part.to(device))
+
+    def copy(self, target: Tensor, source: Tensor) -> None:
+        """Follows a copy that torch has made, with any cast and broadcast."""
+        lossless = holds(target.dtype, source.dtype) or target.is_complex()
+        if self._shadows.is_exact(source) and (lossless or not (rounds(source) or rounds(target))):
+            self._shadows.write(target, None)
+            return
+        step = Step(target.dtype, target.device, self._allowances)
+
+        def converted(part: Part) -> Ball:
+            ball = self._read_on(part(source), target.device)
+            return cast(step, ball.moved(torch.real) if source.is_complex() else ball)
+
+        if lossless:
+            ball = self._read_on(source, target.device)
+            if target.is_complex() and not source.is_complex():
+                ball = ball.moved(lambda part: part.to(torch.complex128))
+        else:
+            free = target.dim() if source.dim() <= target.dim() else 0
+            ball = in_blocks(converted, target, target, free)
+            if target.dtype in HALVES and source.itemsize > 2 and source in self._shadows:
+                self._stored_as[source.untyped_storage()] = target.dtype
+        self._shadows.write(target, ball)

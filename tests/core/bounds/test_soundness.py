@@ -1,0 +1,41 @@
+"""No right evaluation falls outside its bound. benchmarks/bounds.py runs the same at length."""
+
+import random
+
+import pytest
+import torch
+from core.bounds.compositions import check
+from core.bounds.hostile import DTYPES, drawer
+from core.bounds.references import REFERENCES
+from torch.utils._pytree import tree_leaves
+
+from kernelfuzz._core.bounds import blocks
+from kernelfuzz._core.bounds.derive import derive
+
+
+@pytest.mark.slow
+def test_reordered_fused_and_more_precise_evaluations_of_random_programs_pass():
+    bounds, alarms = zip(*map(check, range(300)), strict=True)
+    assert not any(alarms)
+    blind = [(bound.unjudged | bound.too_wide()).float().mean() for bound in bounds]
+    assert sum(blind) / len(blind) < 0.25  # or passing would say little
+
+
+@pytest.mark.parametrize("name", REFERENCES)
+def test_a_reference_passes_its_own_bound_whole_and_in_blocks(name, monkeypatch):
+    reference, maker = REFERENCES[name]
+    for seed, dtype in enumerate(DTYPES):
+        args = maker(drawer(random.Random(seed), dtype), 3, 10)
+        whole = derive(reference, args, {})
+        with monkeypatch.context() as patch:
+            patch.setattr(blocks, "block_size", lambda device: 20)
+            split = derive(reference, args, {})
+        outputs = [*tree_leaves(reference(*args)), *(args[each] for each in whole.updated)]
+        bounds = ([*tree_leaves(each.returned), *each.updated.values()] for each in (whole, split))
+        for output, one, other in zip(outputs, *bounds, strict=True):
+            assert not one.outside(output).any()
+            assert not other.outside(output).any()
+            if output.is_floating_point():
+                torch.testing.assert_close(
+                    one.value, other.value, rtol=1e-3, atol=0, equal_nan=True
+                )
