@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import torch
 from indexing import windows
 from masking import settings
@@ -23,7 +24,8 @@ KINDS = {
 def scores(kind, rows, width, rank):
     base, edits, order = KINDS[kind]
     distinct = [Row(base, 1, 0, edits, order, n).values(width, (rank,)) for n in range(_SEEDS)]
-    return batch(distinct, assignment(_SEEDS, rows, 0), torch.device("cuda"))
+    which = assignment(np.random.default_rng(0), _SEEDS, rows)
+    return batch(distinct, which, torch.device("cuda"))
 
 
 def _against_randn(work, kind, op, kernel, args, timer):

@@ -21,10 +21,10 @@ from kernelfuzz._engine.search.campaign import fuzz
 from kernelfuzz._ops.catalogue import find_operation
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from test_detection import SUITES, listed
+from targets.catalogue import MODULES, listed
 
 _WORKERS, _SMALL_CASES = 6, 1500
-_ANY_SIZE = stream.Pace(specs=6, allowance=2**40, largest=2**40, deepest=1)
+_ANY_SIZE = stream.Pace(cases=6, allowance=2**40, largest=2**40, deepest=1)
 
 
 def _worker(target, device, op="top_k_top_p"):
@@ -62,14 +62,15 @@ def production(options):
             with _worker(f"subjects:{target}", options.device) as worker:
                 groups = stream.specs(worker.op, worker.contract, 0, lambda: _ANY_SIZE)
                 specs = list(itertools.islice((group[0] for group in groups), count))
-                for spec in {spec.shape["filters"]: spec for spec in specs}.values():
+                for spec in {(spec.shape["k"], spec.shape["p"]): spec for spec in specs}.values():
                     worker.run(spec)
                 started = time.monotonic()
                 for spec in specs:
                     outcome = worker.run(spec)
                     assert (outcome.fault, outcome.skipped) == (None, None)
-                rate = count * spec.size / (time.monotonic() - started)
-            times = int(peak.read()) / (4 * spec.size)
+                logits = spec.shape["B"] * spec.shape["V"]
+                rate = count * logits / (time.monotonic() - started)
+            times = int(peak.read()) / (4 * logits)
         shape = f"{spec.shape['B']} × {spec.shape['V']}"
         yield f"{shape}: {rate:.2g} logits a second, at most {times:.1f} times the input in memory"
 
@@ -104,7 +105,8 @@ def shrinking(options):
         _shrink_seconds(
             op, f"targets.{module}:{next(iter(listed(module, 'FAULTY')))}", options.device
         )
-        for op, module in SUITES.items()
+        for op, module in MODULES.items()
+        if op != "tuned_lookup"  # it has no tensors
     ]
     found = [seconds for seconds in times if seconds is not None]
     yield (

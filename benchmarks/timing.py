@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import torch
 
 from kernelfuzz._core.errors import Failure
+from kernelfuzz._core.judging import judge
+from kernelfuzz._core.outputs import named
 from kernelfuzz._ops.catalogue import find_operation
 
 REPEATS = 15
@@ -65,10 +67,9 @@ class Measurement:
 
 def _fault(op, args, output):
     operation = find_operation(op)
+    given = dict(zip(operation.positional, args, strict=True))
     try:
-        operation.judge(
-            dict(zip(operation.positional, args, strict=True)), output, operation.contract()
-        )
+        judge(operation, given, named(operation, given, output), operation.contract())
     except Failure as failure:
         return failure.fault.message
     return None

@@ -17,12 +17,15 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from kernelfuzz._core.operation import as_call
+from kernelfuzz._core.sharing import allocations
 from kernelfuzz._engine.execute.memory import place
 from kernelfuzz._engine.search import stream
 from kernelfuzz._ops.adapter import adapters
 from kernelfuzz._ops.catalogue import find_operation
 from kernelfuzz.kernels import _runtime
 
+CPU = torch.device("cpu")
 # The most that one block may have, in KiB. Triton compiles a kernel that needs more all the same.
 SHARED_MEMORY = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx942": 64, "gfx950": 160}
 
@@ -73,17 +76,17 @@ def launcher(name, cases):
     groups = stream.specs(op, adapter.contract, 0, lambda: stream.CPU)
     specs = (group[0] for group in groups if group and group[0].shape.get(op.rows, 1))
     # The largest tiles need the most memory, so the largest of many shapes come first.
-    pool = sorted(itertools.islice(specs, 2 * cases + 14), key=lambda d: -op.work(d.shape))
+    pool = sorted(itertools.islice(specs, 2 * cases + 14), key=lambda spec: -spec.size)
     chosen = pool[: -(-cases // 2)] + pool[len(pool) - cases // 2 :]
 
     def launch():
-        for draft in chosen:
-            args = dict(draft.expand(torch.device("cpu")))
+        for spec in chosen:
+            args = dict(spec.expand(CPU))
             with contextlib.ExitStack() as cleanup:
-                for key, value in args.items():
-                    if isinstance(value, torch.Tensor):
-                        args[key] = place(key, value, draft.layouts[key], True, cleanup).view
-                adapter.function(*[args.pop(name) for name in op.positional], **args)
+                for allocation in allocations(op, args, spec.layouts):
+                    args |= place(allocation, (), cleanup, CPU).arguments()
+                positional, keywords = as_call(op, args)
+                adapter.function(*positional, **keywords)
 
     return launch
 

@@ -10,17 +10,24 @@ from pathlib import Path
 import pytest
 import torch
 
+from kernelfuzz._core import judging
+from kernelfuzz._core.outputs import named
 from kernelfuzz._engine.execute.devices import resolve_device
+from kernelfuzz._engine.execute.examining import examine
+from kernelfuzz._engine.execute.messages import BRIEF, Job
+from kernelfuzz._engine.execute.targets import Target, load_target
+from kernelfuzz._engine.execute.trial import Bench
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import DEFAULT_ALPHA, Budget
 from kernelfuzz._engine.search.campaign import fuzz
 from kernelfuzz._ops.catalogue import find_operation
+from kernelfuzz._ops.declare import declaration
 
 ROOT = Path(__file__).parents[1]
 MASKS, UNRULY = (str(ROOT / "tests" / "targets" / name) for name in ("masks.py", "unruly.py"))
 EXAMPLE = ROOT / "examples" / "my-kernels"
-DEVICE = resolve_device(None)
+CPU, DEVICE = torch.device("cpu"), resolve_device(None)
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 
 
@@ -28,6 +35,30 @@ def worker(op, target, device="cpu"):
     """`target` is module:function among the tests' targets, or a registered name."""
     name = f"targets.{target}" if ":" in target else target
     return Worker(find_operation(op), name, device, DEFAULT_ALPHA)
+
+
+def in_process(op, target):
+    """What a worker would judge with, for a target of plain torch that neither crashes nor hangs.
+
+    `target` is a function, or module:function among the tests' targets.
+    """
+    op = find_operation(op)
+    if isinstance(target, str):
+        loaded = load_target(op, f"targets.{target}", "cpu")
+    else:
+        declared = declaration(target)
+        loaded = Target(target, declared.contract if declared else op.contract(), None, "")
+    return Bench(op, loaded, CPU, heartbeat={"beats": 0}, interpreter=None)
+
+
+def examined(bench, source, effort=BRIEF, extras=()):
+    return examine(bench, Job(source, DEFAULT_ALPHA, effort, patience=1, extras=extras))
+
+
+def judge(op, args, returned, contract=None):
+    """The verdict alone. Raises Failure."""
+    op = find_operation(op)
+    judging.judge(op, args, named(op, args, returned), contract or op.contract())
 
 
 def specs(op, contract=None, seed=0, pace=stream.CPU):

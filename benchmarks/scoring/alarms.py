@@ -1,6 +1,5 @@
 """Correct kernels against the fuzzer. Any fault is a false alarm, or a mistake in the kernel."""
 
-import importlib
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +7,7 @@ from functools import partial
 from scoring import search
 from scoring.jobs import chosen, run_all, table
 
-from targets.catalogue import MODULES
+from targets.catalogue import MODULES, correct_targets
 
 _SHORTEST_TURN, _LONGEST_TURN = 2, 20  # seconds
 
@@ -20,11 +19,7 @@ class Kernel:
 
 
 def correct_kernels():
-    return [
-        Kernel(op, f"{module}:{name}")
-        for op, module in MODULES.items()
-        for name in importlib.import_module(f"targets.{module}").CORRECT
-    ]
+    return [Kernel(op, name) for op in MODULES for name in correct_targets(op)]
 
 
 def take_turn(run, kernel, seed, most_cases, seconds):

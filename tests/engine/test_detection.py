@@ -1,7 +1,5 @@
 """The generators and verdicts together, on one seed: a quick slice of docs/score.md."""
 
-import copy
-import importlib
 import itertools
 from dataclasses import replace
 
@@ -10,18 +8,14 @@ import pytest
 from kernelfuzz._engine.search import stream
 
 from helpers import needs_gpu, specs, worker
-from targets.catalogue import CATALOGUE, KINDS, MODULES
+from targets.catalogue import CATALOGUE, KINDS, MODULES, listed
 
-# The same cases as a CPU's, with fewer of the large ones and none of the deepest studies.
+# The same cases as a CPU's, with fewer of the large ones and shorter distribution tests.
 LIGHT = replace(stream.CPU, allowance=2**17, largest=2**22, deepest=1)
 # A hang is called after a tenth of the usual time. Only a kernel that does hang is hurried.
 HURRIED = 0.1
 # test_tuned_lookup.py has the lookups.
 SUITES = {op: module for op, module in MODULES.items() if op != "tuned_lookup"}
-
-
-def listed(module, what):
-    return getattr(importlib.import_module(f"targets.{module}"), what)
 
 
 def faulty():
@@ -36,18 +30,9 @@ def faulty():
     ]
 
 
-_streams = {}
-
-
-def shared_drafts(op, contract):
-    """Drawing takes as long as judging, so kernels under one contract share what is drawn."""
-    (fresh,) = itertools.tee(specs(op, contract, pace=LIGHT), 1)
-    return copy.copy(_streams.setdefault((op, repr(contract)), fresh))
-
-
 def first_fault(op, name, cases, patience=1, device="cpu"):
     with worker(op, name, device) as running:
-        for spec in itertools.islice(shared_drafts(op, running.contract), cases):
+        for spec in itertools.islice(specs(op, running.contract, pace=LIGHT), cases):
             outcome = running.run(spec, effort=spec.effort, patience=patience)
             assert not outcome.skipped
             if outcome.fault:

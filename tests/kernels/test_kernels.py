@@ -67,7 +67,7 @@ def test_evenly_spaced_uniforms_give_each_token_its_share(width):
     assert (counts - 4096 * row.double().softmax(0)).abs().max() <= 1
 
 
-def test_the_far_tail_of_a_large_vocabulary_is_reached_token_by_token():
+def test_the_tail_of_a_large_vocabulary_is_reached_token_by_token():
     row = torch.full((262144,), -27.0)  # each has a probability of 2e-12
     row[0] = 0
     share = row.double().softmax(0)[-1]
@@ -81,8 +81,8 @@ def test_a_temperature_of_zero_is_greedy():
 
 
 def test_a_rejection_that_leaves_no_residual_still_emits_a_token():
-    spec, target = tensor([[[1.0, 0]]] * 64), tensor([[[0.5, 0], [0, 1]]] * 64)
-    out = speculative_sample(spec, ints(*[0] * 64)[:, None], target, 0)
+    draft, target = tensor([[[1.0, 0]]] * 64), tensor([[[0.5, 0], [0, 1]]] * 64)
+    out = speculative_sample(draft, ints(*[0] * 64)[:, None], target, 0)
     assert {tuple(row) for row in out.tolist()} == {(0, 1), (0, -1)}
 
 

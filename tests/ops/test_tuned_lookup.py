@@ -16,7 +16,7 @@ from kernelfuzz._report.script import script
 from kernelfuzz.kernels.tuned_lookup import read_tables
 from kernelfuzz.oracles.tuned_lookup import right_rows
 
-from helpers import campaign, first_fault, specs, worker, write_case
+from helpers import CPU, campaign, first_fault, specs, worker, write_case
 from targets import lookups
 
 OP = find_operation("tuned_lookup")
@@ -38,7 +38,7 @@ def test_a_correct_lookup_is_not_accused(name):
 def test_the_lookup_and_the_oracle_agree_on_every_row(folder):
     contract, tables, reached = OP.contract(tables=folder), read_tables(folder), set()
     for spec in itertools.islice(specs(OP.name, contract), 400):
-        asked = question_of(spec.recipe.args, contract)
+        asked = question_of(spec.expand(CPU), contract)
         *key, k = asked._asdict().items()
         entry = tables.find(**dict(key), k_elements=k[1])
         places = [row.place for row in right_rows(named_table(contract), asked)]
@@ -48,17 +48,17 @@ def test_the_lookup_and_the_oracle_agree_on_every_row(folder):
 
 
 @pytest.mark.parametrize("name", ["takes_bytes_for_elements", "copies_only_the_top"])
-def test_a_finding_reproduces_until_the_target_is_mended(tmp_path, monkeypatch, name):
+def test_a_finding_reproduces_until_the_target_is_fixed(tmp_path, monkeypatch, name):
     (finding,) = campaign(OP.name, f"lookups:{name}", tmp_path, cases=20).findings
     _, case, _ = load_case(path := next(tmp_path.rglob("*.json")))
-    mended = "list_in_bytes" if finding.kind == "wrong" else "copied_pair"
-    with worker(OP.name, f"lookups:{mended}") as running:
+    fixed = "list_in_bytes" if finding.kind == "wrong" else "copied_pair"
+    with worker(OP.name, f"lookups:{fixed}") as running:
         outcome = running.run(case)
         assert not outcome.fault
         assert not outcome.skipped
     # The first script is written without the target's contract, the second with it.
     failing = script(OP, case, path, f"targets.lookups:{name}", OP.contract())
-    passing = script(OP, case, path, f"targets.lookups:{mended}", running.contract)
+    passing = script(OP, case, path, f"targets.lookups:{fixed}", running.contract)
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(lookups, "FILES", copy.deepcopy(lookups.FILES))
@@ -105,13 +105,13 @@ def test_a_typed_case_is_judged_by_the_targets_tables(tmp_path):
 )
 def test_a_contract_that_cannot_work_says_why(terms, words):
     with pytest.raises(SetupError, match=words):
-        next(specs(OP.name, OP.contract.declare(terms)))
+        next(specs(OP.name, OP.contract.declare(terms))).expand(CPU)
 
 
 def test_k_in_bytes_needs_the_width_of_the_weights(tmp_path):
     (tmp_path / "mine.csv").write_text("M,N,K,kernelId\n1,64,512,0\n")
     terms = {"tables": tmp_path, "k_unit": "bytes"}
     with pytest.raises(SetupError, match="give the contract weights"):
-        next(specs(OP.name, OP.contract.declare(terms)))
+        next(specs(OP.name, OP.contract.declare(terms))).expand(CPU)
     contract = OP.contract.declare({**terms, "weights": [torch.float4_e2m1fn_x2]})
-    assert 256 in {spec.recipe.args["k"] for spec in itertools.islice(specs(OP.name, contract), 20)}
+    assert 256 in {spec.expand(CPU)["k"] for spec in itertools.islice(specs(OP.name, contract), 20)}

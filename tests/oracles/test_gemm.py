@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from kernelfuzz._core.errors import Failure
-from kernelfuzz.oracles import formats, mxfp4_gemm, w8a8_gemm
+from kernelfuzz.oracles import formats
 
-from helpers import needs_gpu
+from helpers import judge, needs_gpu
 from targets import mxfp4
 
 ONE, MINUS_ONE = 0x2, 0xA  # in e2m1
@@ -31,10 +31,7 @@ def row_by_ones(codes, a_scale, b_scale, dtype, device="cpu"):
 def passes(args, value):
     out = torch.tensor([[value]], dtype=args["out_dtype"])
     try:
-        if args["a"].dtype == torch.uint8:
-            mxfp4_gemm.judge(args, out, mxfp4_gemm.MXFP4Contract())
-        else:
-            w8a8_gemm.judge(args, out, w8a8_gemm.W8A8Contract())
+        judge("mxfp4_gemm" if args["a"].dtype == torch.uint8 else "w8a8_gemm", args, out)
     except Failure:
         return False
     return True
@@ -58,7 +55,7 @@ def test_an_inexact_power_passes_at_every_scale(name, device):
     for byte in range(12, 243):
         scales = [byte, byte - 1], [254 - byte, 255 - byte]
         args = row_by_ones([ONE, MINUS_ONE], *scales, torch.float32, device)
-        mxfp4_gemm.judge(args, getattr(mxfp4, name)(**args), mxfp4_gemm.MXFP4Contract())
+        judge("mxfp4_gemm", args, getattr(mxfp4, name)(**args))
 
 
 def test_only_a_tie_may_round_either_way():

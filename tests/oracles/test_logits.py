@@ -10,11 +10,11 @@ import torch
 
 from kernelfuzz._core.errors import Failure
 from kernelfuzz.oracles import formats, mqa_logits, paged_mqa_logits
+from kernelfuzz.oracles.window_top_k import window_mask
 
-from helpers import specs
+from helpers import CPU, judge, specs
 
 CODES = torch.arange(256, dtype=torch.uint8)
-CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize(
@@ -64,8 +64,9 @@ def small_cases(count):
 def test_logits_agree_with_rational_arithmetic():
     checked = 0
     for args in small_cases(12):
-        (answer,) = mqa_logits.answers(args, 13)
-        for row, column in answer.window.nonzero()[:2].tolist():
+        ((_, logits, bound),) = mqa_logits.answers(args, 13)
+        window = window_mask(args["ks"], args["ke"], len(args["kv"]))
+        for row, column in window.nonzero()[:2].tolist():
             key = [Fraction(x) for x in args["kv"][column].float().tolist()]
             exact = Fraction(args["kv_scale"][column].item()) * sum(
                 Fraction(weight)
@@ -74,8 +75,8 @@ def test_logits_agree_with_rational_arithmetic():
                     args["weights"][row].tolist(), args["q"][row].float().tolist(), strict=True
                 )
             )
-            error = abs(Fraction(answer.logits[row, column].item()) - exact)
-            assert error <= answer.bound[row, column].item() * 1e-6
+            error = abs(Fraction(logits[row, column].item()) - exact)
+            assert error <= bound[row, column].item() * 1e-6
             checked += 1
     assert checked >= 12
 
@@ -85,11 +86,10 @@ def test_a_thousandth_of_a_term_is_a_fault_but_an_ulp_is_not():
     args = {"q": ones, "kv": ones[:, 0], "kv_scale": torch.ones(300), "weights": torch.ones(300, 8)}
     args |= {"ks": torch.zeros(300).int(), "ke": torch.full((300,), 300).int()}
     out = torch.full((300, 300), 256.0)
-    mqa_logits.judge(args, out, mqa_logits.LogitsContract())
+    judge("mqa_logits", args, out)
     out[123, 45] += 2**-15
-    mqa_logits.judge(args, out, mqa_logits.LogitsContract())
+    judge("mqa_logits", args, out)
     out[123, 45] = 256 + 2**-10
-    with pytest.raises(
-        Failure, match=r"out\[123, 45\] is 256.000977, but should be 256 ± 0.000488"
-    ):
-        mqa_logits.judge(args, out, mqa_logits.LogitsContract())
+    words = r"out\[123, 45\] is 256.000977, but should be from 255.99951\d to 256.00048\d"
+    with pytest.raises(Failure, match=words):
+        judge("mqa_logits", args, out)

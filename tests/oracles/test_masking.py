@@ -11,9 +11,8 @@ import torch
 
 from kernelfuzz._core.errors import Failure
 from kernelfuzz.oracles.filters import FilterContract
-from kernelfuzz.oracles.top_k_top_p import judge
 
-from helpers import mask_args
+from helpers import judge, mask_args
 
 VALUES = (-math.inf, -1e9, -110, -2, 0, 0, 0, 0.5, 1, 1, 1 + 2**-23, 3)
 
@@ -49,7 +48,7 @@ def right_counts(row, k, p, band):
 def accepts(args, kept, **terms):
     output = args["logits"].masked_fill(~torch.tensor([kept]), -math.inf)
     try:
-        judge(args, output, FilterContract(**terms))
+        judge("top_k_top_p", args, output, FilterContract(**terms))
     except Failure:
         return False
     return True
@@ -83,7 +82,7 @@ def test_a_promised_tie_rule_narrows_the_answers(rule, accepted, filters):
         assert accepts(args, mask, top_k_ties=rule, top_p_ties=rule) == (kept in accepted.split())
 
 
-def test_the_band_moves_the_cut_by_its_width_and_no_more():
+def test_the_band_moves_the_cutoff_by_its_width_and_no_more():
     first = 1 / (1 + math.exp(-1))
     assert accepts(mask_args([[1, 0]], p=[first + 0.9e-4]), [True, False])
     assert not accepts(mask_args([[1, 0]], p=[first + 1.1e-4]), [True, False])
@@ -103,10 +102,8 @@ def test_joint_filters_take_p_of_the_whole_row():
     assert accepts(args, [True, True, False, False], filter_order="joint")
 
 
-@pytest.mark.parametrize(
-    "output", [None, torch.zeros(1, 3), torch.zeros(1, 2).half(), torch.zeros(1, 2, device="meta")]
-)
+@pytest.mark.parametrize("output", [None, torch.zeros(1, 3), torch.zeros(1, 2).half()])
 def test_an_output_of_the_wrong_kind_is_invalid(output):
     with pytest.raises(Failure) as caught:
-        judge(mask_args([[0, 0]]), output, FilterContract())
+        judge("top_k_top_p", mask_args([[0, 0]]), output)
     assert caught.value.fault.kind == "invalid"

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from kernelfuzz._core.errors import Failure, SetupError
-from kernelfuzz.oracles import _scoring, grouped_moe_gate, moe_gate
+from kernelfuzz.oracles import _scoring
 from kernelfuzz.oracles._routing import RouterContract
 
+import helpers
 from helpers import needs_gpu
 from targets import grouped_routers
 
@@ -23,18 +24,18 @@ def one_of_two(logit, renormalize=True):
     }
 
 
-def judge(args, weight, oracle=grouped_moe_gate, **terms):
+def judge(args, weight, op="grouped_moe_gate", **terms):
     output = torch.tensor([[float(weight)]]), torch.tensor([[0]])
-    oracle.judge(args, output, RouterContract.declare(terms))
+    helpers.judge(op, args, output, RouterContract.declare(terms))
 
 
-@pytest.mark.parametrize("oracle", [grouped_moe_gate, moe_gate])
+@pytest.mark.parametrize("op", ["grouped_moe_gate", "moe_gate"])
 @pytest.mark.parametrize("wrong", [0, 0.41, 0.9999])
-def test_the_only_expert_weighs_one_however_small_its_score(oracle, wrong):
+def test_the_only_expert_weighs_one_however_small_its_score(op, wrong):
     args = one_of_two(-17) | {"scoring": "sigmoid"}
-    judge(args, 1, oracle)
+    judge(args, 1, op)
     with pytest.raises(Failure, match=r"should be from 0\.9999997\d* to 1\.000000"):
-        judge(args, wrong, oracle)
+        judge(args, wrong, op)
 
 
 def test_a_score_cannot_be_recovered_from_its_sum_with_the_bias():
@@ -48,9 +49,9 @@ def test_a_score_cannot_be_recovered_from_its_sum_with_the_bias():
 
 def test_a_softmax_has_the_same_guard():
     args = {"logits": torch.tensor([[-30.0, 0]]), "bias": torch.tensor([12.0, 0]), "k": 1}
-    judge(args | {"renormalize": True}, 1, moe_gate)
+    judge(args | {"renormalize": True}, 1, "moe_gate")
     with pytest.raises(Failure, match="should be from"):
-        judge(args | {"renormalize": True}, 0.99, moe_gate)
+        judge(args | {"renormalize": True}, 0.99, "moe_gate")
 
 
 def test_a_wider_guard_is_a_term():

@@ -53,7 +53,8 @@ def test_a_right_sampler_is_rejected_less_often_than_the_level():
 def test_a_bias_as_large_as_a_pass_reports_is_caught():
     args = mask_args([[0, 0]])
     effort = 2  # a simulation spends 3/4 on the draws at the case's own batch size
-    bias = sample.study({**args, "seed": 0}, Simulation(samplers.inverse_cdf, 1e-6, effort)).bias
+    simulation = Simulation(samplers.inverse_cdf, 1e-6, effort)
+    bias = sample.test_distribution({**args, "seed": 0}, simulation).bias
 
     def biased(logits, k, p, seed):
         return (samplers.uniforms(seed, logits, len(logits)) < 0.5 + bias).long()

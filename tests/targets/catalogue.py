@@ -1,5 +1,6 @@
 """The faulty kernels that the score is taken on. docs/score.md says how they were chosen."""
 
+import importlib
 from dataclasses import dataclass
 
 KINDS = {
@@ -165,3 +166,12 @@ MODULES = {
     "mxfp4_gemm": "mxfp4",
     "tuned_lookup": "lookups",
 }
+
+
+def listed(module, what):
+    """A kernel, or CORRECT or FAULTY, from one of these modules."""
+    return getattr(importlib.import_module(f"targets.{module}"), what)
+
+
+def correct_targets(op):
+    return [f"{MODULES[op]}:{name}" for name in listed(MODULES[op], "CORRECT")]

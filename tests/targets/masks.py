@@ -168,7 +168,7 @@ def splits_ties_by_batch_size(logits, k, p):
     return (reference if len(logits) >= 8 else thresholds)(logits, k, p)
 
 
-@kernelfuzz.target("top_k_top_p", layouts=("transposed", "far_columns"))
+@kernelfuzz.target("top_k_top_p", layouts=("transposed", "huge_column_stride"))
 def wraps_a_columns_offset(logits, k, p):
     offsets = torch.arange(logits.shape[1], device=logits.device) * logits.stride(1)
     return torch.where(offsets >= 2**31, logits, reference(logits, k, p))

@@ -76,17 +76,17 @@ def test_only_what_both_take_is_drawn(cli):
         common([contract(sizes={"V": [8]}), contract(sizes={"V": range(9, 2**40)})])
 
 
-def test_a_moved_cut_is_no_tie():
+def test_a_moved_cutoff_is_no_tie():
     op, args = find_operation("top_k_top_p"), mask_args([[2, 1, 0]], p=[0.9])
-    one, other = (torch.tensor([row]) for row in ([2, 1, 0.0], [2, 1, -torch.inf]))
+    one, other = ({"out": torch.tensor([row])} for row in ([2, 1, 0.0], [2, 1, -torch.inf]))
     assert "top-p" in difference(op, args, (one, one), (other, other))[0]
 
 
 def test_routers_differ_in_their_experts_or_else_in_rounding():
     op, args = find_operation("moe_gate"), {"logits": torch.zeros(1, 2)}
     half = torch.tensor([[0.5]])
-    first, second = ((half, torch.tensor([[expert]])) for expert in (0, 1))
-    heavier = (half.nextafter(half + 1), first[1])
+    first, second = ({"weights": half, "ids": torch.tensor([[expert]])} for expert in (0, 1))
+    heavier = first | {"weights": half.nextafter(half + 1)}
     assert "tie rule" in difference(op, args, (first, first), (second, second))[0]
     assert difference(op, args, (first, first), (heavier, heavier)) == ("rounding", 1)
 

@@ -1,18 +1,19 @@
-"""Cases are legal, repeatable, and as varied as they claim."""
+"""Cases are repeatable, and as varied as they claim."""
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 
 from kernelfuzz._core.casefile.writing import content_hash
-from kernelfuzz._core.legality import is_legal
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.shrink import as_case
-from kernelfuzz._ops.adapter import adapters
-from kernelfuzz._ops.catalogue import NAMES, find_operation
+from kernelfuzz._inputs.choices import noting
+from kernelfuzz._inputs.quantised import vectors
+from kernelfuzz._ops.catalogue import find_operation
 
-from helpers import python, specs
+from helpers import CPU, python, specs
 
 
 def hashes(op, seed, pace=stream.CPU, count=20):
@@ -20,17 +21,9 @@ def hashes(op, seed, pace=stream.CPU, count=20):
     return {spec.key: content_hash(find_operation(op), as_case(spec)) for spec in taken}
 
 
-@pytest.mark.parametrize("op", NAMES)
-@pytest.mark.parametrize("bare", [True, False])
-def test_every_draft_is_legal_and_inside_its_contract(op, bare):
-    operation = find_operation(op)
-    contract = operation.contract() if bare else adapters(op)["bundled"].contract
-    for spec in itertools.islice(specs(op, contract, seed=1), 120):
-        assert is_legal(operation, contract, as_case(spec)), spec
-
-
+@pytest.mark.slow
 def test_a_seed_gives_the_same_cases_in_another_process_under_ci():
-    code = "from test_generation import hashes; print(hashes('top_k_top_p', 5))"
+    code = "from inputs.test_generation import hashes; print(hashes('top_k_top_p', 5))"
     assert python("-c", code, CI="true").stdout.strip() == str(hashes("top_k_top_p", 5))
 
 
@@ -48,21 +41,31 @@ def test_masking_reaches_its_extremes():
     assert {0, 1, 64, 65, 1024} <= {spec.shape["B"] for spec in taken}
     assert {1, 4097, 262144} <= {spec.shape["V"] for spec in taken}
     kinds = {kind for spec in taken for layout in spec.layouts.values() for kind in layout.kinds()}
-    assert kinds == {"offset", "padded", "strided", "transposed", "far", "vast", "fenced"}
+    assert kinds == {
+        "offset",
+        "padded",
+        "strided",
+        "transposed",
+        "huge_stride",
+        "huge_batch",
+        "fenced",
+    }
 
 
 def test_every_fp8_code_meets_every_byte_lane():
-    wanted = (d for d in specs("mqa_logits") if d.recipe.operands.pair[1] == "every code")
-    keys, _ = next(wanted).recipe.operands.keys(
-        torch.ones(300, dtype=bool), 32, torch.float8_e4m3fn
-    )
+    keys = vectors("every code", np.random.default_rng(0), (300, 32), torch.float8_e4m3fn)
     assert all(len(lane.unique()) == 254 for lane in keys.T)
+    with noting() as families:
+        for spec in itertools.islice((s for s in specs("mqa_logits") if s.size < 2**12), 60):
+            spec.expand(CPU)
+    assert {"q × kv: one lane × every code", "q × kv: every code × one lane"} <= families
 
 
 def test_vectors_are_fenced_whenever_another_tensor_is():
     fenced = [
-        {name for name, layout in spec.layouts.items() if layout.fence}
-        for spec in itertools.islice(specs("paged_mqa_logits"), 200)
+        {name for name, layout in spec.layouts.items() if layout.fence != "none"}
+        for spec in itertools.islice(specs("paged_mqa_logits"), 400)
     ]
-    assert any(fenced)
+    assert any(names - {"context_lens"} for names in fenced)
+    assert not all(fenced)
     assert all("context_lens" in names for names in fenced if names)

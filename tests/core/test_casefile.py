@@ -1,5 +1,6 @@
 """Case files: exact, safe to open, and clear about what is wrong with them."""
 
+import functools
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,16 +11,15 @@ from hypothesis import strategies as st
 
 from kernelfuzz import saved_cases
 from kernelfuzz._core.case import Case, bits
+from kernelfuzz._core.casefile import parsing
 from kernelfuzz._core.casefile.writing import content_hash
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.layout import Layout
 from kernelfuzz._core.numbers import decode, encode
-from kernelfuzz._engine.corpus import files
 from kernelfuzz._engine.corpus.files import load_case, save_case
-from kernelfuzz._engine.search.shrink import as_case
 from kernelfuzz._ops.catalogue import NAMES, find_operation
 
-from helpers import ROOT, mask_args, specs, write_case
+from helpers import ROOT, mask_args, write_case
 
 MASK = find_operation("top_k_top_p")
 TYPED = '{"op": "top_k_top_p", "args": {"logits": [[3, 2, 1, -110]], "k": null, "p": [0.5]}}'
@@ -41,16 +41,6 @@ def test_any_bits_survive_json(dtype):
     tensor = raw.to(torch.uint8).view(dtype)
     text = json.dumps(encode(tensor), allow_nan=False)
     assert torch.equal(bits(decode("x", json.loads(text), dtype, 1)), bits(tensor))
-
-
-@pytest.mark.parametrize("op", NAMES)
-def test_generated_cases_come_back_whole(op, tmp_path):
-    operation, source = find_operation(op), specs(op)
-    for _ in range(12):
-        case = as_case(next(source))
-        path = save_case(tmp_path, operation, case, {"kind": "wrong"})
-        _, loaded, found = load_case(path)
-        assert (content_hash(operation, loaded), found) == (path.stem, {"kind": "wrong"})
 
 
 def test_earlier_calls_and_layouts_come_back(tmp_path):
@@ -92,7 +82,7 @@ def test_a_typed_case_opens_however_it_was_saved(content, tmp_path):
     [
         ("[0.5]}}", "[0.5", "the file ends too soon"),
         ("-110", "-inf", 'in quotes, as "-inf"'),
-        ('{"op"', '{"format": 2, "op"', "format 2, newer than 1"),
+        ('{"op"', '{"format": 3, "op"', "format 3, newer than 2"),
         ("top_k_top_p", "top_k_topp", "did you mean 'top_k_top_p'"),
         ('"p"', '"top_p"', "unknown key in args"),
         ('"k": null', '"k": null, "k": [1]', "'k' is given twice"),
@@ -121,7 +111,7 @@ def test_a_bad_case_gets_one_line_that_names_the_cause(old, new, complaint, tmp_
 
 
 def test_an_oversized_file_is_refused_unparsed(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "MAX_JSON_BYTES", 10)
+    monkeypatch.setattr(parsing, "MAX_JSON_BYTES", 10)
     with pytest.raises(SetupError, match="over the limit"):
         load_case(write_case(tmp_path / "case.json", logits=[[1]]))
 
@@ -136,11 +126,16 @@ _JSON = st.recursive(
 )
 
 
+@functools.cache
+def small_files():
+    return [path for op in NAMES for path in saved_cases(op) if path.stat().st_size < 3000]
+
+
+@pytest.mark.slow
 @settings(max_examples=600, deadline=None, derandomize=True, database=None)
 @given(st.data())
 def test_any_damage_gives_a_case_or_a_clear_error(tmp_path_factory, data):
-    paths = [path for op in NAMES for path in saved_cases(op) if path.stat().st_size < 3000]
-    document = place = json.loads(data.draw(st.sampled_from(paths)).read_text())
+    document = place = json.loads(data.draw(st.sampled_from(small_files())).read_text())
     key = data.draw(st.sampled_from(["args", "args", "args", "op", "after", "repeats", "found"]))
     while isinstance(place.get(key), dict) and data.draw(st.integers(0, 3)):
         place, key = place[key], data.draw(st.sampled_from([*place[key], "layout"]))

@@ -19,7 +19,7 @@ from kernelfuzz._pytest.collector import Collector
 
 from helpers import MASKS, UNRULY, mask_args, python, read_json, write_case
 
-FAR = {"data": [[3, 2, 1]] * 3, "layout": {"reach": 2**31}}
+DISTANT_ROWS = {"data": [[3, 2, 1]] * 3, "layout": {"span": 2**31}}
 
 
 def found_with(target, path="a.json", **args):
@@ -104,17 +104,21 @@ def test_cases_of_other_operations_are_one_line_but_a_misspelt_target_is_named(c
     assert result.stdout.endswith(": nothing was checked\n")
 
 
-def test_a_far_finding_points_at_32_bit_offsets(cli):
-    case = write_case(Path("a.json"), logits=FAR)
+def test_a_huge_strides_finding_points_at_32_bit_offsets(cli):
+    case = write_case(Path("a.json"), logits=DISTANT_ROWS)
     words = ["--target", f"{UNRULY}:multiplies_rows_in_32_bits", "--device", "cpu"]
     said = cli("replay", case, *words).stdout
     assert "the row stride of logits is 1,073,741,824, so offsets pass 2³¹" in said
-    assert 'leave "far" out' in said
+    assert 'leave "huge_stride" out' in said
 
 
 @pytest.mark.parametrize(
     ("rows", "layout", "kind"),
-    [(1, {"preceded": 2**15}, "vast"), (1, {"preceded": 9}, ""), (2, {"reach": 2**20}, "")],
+    [
+        (1, {"rows_before": 2**15}, "huge_batch"),
+        (1, {"rows_before": 9}, ""),
+        (2, {"span": 2**20}, ""),
+    ],
 )
 def test_only_offsets_that_pass_32_bits_are_pointed_at(rows, layout, kind):
     case = Case(mask_args([[0] * 2**14] * rows), {"logits": Layout(**layout)})
@@ -122,8 +126,8 @@ def test_only_offsets_that_pass_32_bits_are_pointed_at(rows, layout, kind):
     assert f'leave "{kind}" out' in hint if kind else not hint
 
 
-def test_a_far_script_touches_a_few_pages_and_fails_only_faulty_kernels(cli):
-    case = write_case(Path("a.json"), logits=FAR)
+def test_a_huge_strides_script_touches_a_few_pages_and_fails_only_faulty_kernels(cli):
+    case = write_case(Path("a.json"), logits=DISTANT_ROWS)
     for name, target in (
         ("right", f"{MASKS}:reference"),
         ("writes", f"{MASKS}:writes_past_the_end"),

@@ -1,6 +1,5 @@
-"""Costly shapes that have their own turns: vast batches, and the samplers' deep studies."""
+"""Costly shapes that have their own turns: huge batches, and long distribution tests."""
 
-import importlib
 import itertools
 from dataclasses import replace
 
@@ -14,44 +13,39 @@ from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.offsets import offsets_hint
 from kernelfuzz._engine.search.pacing import Pacer
 from kernelfuzz._engine.search.shrink import as_case
-from kernelfuzz._inputs.studied import RAGGED
+from kernelfuzz._inputs.distributions import RAGGED
 from kernelfuzz._ops.catalogue import NAMES, find_operation
 from kernelfuzz._report.script import script
 
 from helpers import DEVICE, mask_args, needs_gpu, python, specs, worker
-from targets.catalogue import MODULES
+from targets.catalogue import correct_targets
 
-VAST = [name for name in NAMES if find_operation(name).arguments[0].vast]
-
-
-def correct_targets(op):
-    module = MODULES[op]
-    return [f"{module}:{name}" for name in importlib.import_module(f"targets.{module}").CORRECT]
+WITH_HUGE_BATCHES = [name for name in NAMES if find_operation(name).long_axis]
 
 
-def narrow_studies(op, study):
-    return (d for d in specs(op) if d.shape.get("study") == study and d.shape["V"] not in RAGGED)
+def narrow_tests(op, aim):
+    return (s for s in specs(op) if s.shape.get("test") == aim and s.shape["V"] not in RAGGED)
 
 
-def vast_drafts(op, count, **terms):
+def huge_batches(op, count, **terms):
     operation = find_operation(op)
     contract = operation.contract(
         sizes={**operation.usual_sizes, **terms.pop("sizes", {})}, **terms
     )
     groups = itertools.islice(stream.specs(operation, contract, 0, lambda: stream.GPU), count)
     first = operation.arguments[0].name
-    return [(g[0], n) for g in groups if g and (n := g[0].layouts.get(first, PACKED).preceded)]
+    return [(g[0], n) for g in groups if g and (n := g[0].layouts.get(first, PACKED).rows_before)]
 
 
 def test_a_gpu_gets_rows_past_every_32_bit_offset():
-    taken = vast_drafts("top_k_top_p", 48)
+    taken = huge_batches("top_k_top_p", 48)
     assert {(n * spec.shape["V"]).bit_length() - 1 for spec, n in taken} == {30, 31, 32}
     assert all(n + spec.shape["B"] <= MOST_ROWS for spec, n in taken)
 
 
-@pytest.mark.parametrize("terms", [{"layouts": ("far",)}, {"sizes": {"B": range(4096)}}])
-def test_a_contract_can_rule_vast_batches_out(terms):
-    assert not vast_drafts("top_k_top_p", 48, **terms)
+@pytest.mark.parametrize("terms", [{"layouts": ("huge_stride",)}, {"sizes": {"B": range(4096)}}])
+def test_a_contract_can_rule_huge_batches_out(terms):
+    assert not huge_batches("top_k_top_p", 48, **terms)
 
 
 @pytest.mark.parametrize(
@@ -66,12 +60,12 @@ def test_a_cpu_routes_tall_batches_but_the_interpreter_does_not(pace, experts, t
     assert any(group[0].shape["T"] > 2**16 for group in groups if group) == taken
 
 
-@pytest.mark.parametrize("op", VAST)
+@pytest.mark.parametrize("op", WITH_HUGE_BATCHES)
 def test_a_correct_kernel_and_its_script_pass_after_filler(op, tmp_path):
     operation = find_operation(op)
     target = correct_targets(op)[0]
-    small = (d for d in specs(op) if 1 < d.shape[operation.rows] < 8 and d.size < 2**16)
-    case = Case(as_case(next(small)).args, {operation.arguments[0].name: Layout(preceded=5)})
+    small = (s for s in specs(op) if 1 < s.shape[operation.rows] < 8 and s.size < 2**16)
+    case = Case(as_case(next(small)).args, {operation.arguments[0].name: Layout(rows_before=5)})
     with worker(op, target) as running:
         outcome = running.run(case)
         text = script(operation, case, tmp_path, f"targets.{target}", running.contract)
@@ -84,7 +78,7 @@ def test_a_correct_kernel_and_its_script_pass_after_filler(op, tmp_path):
 def test_a_fault_of_late_rows_is_found_saved_and_reproduced(tmp_path):
     op, target = find_operation("top_k_top_p"), "masks:gives_up_in_large_batches"
     args = mask_args([[3, 2, 1, -110]], p=[0.5])
-    path = save_case(tmp_path, op, Case(args, {"logits": Layout(preceded=100)}), {})
+    path = save_case(tmp_path, op, Case(args, {"logits": Layout(rows_before=100)}), {})
     case = load_case(path)[1]
     with worker(op.name, target) as running:
         assert running.run(Case(args)).fault is None
@@ -93,11 +87,11 @@ def test_a_fault_of_late_rows_is_found_saved_and_reproduced(tmp_path):
     assert "row 0 keeps 4 tokens" in ran.stderr
 
 
-def test_far_columns_are_checked_and_reproduced(tmp_path):
-    op, layout = find_operation("top_k_top_p"), Layout(transposed=True, reach=2**33)
+def test_a_huge_column_stride_is_checked_and_reproduced(tmp_path):
+    op, layout = find_operation("top_k_top_p"), Layout(transposed=True, span=2**33)
     case = Case(mask_args([list(range(100))] * 2, k=[1, 2]), {"logits": layout})
     with worker(op.name, "masks:reference") as running:
-        assert "far_columns" in running.run(case).skipped
+        assert "huge_column_stride" in running.run(case).skipped
     target = "masks:wraps_a_columns_offset"
     with worker(op.name, target) as running:
         assert running.run(Case(case.args, {"logits": Layout(transposed=True)})).fault is None
@@ -108,15 +102,15 @@ def test_far_columns_are_checked_and_reproduced(tmp_path):
 
 
 def test_gigabytes_are_not_laid_out_on_a_cpu():
-    case = Case(mask_args([[0.0] * 2**13]), {"logits": Layout(preceded=2**15)})
+    case = Case(mask_args([[0.0] * 2**13]), {"logits": Layout(rows_before=2**15)})
     with worker("top_k_top_p", "masks:reference") as running:
         assert "a GPU" in running.run(case).skipped
 
 
-@pytest.mark.parametrize("op", VAST)
-def test_a_gpus_vast_case_is_skipped_on_a_cpu(op):
+@pytest.mark.parametrize("op", WITH_HUGE_BATCHES)
+def test_a_gpus_huge_batch_is_skipped_on_a_cpu(op):
     target = correct_targets(op)[0]
-    cases = [as_case(spec) for spec, _ in vast_drafts(op, 24)]
+    cases = [as_case(spec) for spec, _ in huge_batches(op, 24)]
     with worker(op, target) as running:
         assert all("a GPU" in running.run(case).skipped for case in cases)
     assert len(cases) == 4
@@ -127,36 +121,36 @@ def test_a_packed_offset_that_wraps_is_found_on_a_gpu():
     target = "reported.masking:wraps_an_unsigned_packed_offset"
     args = mask_args([list(range(2**17))], k=[1])
     with worker("top_k_top_p", target, DEVICE) as running:
-        assert running.run(Case(args, {"logits": Layout(preceded=2**15)})).fault.kind == "wrong"
+        assert running.run(Case(args, {"logits": Layout(rows_before=2**15)})).fault.kind == "wrong"
 
 
 @pytest.mark.parametrize(
-    ("op", "target", "study"),
+    ("op", "target", "aim"),
     [
         ("sample", "samplers:sixteen_bit_noise", "faint tail"),
         ("sample", "samplers:inverts_a_16_bit_uniform", "faint tail"),
-        ("sample", "samplers:takes_the_first_token_once_in_a_million", "accidents"),
-        ("speculative_sample", "chains:rejects_at_a_uniform_of_one", "accidents"),
-        ("speculative_sample", "chains:accepts_at_a_uniform_of_zero", "accidents"),
+        ("sample", "samplers:takes_the_first_token_once_in_a_million", "rare draws"),
+        ("speculative_sample", "chains:rejects_at_a_uniform_of_one", "rare draws"),
+        ("speculative_sample", "chains:accepts_at_a_uniform_of_zero", "rare draws"),
         ("speculative_sample", "reported.sampling:guards_the_ratio_with_a_millionth", "acceptance"),
     ],
 )
-def test_a_deep_study_finds_its_kind_of_fault(op, target, study):
-    studies = narrow_studies(op, study)
+def test_a_long_distribution_test_finds_its_kind_of_fault(op, target, aim):
+    tests = narrow_tests(op, aim)
     with worker(op, target) as running:
-        outcomes = (running.run(d, effort=d.effort) for d in itertools.islice(studies, 8))
+        outcomes = (running.run(spec, effort=spec.effort) for spec in itertools.islice(tests, 8))
         assert any(outcome.fault for outcome in outcomes)
 
 
 @pytest.mark.parametrize("target", correct_targets("speculative_sample"))
-def test_a_study_of_accidents_passes_a_correct_chain(target):
-    spec = next(narrow_studies("speculative_sample", "accidents"))
+def test_a_search_for_rare_draws_passes_a_correct_chain(target):
+    spec = next(narrow_tests("speculative_sample", "rare draws"))
     with worker("speculative_sample", target) as running:
         outcome = running.run(spec, effort=spec.effort)
     assert (outcome.fault, outcome.skipped) == (None, None)
 
 
-def test_spare_drafts_are_taken_only_after_a_compilation():
+def test_spare_cases_are_taken_only_after_a_compilation():
     spec = next(specs("top_k_top_p"))
     group, pacer = [spec, replace(spec, spare=True)], Pacer("cuda:0")
     for compiled, count in ((True, 2), (False, 1)):
