@@ -12,15 +12,19 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+import triton.compiler.code_generator
+import triton.experimental.gluon  # noqa: F401
 
 import kernelfuzz._engine.execute.serve
 import kernelfuzz._pytest.fixtures
+import kernelfuzz._report.html
 import kernelfuzz._tools.gate.command
 import kernelfuzz._tools.run  # noqa: F401 (all are imported once, for every run)
 from kernelfuzz._cli.main import main
 from kernelfuzz._engine.corpus import folders
 from kernelfuzz._engine.execute import forkserver, process
 
+import targets.masks  # noqa: F401
 from helpers import specs
 
 
