@@ -26,6 +26,19 @@ class Trial:
         module = importlib.import_module(FILES[self.library])
         return [getattr(module, self.name + end) for end in ("_reference", "", "_example")]
 
+    def operation(self):
+        from kernelfuzz._tools.like import open_any
+
+        reference, _, _, _, example = self.arguments()
+        return open_any(reference, example, ())
+
+    def target(self, bare: bool = False) -> str:
+        """A bare one is the same function, without the contract that states its limits."""
+        from kernelfuzz._engine.execute.targets import name_of
+
+        kernel = self.functions()[1]
+        return name_of(lambda *args: kernel(*args)) if bare else self.arguments()[2]
+
     def arguments(self) -> list[str]:
         """What follows `kernelfuzz run`."""
         kernel = f"{HERE / FILES[self.library]}.py:{self.name}"

@@ -84,6 +84,7 @@ def list_() -> None:
 @main.command()
 @click.argument("op")
 @shared.target
+@shared.like
 @shared.device
 @shared.seed
 @shared.shard
@@ -94,25 +95,43 @@ def list_() -> None:
 @shared.stop_at_first
 @shared.verbose
 def run(**options: Any) -> None:
-    """Fuzz a target, and shrink and save what fails."""
+    """Fuzz a target, and shrink and save what fails.
+
+    OP is an operation from `kernelfuzz list`. With --like, it is a torch reference instead.
+    """
     from kernelfuzz._tools.run import run
 
     sys.exit(run(**options))
 
 
 @main.command()
+@click.argument("reference")
+@click.option("--like", required=True, metavar="EXAMPLE", help="An example call, as for `run`.")
+@click.option("--fixed", multiple=True, metavar="NAME", help="As for `run`.")
+def describe(reference: str, like: str, fixed: tuple[str, ...]) -> None:
+    """Print what is inferred from a reference and an example, as an operation to edit."""
+    from kernelfuzz._tools.like import definition
+
+    print(definition(reference, like, fixed))
+
+
+@main.command()
 @click.argument("paths", nargs=-1, type=click.Path(path_type=Path))
 @shared.operations
+@shared.reference
 @shared.target
 @shared.device
 @shared.outputs
 @shared.alpha
 def replay(**options: Any) -> None:
-    """Run saved cases: files or folders, or else your corpus and those that ship."""
-    from kernelfuzz._cli import saved
+    """Run saved cases: files or folders, or else your corpus and those that ship.
+
+    Without --target, each case runs on the project's targets for its operation, if there are any.
+    """
+    from kernelfuzz._cli.replay import replay
 
     source = click.get_current_context().get_parameter_source("target")
-    sys.exit(saved.replay(target_given=source is not ParameterSource.DEFAULT, **options))
+    sys.exit(replay(target_given=source is not ParameterSource.DEFAULT, **options))
 
 
 @main.command()
@@ -120,6 +139,7 @@ def replay(**options: Any) -> None:
 @click.option("--script", is_flag=True, help="Print a stand-alone reproducer instead.")
 @click.option("--target", metavar="T", help="For the script. Default: the one that failed.")
 @shared.operations
+@shared.reference
 def show(case: Path, script: bool, target: str | None) -> None:
     """Describe a saved case."""
     from kernelfuzz._cli import saved
@@ -131,6 +151,7 @@ def show(case: Path, script: bool, target: str | None) -> None:
 @click.argument("op")
 @click.argument("a")
 @click.argument("b")
+@shared.like
 @shared.device
 @shared.seed
 @shared.budget
@@ -209,6 +230,7 @@ def gate(everything: bool, **options: Any) -> None:
 )
 @click.option("--ignore", "ignored", multiple=True, metavar="NAME", help="Leave this tensor out.")
 @click.option("--cast", is_flag=True, help="Convert a tensor of another dtype to the usual one.")
+@shared.like
 @shared.target
 @shared.device
 @shared.corpus

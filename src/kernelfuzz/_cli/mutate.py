@@ -15,6 +15,7 @@ _SOURCE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.argument("op")
 @click.argument("more_sources", nargs=-1, type=_SOURCE, metavar="")
 @shared.target
+@shared.like
 @click.option(
     "--source",
     "sources",

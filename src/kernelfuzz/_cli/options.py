@@ -112,3 +112,50 @@ def outputs(command: Command) -> Command:
         command(outputs=Outputs(json and json.absolute(), html and html.absolute()), **options)
 
     return with_outputs
+
+
+def _with_example(command: Command) -> Command:
+    example = "An example call: a function that returns its arguments, a dump or a saved case."
+    held = "An argument or axis to hold as the example has it."
+    command = click.option("--fixed", multiple=True, metavar="NAME", help=held)(command)
+    return click.option("--like", metavar="EXAMPLE", help=example)(command)
+
+
+def like(command: Command) -> Command:
+    """With --like, OP names a torch reference, and the operation is inferred from that."""
+
+    @functools.wraps(command)
+    def with_like(op: str, like: str | None, fixed: tuple[str, ...], **options: Any) -> None:
+        if like or fixed:
+            from kernelfuzz._tools.like import inferred_lines, open_any
+
+            inferred = open_any(op, like, fixed)
+            print(inferred_lines(inferred), flush=True)
+            op = inferred.name
+        command(op=op, **options)
+
+    return _with_example(with_like)
+
+
+def reference(command: Command) -> Command:
+    """For the cases of an inferred operation, since a case file never names code."""
+
+    @click.option("--reference", metavar="R", help="The torch reference that the case is of.")
+    @functools.wraps(command)
+    def with_reference(
+        reference: str | None, like: str | None, fixed: tuple[str, ...], **options: Any
+    ) -> None:
+        if reference:
+            from kernelfuzz._tools.like import open_any
+
+            cases = [path for path in options.get("paths", [options.get("case")]) if path.is_file()]
+            if not like and len(cases) != 1:
+                raise click.UsageError(
+                    "give --like too, or else one case, which is then the example"
+                )
+            open_any(reference, like or str(cases[0]), fixed)
+        elif like or fixed:
+            raise click.UsageError("--like and --fixed go with --reference")
+        command(**options)
+
+    return _with_example(with_reference)

@@ -18,10 +18,11 @@ from kernelfuzz._engine.execute.devices import environment, resolve_device
 from kernelfuzz._engine.search.campaign import keeping_findings
 from kernelfuzz._engine.search.replay import Replayer
 from kernelfuzz._ops import registry
-from kernelfuzz._ops.catalogue import NAMES, open_operation
+from kernelfuzz._ops.catalogue import NAMES
 from kernelfuzz._report import text
 from kernelfuzz._report.console import finish, print_finding
 from kernelfuzz._report.outputs import Outputs
+from kernelfuzz._tools.like import open_any
 
 _MOST_NAMED = 3  # targets in the last lines, and cases in one command
 
@@ -95,7 +96,12 @@ def _configured_targets(root: Path, project: Project) -> dict[str, list[str]]:
     for name, entry in project.targets.items():
         target = _from_here(root, entry.target)
         try:
-            op = open_operation(_from_here(root, entry.op or name), target).name
+            like = (
+                _from_here(root, entry.like)
+                if ":" in entry.like
+                else entry.like and str(root / entry.like)
+            )
+            op = open_any(_from_here(root, entry.op or name), like, entry.fixed, target).name
         except SetupError as error:
             raise SetupError(f"tool.kernelfuzz.targets.{name}: {error}") from error
         targets[op] = [*dict.fromkeys([*targets.get(op, []), target])]
@@ -165,5 +171,6 @@ def _command(files: Sequence[Path], target: str, device: str, ops: set[str]) -> 
     words = [f"./{file}" if str(file).startswith("-") else str(file) for file in files]
     words += ["--target", target, "--device", device]
     for op in sorted(ops & registry.DEFINED.keys()):
-        words += ["--operations", registry.DEFINED[op].source]
+        defined = registry.DEFINED[op]
+        words += ["--operations", defined.source] if defined.source else defined.options
     return shlex.join(["kernelfuzz", "replay", *words])

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from kernelfuzz._cli.replay import replay as replay
 from kernelfuzz._core.callbacks import by_name
 from kernelfuzz._core.case import Case, elements
 from kernelfuzz._core.evidence import describe_args

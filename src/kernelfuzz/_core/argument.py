@@ -22,12 +22,15 @@ class Argument:
     axes: tuple[str, ...] = ()
     types: tuple[Any, ...] = ()  # a tensor's dtypes, the usual one first, or a scalar's type
     dtype_variable: str = ""  # tensors that have the same one have one dtype
-    values: tuple[Any, ...] = ()
+    values: tuple[
+        Any, ...
+    ] = ()  # to try; for a tensor, its dtypes, unless a contract asks for more
     least: float | None = None
     most: float | None = None
     fixed: bool = False
     optional: bool = False
-    keyword: bool = False
+    keyword: bool = False  # an option, which is passed by name to the targets that list it
+    by_name: bool = False  # it is always passed, by name
     role: Role | None = None
     access: Literal["read", "overwritten", "updated"] = "read"
     written: Callback | None = None

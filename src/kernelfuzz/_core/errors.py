@@ -34,6 +34,7 @@ class Fault:
     call: Mapping[str, int] = field(default_factory=dict)
     stray: tuple[str, int] | None = None  # an argument, and an offset outside it that was touched
     thorough: bool = False  # it showed in a check that a case of brief effort does not get
+    deliberate: bool = False  # an `assert` or `raise` of the target's own
     at: Mapping[str, Sequence[int]] = field(default_factory=dict)  # what to show of each axis
     evidence: Mapping[str, str] = field(default_factory=dict)  # a wrong output, and the right one
     detail: str = ""  # how a value is wrong. Unlike the cause, it may change while a case shrinks

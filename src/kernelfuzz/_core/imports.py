@@ -4,14 +4,15 @@ import ast
 import contextlib
 import importlib
 import importlib.util
+import inspect
 import itertools
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from kernelfuzz._core.errors import SetupError, one_line
+from kernelfuzz._core.errors import SetupError, one_line, unknown
 
 
 def import_source(source: str) -> ModuleType:
@@ -26,6 +27,19 @@ def import_source(source: str) -> ModuleType:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         raise SetupError(f"cannot import {source}: {one_line(error)}") from error
+
+
+def import_function(name: str) -> Callable[..., Any]:
+    """`name` is file.py:function or module:function."""
+    source, _, attribute = name.rpartition(":")
+    if not source:
+        raise SetupError(f"{name} should name a function, as file.py:function or module:function")
+    module = import_source(source)
+    function: Callable[..., Any] | None = getattr(module, attribute, None)
+    if not callable(function):
+        known = [name for name, value in vars(module).items() if inspect.isfunction(value)]
+        raise unknown(f"function in {source}:", attribute, known or ["none"])
+    return function
 
 
 def locate(source: str) -> tuple[list[Path], str]:

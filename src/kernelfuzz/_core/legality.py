@@ -34,7 +34,7 @@ def check(op: Operation, args: Args) -> None:
     if op.legal and "args" in parameters(op.legal) and len(op.arguments) > 1:
         legal = by_name(op.legal, args) in (None, True)
     elif op.legal:
-        positional, keywords = as_call(op, copied(args))
+        positional, keywords = as_call(op.arguments, copied(args))
         with blaming(op.legal):
             legal = bool(op.legal(*positional, **keywords))
     if op.legal and not legal:
@@ -119,8 +119,8 @@ def outside(op: Operation, contract: Contract, args: Args, layouts: Layouts) -> 
             return f"the contract narrows {axis}"
     if (filler := rows_before(layouts)) and not contract.allows(op.rows, filler + known[op.rows]):
         return f"the contract narrows {op.rows}"
-    first = args[op.arguments[0].name]
-    if contract.dtypes and first.dtype not in contract.dtypes:
+    first = args[op.tensors[0].name] if op.tensors else None
+    if first is not None and contract.dtypes and first.dtype not in contract.dtypes:
         return f"the contract does not take {dtype_name(first.dtype)}"
     for argument in op.arguments:
         if argument.keyword and argument.name in args and argument.name not in contract.options:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import Any
 
@@ -48,6 +48,7 @@ class Operation:
     simpler: Callback | None
 
     bundled: bool = False
+    inferred: bool = False  # from an example, so that it is only a guess at what a target takes
 
     @cached_property
     def tensors(self) -> list[Argument]:
@@ -63,6 +64,11 @@ class Operation:
         return axes.variables_of(label for argument in self.tensors for label in argument.axes)
 
     @cached_property
+    def pointed_into(self) -> list[str]:
+        """What roles refer to, which may be a product of axes, as a cache's slots are."""
+        return [str(astuple(one.role)[0]) for one in self.tensors if one.role]
+
+    @cached_property
     def rows(self) -> str:
         """The batch axis, or else the first one, or "" if there is none."""
         name = self.batch or next(iter(self.variables), "")
@@ -71,7 +77,11 @@ class Operation:
 
     @property
     def positional(self) -> list[str]:
-        return [argument.name for argument in self.arguments if not argument.keyword]
+        return [
+            argument.name
+            for argument in self.arguments
+            if not (argument.keyword or argument.by_name)
+        ]
 
     @property
     def signature(self) -> str:
@@ -101,10 +111,15 @@ def sizes(op: Operation, args: Args) -> Sizes:
     given = {
         a.name: (a.axes, args[a.name].shape) for a in op.tensors if args.get(a.name) is not None
     }
-    return axes.solve(given, integers)
+    found = dict(axes.solve(given, integers))
+    for label in op.pointed_into:
+        if label not in found and (size := axes.shape_of((label,), found)[0]) is not None:
+            found[label] = size
+    return found
 
 
-def as_call(op: Operation, args: Args) -> tuple[list[Any], dict[str, Any]]:
+def as_call(arguments: Sequence[Argument], args: Args) -> tuple[list[Any], dict[str, Any]]:
     """The positional and the keyword arguments with which a target is called."""
-    keywords = {a.name: args[a.name] for a in op.arguments if a.keyword and a.name in args}
-    return [args[name] for name in op.positional], keywords
+    named = [one.name for one in arguments if one.keyword or one.by_name]
+    positional = [args[one.name] for one in arguments if one.name not in named]
+    return positional, {name: args[name] for name in named if name in args}

@@ -28,6 +28,8 @@ class Entry:
 
     target: str
     op: str = ""  # by default, the entry's name
+    like: str = ""  # an example call, if `op` names a reference
+    fixed: list[str] = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
     require_gpu: bool = False
     known: list[Known] = field(default_factory=list)

@@ -36,7 +36,7 @@ def _with_a_row(tensor: torch.Tensor) -> torch.Tensor:
 
 def specified(right: Range, like: torch.Tensor) -> torch.Tensor:
     mask = ~ends(right, like)[0].isnan() if right.where is None else right.where
-    return mask.expand(like.shape)
+    return mask.to(like.device).expand(like.shape)
 
 
 def off(right: Range, output: torch.Tensor) -> torch.Tensor:
@@ -52,7 +52,7 @@ def off(right: Range, output: torch.Tensor) -> torch.Tensor:
 def expected(right: Range, like: torch.Tensor) -> torch.Tensor:
     low, high = ends(right, like)
     if right.expected is not None:
-        return wide(right.expected).expand(like.shape)
+        return wide(right.expected).to(like.device).expand(like.shape)
     return low if right.high is None else torch.where(low == high, low, low / 2 + high / 2)
 
 
@@ -67,7 +67,8 @@ def sharpness(right: Range, output: torch.Tensor) -> Sharpness:
     floor = torch.finfo(output.dtype).smallest_normal if output.is_floating_point() else 1
     too_wide = ~judged | ((high - low) / 2 > (_TOO_WIDE * size).clamp(min=floor))
     largest = share.abs().nan_to_num(0, 0, 0).masked_fill(~judged, 0).max()
-    return Sharpness(got.numel(), int(too_wide.sum()), float(largest))
+    counted = ~due.isnan()  # what the operation leaves unspecified was never meant to show anything
+    return Sharpness(int(counted.sum()), int((too_wide & counted).sum()), float(largest))
 
 
 def failure(op: Operation, args: Args, right: Range, output: torch.Tensor) -> Failure:

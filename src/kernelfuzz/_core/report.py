@@ -44,6 +44,7 @@ class Finding:
     definition: str = ""  # the module that defines the operation, if it is a user's
     outputs: dict[str, str] = field(default_factory=dict)  # by name, with what was expected
     detail: str = ""  # how the value is wrong
+    options: list[str] = field(default_factory=list)  # that name it, if it was inferred
     hint: str = ""  # at the likely cause
     source: str = ""  # of the input that first failed: a seed's case, a dump or a saved case
     original: Original | None = None  # unless shrinking left it as it was
@@ -62,7 +63,9 @@ class Finding:
             return shlex.join(["pytest", *self.test, *options])
         case = f"./{case}" if case.startswith("-") else case
         words = ["kernelfuzz", "replay", case, "--target", self.target, "--device", self.device]
-        return shlex.join([*words, *["--operations", self.definition] * bool(self.definition)])
+        return shlex.join(
+            [*words, *self.options, *["--operations", self.definition] * bool(self.definition)]
+        )
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import astuple
 
 import torch
 
@@ -115,22 +116,30 @@ def _follow(
     """The arguments that have to change, for this one's role to stay true."""
     name, value = argument.name, kept[argument.name]
 
+    if argument.role and axis in (into := axes.parse(str(astuple(argument.role)[0]))).factors:
+        shape = [axes.value_of(factor, known) for factor in into.factors]
+        grid = torch.arange(math.prod(shape), device=positions.device).view(shape)
+        positions = grid.index_select(into.factors.index(axis), positions).flatten()
+        points_into_it = True
+    else:
+        points_into_it = False
+
     def renumbered(values: torch.Tensor) -> torch.Tensor:
         found = torch.searchsorted(positions.to(value.device), values.long().contiguous())
         return found.to(value.dtype)
 
     match argument.role:
-        case Index(into) | BlockTable(into) if into == axis:
+        case Index() | BlockTable() if points_into_it:
             # Each follows its position, or else moves to the next one that is left.
             moved = renumbered(value).clamp(max=max(len(positions) - 1, 0))
             skip = getattr(argument.role, "skip", None)
             if isinstance(argument.role, Index) and argument.role.distinct and skip is not None:
                 moved[~torch.isin(value, positions.to(value.device))] = skip
             return {name: moved if skip is None else torch.where(value == skip, value, moved)}
-        case Offsets(into, after=str(start)) if into == axis:
+        case Offsets(after=str(start)) if points_into_it:
             early = renumbered(args[start]) + value - args[start]
             return {name: torch.where(value < args[start], early, renumbered(value))}
-        case Offsets(into) | Lengths(into) if into == axis:
+        case Offsets() | Lengths() if points_into_it:
             return {name: renumbered(value)}
         case BlockTable(lengths=counts, block=block) if argument.axes[-1] == axis:
             size = axes.value_of(block, known)
@@ -154,5 +163,9 @@ def _keep_sequences(
     spans = [torch.arange(int(starts[i]), int(starts[i + 1])) for i in index.tolist()]
     tokens = torch.cat([torch.arange(0), *spans])
     counts = torch.tensor([0, *map(len, spans)], device=starts.device)
-    fewer = keep(op, {**kept, argument.name: None}, argument.role.into, tokens)
+    fewer = (
+        keep(op, {**kept, argument.name: None}, argument.role.into, tokens)
+        if argument.role.into in op.variables
+        else kept
+    )
     return {**fewer, argument.name: counts.cumsum(0).to(starts.dtype)}

@@ -98,6 +98,7 @@ def _completed(op: Operation, given: Mapping[str, Any], shape: Shape, rng: Gener
             args[argument.name] = _converted(op, argument, given, shape, rng)
     missing = [argument for argument in present if argument.name not in args]
     known = {**sizes_in(shape), **sizes(op, args)} if missing else {}
+    known |= {label: axes.shape_of((label,), known)[0] or 0 for label in op.pointed_into if missing}
     lead = pick(rng, missing[:1] * 2 + missing) if missing else None
     for argument in sorted(missing, key=_depends_on_another):
         size = [n or 0 for n in axes.shape_of(argument.axes, known)]
@@ -106,7 +107,7 @@ def _completed(op: Operation, given: Mapping[str, Any], shape: Shape, rng: Gener
             room = size[-1] * axes.value_of(role.block, known) * bool(known[role.into])
             args[role.lengths] = args[role.lengths].clamp(max=room)
         if role:
-            made = torch.from_numpy(from_role(rng, argument, size, known, args))
+            made = _limited(argument, torch.from_numpy(from_role(rng, argument, size, known, args)))
         else:
             hostile = argument is lead or rng.random() < 1 / 4
             made = _limited(argument, dense.values(rng, argument.name, size, dtype, hostile))
@@ -132,7 +133,7 @@ def _converted(
     if (value := given[name]) is None and (argument.optional or argument.keyword):
         return None
     if not argument.is_tensor:
-        return value if kind is torch.dtype else kind(value)
+        return value if kind in (torch.dtype, object) else kind(value)
     value = value if isinstance(value, torch.Tensor) else torch.from_numpy(np.array(value))
     return value.detach().to(dtype_in(op, argument, shape)).contiguous()
 

@@ -49,11 +49,15 @@ def _fixed(contract: Contract, fixed: dict[str, int]) -> Contract:
 def _huge_batch(op: Operation, contract: Contract, rng: Generator, elements: int) -> Shape | None:
     assert op.batch
     assert op.long_axis
-    few, length = contract.nearest(op.batch, 3), contract.nearest(op.long_axis, pick(rng, _LONG))
-    filler = contract.nearest(op.batch, elements // max(length, 1) + 1 + few) - few
+    # Unless the operation lists sizes for it, a row is as short as it can be: many kernels hold one
+    # in a single block.
+    unit = _group_size(op, op.long_axis)
+    wanted = pick(rng, _LONG) if op.long_axis in op.sizes else (elements // 2**16 + 1024) // unit
+    few, length = contract.nearest(op.batch, 3), contract.nearest(op.long_axis, wanted)
+    filler = contract.nearest(op.batch, elements // max(length * unit, 1) + 1 + few) - few
     fixed = {op.batch: few, op.long_axis: length}
     shape = _draw(op, _fixed(contract, fixed), rng, None, {ROWS_BEFORE: filler, EFFORT: math.inf})
-    fits = elements <= filler * length and filler + few <= MOST_ROWS
+    fits = elements <= filler * length * unit and filler + few <= MOST_ROWS
     return shape if fits and fixed.items() <= shape.items() else None
 
 
@@ -71,10 +75,12 @@ def _draw(
         labels = [f"{name}[{n}]" for n in range(pick(rng, (1, 1, 2, 2, 3)))] if leading else [name]
         for label in labels:
             shape[label] = size(rng, contract, name, *_classes(op, name, label))
-        open_axes += labels if name not in op.sizes and name not in contract.sizes else []
+        endless = len(contract.sizes.get(name, range(_AFFORDABLE))) >= _AFFORDABLE
+        open_axes += labels if name not in op.sizes and endless else []
     for _ in range(4 * len(open_axes)):
         if op.work(shape) > _AFFORDABLE:
-            shape[pick(rng, open_axes)] = pick(rng, sizes.TINY_WIDTHS)
+            name = pick(rng, open_axes)
+            shape[name] = contract.nearest(name, pick(rng, sizes.TINY_WIDTHS))
     _fit(op, contract, shape)
     if op.shapes:
         shape = by_name(op.shapes, {}, rng=rng, shape=shape, contract=contract, turn=turn)
@@ -86,15 +92,19 @@ def _draw_argument(
 ) -> None:
     name = argument.name
     if argument.dtype_variable and argument.is_tensor and argument.dtype_variable not in shape:
-        usual = contract.dtypes if argument is op.arguments[0] else ()
-        shape[argument.dtype_variable] = pick(rng, usual or argument.types)
+        usual = contract.dtypes if argument is op.tensors[0] else ()
+        shape[argument.dtype_variable] = pick(rng, usual or argument.values or argument.types)
     # An option is passed in half of the calls, and an optional argument in two of three.
     chance = 1 / 2 * (name in contract.options) if argument.keyword else 1 - argument.optional / 3
     if rng.random() >= chance:
         shape[name] = None
     elif argument.is_tensor:
         shape |= {name: True} if argument.keyword or argument.optional else {}
-    elif argument.types[0] is int and (classes := op.sizes.get(name) or [argument.values])[0]:
+    elif (
+        argument.types[0] is int
+        and not argument.fixed
+        and (classes := op.sizes.get(name) or [argument.values])[0]
+    ):
         shape[name] = size(rng, contract, name, *classes)
     elif argument.values:
         shape[name] = pick(rng, argument.values)
@@ -110,7 +120,20 @@ def _classes(op: Operation, name: str, label: str) -> Classes:
     innermost = [axes.variables_of(a.axes[-1:]) for a in op.tensors]
     if len(op.variables) > 2 and not any(name in names for names in innermost):
         return sizes.COUNTS
-    return sizes.COLUMNS if label == name else sizes.COUNTS
+    if label != name:
+        return sizes.COUNTS
+    # An axis of groups is as long as any other, in elements.
+    factor = _group_size(op, name)
+    factor = factor if factor > 3 else 1
+    return [[-(-width // factor) for width in widths] for widths in sizes.COLUMNS]
+
+
+def _group_size(op: Operation, name: str) -> int:
+    """The 128 of "N*128"."""
+    having = (one.factors for one in _axes(op) if name in one.factors)
+    return max(
+        (math.prod(f for f in factors if isinstance(f, int)) for factors in having), default=1
+    )
 
 
 def _axes(op: Operation) -> list[axes.Axis]:

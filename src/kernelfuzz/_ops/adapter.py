@@ -55,6 +55,7 @@ class Adapter:
     def contract(self) -> Contract:
         declared = declaration(self.function)
         assert declared is not None
+        assert declared.contract is not None
         return declared.contract
 
     def why_unavailable(self, device: str) -> str | None:

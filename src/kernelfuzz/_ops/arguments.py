@@ -14,13 +14,14 @@ from kernelfuzz._core.errors import SetupError, unknown
 from kernelfuzz._core.layout import ALL_LAYOUTS, KIND_ALIASES
 from kernelfuzz._core.roles import BlockTable, Lengths, Offsets, Seed
 
-_KINDS = (int, float, bool, str, torch.dtype)
-_IN_SCRIPTS = ("call", "device", "inf", "nan", "torch")
+_KINDS = (int, float, bool, str, torch.dtype, object)
+RESERVED = ("call", "device", "inf", "nan", "torch")  # by reproducers
 
 
 def tensor(
     *axes: str | int,
     dtypes: Sequence[torch.dtype] | str = (),
+    other_dtypes: Sequence[torch.dtype] = (),
     overwritten: bool = False,
     updated: bool | Callback = False,
     role: Role | None = None,
@@ -57,7 +58,8 @@ def tensor(
     usual = torch.int32 if role else torch.float32
     return Argument(
         axes=labels,
-        types=() if isinstance(dtypes, str) else tuple(dtypes) or (usual,),
+        types=() if isinstance(dtypes, str) else (*(dtypes or [usual]), *other_dtypes),
+        values=tuple(dtypes or [usual]) if other_dtypes else (),
         dtype_variable=dtypes if isinstance(dtypes, str) else "." * own_dtype,
         access="updated" if updated else "overwritten" if overwritten else "read",
         written=updated if callable(updated) else None,
@@ -86,7 +88,7 @@ def scalar(
     most: float | None = None,
     fixed: bool = False,
 ) -> Argument:
-    """Describe an argument that is an int, float, bool, str or torch.dtype.
+    """Describe an argument that is an int, float, bool, str, torch.dtype or any other object.
 
     `values` are those to try. For a string or a dtype, they are the only legal ones.
     """
@@ -95,7 +97,11 @@ def scalar(
             f"an argument is {kind!r}, but should be kernelfuzz.tensor(), kernelfuzz.scalar(), "
             "int, float, bool or str"
         )
-    if not all(type(value) is kind or (kind, type(value)) == (float, int) for value in values):
+    if kind is object and len(values) != 1:
+        raise SetupError("a case cannot store an object, so give it exactly one value")
+    if kind is not object and not all(
+        type(value) is kind or (kind, type(value)) == (float, int) for value in values
+    ):
         raise SetupError(f"the values {values!r} should all be of the type {kind.__name__}")
     return Argument(
         is_tensor=False,
@@ -134,7 +140,7 @@ def resolved(
 def _named(name: str, one: Argument | type) -> Argument:
     if not isinstance(name, str) or not name.isidentifier() or python_keywords.iskeyword(name):
         raise SetupError(f"an argument's name should be an identifier, not {name!r}")
-    if name in _IN_SCRIPTS:
+    if name in RESERVED:
         raise SetupError(f"an argument cannot be called {name}, which reproducers need themselves")
     return replace(one if isinstance(one, Argument) else scalar(one), name=name)
 
@@ -144,7 +150,10 @@ def _sharing_a_dtype(one: Argument, arguments: Mapping[str, Argument]) -> dict[s
     if (source := typed.get(one.dtype_variable)) is None:
         raise unknown(f"argument for the dtype of {one.name}:", one.dtype_variable, typed)
     own = f"{source.name}.dtype" if source.is_tensor else source.name
-    variable, types = source.dtype_variable or own, source.values or source.types
+    variable, types = (
+        source.dtype_variable or own,
+        source.types if source.is_tensor else source.values,
+    )
     return {
         source.name: replace(source, dtype_variable=variable),
         one.name: replace(one, dtype_variable=variable, types=types),
@@ -156,7 +165,11 @@ def _check_references(one: Argument, arguments: Sequence[Argument]) -> None:
     sized = axis_syntax.variables_of(axis for argument in arguments for axis in argument.axes)
     sized += [argument.name for argument in arguments if argument.types == (int,)]
     role, others = one.role, [one.when]
-    axes: list[object] = [] if isinstance(role, Seed | None) else [astuple(role)[0]]
+    axes: list[object] = (
+        []
+        if isinstance(role, Seed | None)
+        else [*axis_syntax.variables_of([axis_syntax.spelling(astuple(role)[0])])]
+    )
     if isinstance(role, BlockTable):
         axes += [role.block] * isinstance(role.block, str)
         others += [role.lengths]

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from kernelfuzz._core import axes
+from kernelfuzz._core.callbacks import name_of
 from kernelfuzz._core.contract import Contract, overlap
 from kernelfuzz._core.errors import SetupError, unknown
 from kernelfuzz._core.operation import Operation
-from kernelfuzz._ops.catalogue import find_operation
+from kernelfuzz._ops.catalogue import NAMES, find_operation
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _ATTRIBUTE = "_kernelfuzz_declaration"
@@ -17,27 +18,39 @@ _ATTRIBUTE = "_kernelfuzz_declaration"
 @dataclass(frozen=True)
 class Declaration:
     op: str
-    contract: Contract
+    terms: Mapping[str, Any]
     accepts: Callable[..., object] | None = None
+    contract: Contract | None = None  # unless the operation is still to be inferred
 
 
 def target(
-    op: str, *, accepts: Callable[..., object] | None = None, **terms: Any
+    op: str | Callable[..., Any], *, accepts: Callable[..., object] | None = None, **terms: Any
 ) -> Callable[[Function], Function]:
     """Declare that a function implements `op`, under a contract other than the default.
 
+    `op` is a name, or the reference that the function will be fuzzed against.
     `terms` promise more, narrow the inputs or state a convention; docs/operations.md lists them.
     `accepts` is called like the target, and narrows the inputs to those for which it is true.
     """
-    contract = contract_of(find_operation(op), terms)
+    if isinstance(op, str):
+        declared = Declaration(op, terms, accepts, contract_of(find_operation(op), terms))
+    else:
+        declared = Declaration(operation_name(op), terms, accepts)
 
     def declare(function: Function) -> Function:
         if declaration(function):
             raise SetupError(f"{function.__name__} has a contract already; wrap it to give another")
-        setattr(function, _ATTRIBUTE, Declaration(op, contract, accepts))
+        setattr(function, _ATTRIBUTE, declared)
         return function
 
     return declare
+
+
+def operation_name(reference: Callable[..., Any]) -> str:
+    """That of the operation which is inferred from it."""
+    name = name_of(reference)
+    name = name if name.isidentifier() else "reference"
+    return f"{name}_reference" if name in NAMES else name
 
 
 def contract_of(op: Operation, terms: Mapping[str, Any]) -> Contract:
@@ -48,7 +61,11 @@ def contract_of(op: Operation, terms: Mapping[str, Any]) -> Contract:
     for what, names, known in (
         ("axis", given, dict.fromkeys(sized)),
         ("option", contract.options, [a.name for a in op.arguments if a.keyword]),
-        ("dtype", map(str, contract.dtypes), [str(dtype) for dtype in op.arguments[0].types]),
+        (
+            "dtype",
+            map(str, contract.dtypes),
+            [str(dtype) for dtype in (op.tensors or op.arguments)[0].types],
+        ),
     ):
         for name in names:
             if name not in known:

@@ -1,9 +1,10 @@
 """`operation`, which makes the engine's record of a description."""
 
+import functools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, ParamSpec
 
 from kernelfuzz._core import axes
 from kernelfuzz._core.argument import Argument
@@ -14,18 +15,24 @@ from kernelfuzz._core.operation import Classes, Operation
 from kernelfuzz._core.roles import Index
 from kernelfuzz._core.verdict import Verdict
 from kernelfuzz._ops import registry
+from kernelfuzz._ops._inference.description import infer
+from kernelfuzz._ops._inference.example import example_of
+from kernelfuzz._ops._inference.inputs import FromExample
 from kernelfuzz._ops.arguments import resolved
-from kernelfuzz._ops.reference import Reference, ReferenceContract, Tolerance
+from kernelfuzz._ops.reference import DERIVED, Reference, ReferenceContract, Tolerance
 
+Keywords = ParamSpec("Keywords")
 Sizes = Mapping[str, Sequence[int] | Classes | None]
 
 
-def operation(
+def describe(
     name: str,
     *,
-    arguments: Mapping[str, Argument | type],
+    arguments: Mapping[str, Argument | type] | None = None,
     outputs: Mapping[str, Argument] | None = None,
     reference: Callback | None = None,
+    like: object = None,
+    fixed: Collection[str] = (),
     tolerance: Tolerance = None,
     verdict: Callback | Verdict | None = None,
     legal: Callback | None = None,
@@ -41,12 +48,13 @@ def operation(
     priorities: Callback | None = None,
     simpler: Callback | None = None,
     summary: str = "",
-) -> str:
+) -> Operation:
     """Define an operation, at the top level of a module. Returns its name.
 
     `arguments` are the target's, in order, and `outputs` what it returns. The right answer is that
     of `reference`, within `tolerance`, or else whatever `verdict` allows. `batch` is the axis of
-    independent rows, if there is one. docs/adding-an-operation.md explains every keyword.
+    independent rows, if there is one. With `like`, an example call of the reference, the rest
+    is inferred. docs/adding-an-operation.md explains every keyword.
     """
     if not isinstance(name, str) or not name.isidentifier():
         raise SetupError(f"an operation's name should be an identifier, not {name!r}")
@@ -56,9 +64,28 @@ def operation(
         raise SetupError(f"the inputs of {name} should be a list of functions")
     if contract and not (isinstance(contract, type) and issubclass(contract, Contract)):
         raise SetupError(f"the contract of {name} should derive from kernelfuzz.Contract")
-    given, returned = resolved(arguments, outputs or {})
+    example = None if like is None or reference is None else example_of(reference, like)
+    if inferred := arguments is None:
+        if example is None or reference is None:
+            raise SetupError(
+                f"{name} needs its arguments, or else a reference and an example, as like="
+            )
+        found = infer(reference, example, [fixed] if isinstance(fixed, str) else fixed)
+        arguments, outputs, sizes = found.arguments, found.outputs, {**found.sizes, **(sizes or {})}
+        batch, long_axis = found.batch, found.long_axis
+    given, returned = resolved(arguments or {}, outputs or {})
+    if example:
+        if list(example.args) != [one.name for one in given]:
+            raise SetupError(
+                f"the arguments of {name} should be the example's: {', '.join(example.args)}"
+            )
+        given = tuple(replace(one, by_name=one.name in example.keywords) for one in given)
+        own = FromExample(example, given)
+        inputs, shapes = [*inputs, own.the_example], shapes or own.shapes
+        tolerance = DERIVED if tolerance is None else tolerance
     if reference:
-        verdict = Verdict(Reference(reference, tolerance, given, returned).judge)
+        device = example.device if example and example.device.type != "cpu" else None
+        verdict = Verdict(Reference(reference, tolerance, given, returned, device).judge)
     assert verdict
     judge = verdict.judge if isinstance(verdict, Verdict) else verdict
     classes, usual = _sizes(sizes or {})
@@ -82,10 +109,24 @@ def operation(
         shrink=shrink or {},
         priorities=priorities,
         simpler=simpler,
+        inferred=inferred,
     )
     _check(record)
-    registry.register(replace(record, long_axis=_long_axis(record)), sys._getframe(1).f_globals)
-    return name
+    return replace(record, long_axis=_long_axis(record))
+
+
+def _registering(build: Callable[Keywords, Operation]) -> Callable[Keywords, str]:
+    @functools.wraps(build)
+    def operation(*args: Keywords.args, **keywords: Keywords.kwargs) -> str:
+        record = build(*args, **keywords)
+        registry.register(record, sys._getframe(1).f_globals)
+        return record.name
+
+    operation.__name__ = operation.__qualname__ = "operation"
+    return operation
+
+
+operation = _registering(describe)
 
 
 def _sizes(sizes: Sizes) -> tuple[dict[str, Classes | None], Mapping[str, Sequence[int]]]:

@@ -9,13 +9,15 @@ import torch
 from kernelfuzz._core.argument import Argument
 from kernelfuzz._core.bounds.derive import Allowances, Bound, ReferenceRaised, derive
 from kernelfuzz._core.callbacks import Callback, blaming
-from kernelfuzz._core.case import Args, bits, tensors, wide
+from kernelfuzz._core.case import Args, Case, bits, tensors, wide
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import Failure, SetupError, Skip
 from kernelfuzz._core.legality import copied
+from kernelfuzz._core.operation import as_call
 from kernelfuzz._core.outputs import by_position, expect_tensor
 from kernelfuzz._core.ranges import ends, specified
 from kernelfuzz._core.verdict import Outputs, Range
+from kernelfuzz.oracles.formats import INDICES
 
 DERIVED = "derived"
 Tolerance = Callback | Mapping[str, float] | str | None
@@ -34,6 +36,7 @@ class Reference:
     tolerance: Tolerance
     arguments: Sequence[Argument]
     outputs: Sequence[Argument]
+    device: torch.device | None = None  # where it has to run, if not wherever its arguments are
     # The checks of one case ask again and again.
     _last: tuple[Args, tuple[Contract, bool], Answer] | None = field(default=None, init=False)
 
@@ -55,7 +58,11 @@ class Reference:
     ) -> Iterator[Range]:
         terms = (contract, shared_input)
         if self._last is None or self._last[0] is not args or self._last[1] != terms:
-            self._last = (args, terms, self._answer(args, *terms))
+            self._last = (
+                args,
+                terms,
+                self._answer(Case(args).expand(self.device) if self.device else args, *terms),
+            )
         answer, updated = self._last[2], self._updated(args)
         due = [right.output for right, _ in answer if right.output not in updated]
         if outputs and not self.outputs:
@@ -68,8 +75,9 @@ class Reference:
                 message = f"it returns {len(given)} values, but should return {len(due)}"
                 raise Failure("invalid", "returns the wrong number of tensors", message)
         for right, dtype in answer:
-            if outputs and not self.outputs and right.output in due:
-                expect_tensor(right.output, outputs[right.output], right.low.shape, [dtype])
+            if outputs and right.output in due and (not self.outputs or self.tolerance == DERIVED):
+                dtypes = INDICES if dtype in INDICES else [dtype]
+                expect_tensor(right.output, outputs[right.output], right.low.shape, dtypes)
             if right.output in (*due, *updated):
                 yield right
 
@@ -89,10 +97,6 @@ class Reference:
             raise Skip(f"the shared inputs cannot be judged: {error}") from error
         others = {right.output: right for right, _ in derived}
         return [(_either(one, others.get(one.output, one)), dtype) for one, dtype in stated]
-
-    def _call(self, args: Args) -> tuple[list[Any], dict[str, Any]]:
-        keywords = {a.name: args[a.name] for a in self.arguments if a.keyword and a.name in args}
-        return [args[a.name] for a in self.arguments if not a.keyword], keywords
 
     def _named(self, returned: Any, args: Args, kind: type) -> dict[str, Any]:
         if returned is None:
@@ -123,7 +127,7 @@ class Reference:
 
     def _stated(self, args: Args) -> Answer:
         after = copied(args)
-        positional, keywords = self._call(after)
+        positional, keywords = as_call(self.arguments, after)
         with blaming(self.function):
             returned = self.function(*positional, **keywords)
         expected = self._named(returned, args, torch.Tensor)
@@ -147,7 +151,7 @@ class Reference:
             return [_numeric(given, *pair) for pair in zip(values, dtypes, strict=True)]
         if not callable(given):
             return [0] * len(values)
-        positional, keywords = self._call(copied(args))
+        positional, keywords = as_call(self.arguments, copied(args))
         several = len(values) > 1 or "out[0]" in expected
         with blaming(given):
             bounds = given(values if several else values[0], *positional, **keywords)
@@ -157,7 +161,7 @@ class Reference:
         terms: dict[str, Any] = {
             one.name: getattr(contract, one.name, one.default) for one in fields(Allowances)
         }
-        positional, keywords = self._call(args)
+        positional, keywords = as_call(self.arguments, args)
         try:
             found = derive(self.function, tuple(positional), keywords, Allowances(**terms))
         except ReferenceRaised as error:
@@ -165,7 +169,7 @@ class Reference:
         if found.doubt:
             raise Skip(found.doubt)
         bounds = self._named(found.returned, args, Bound)
-        keys = [a.name for a in self.arguments if not a.keyword]
+        keys = [a.name for a in self.arguments if not (a.keyword or a.by_name)]
         changed = {keys[k] if isinstance(k, int) else k: b for k, b in found.updated.items()}
         answer = []
         for name, bound in bounds.items():
@@ -214,7 +218,15 @@ def _from_bound(name: str, bound: Bound, dtype: torch.dtype) -> Range:
             torch.fmin(low, low.to(dtype).double()),
             torch.fmax(high, high.to(dtype).double()),
         )
-    return Range(name, low, high, where=~bound.unjudged, expected=bound.value)
+    return Range(
+        name,
+        low,
+        high,
+        where=~bound.unjudged,
+        expected=torch.where(bound.unjudged, 0, bound.value)
+        if bound.value.dtype != torch.bool
+        else bound.value,
+    )
 
 
 def _either(one: Range, other: Range) -> Range:

@@ -4,7 +4,7 @@ Those modules are named on the command line or in pyproject.toml, or are the tar
 never names one, so opening it runs no code of its choosing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,14 +20,15 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Definition:
     operation: "Operation"
-    source: str  # by which a worker imports it
-    file: Path
+    source: str = ""  # the module that defines it, if one does
+    file: Path | None = None
+    options: Sequence[str] = ()  # or else the options with which a command infers it again
 
 
 # By bundled operation, the package of its family. Each is a module that is imported when needed.
 FAMILIES = {
     path.stem: f"{__package__}.{path.parent.name}"
-    for path in sorted(Path(__file__).parent.glob("*/[a-z]*.py"), key=lambda path: path.stem)
+    for path in sorted(Path(__file__).parent.glob("[a-z]*/[a-z]*.py"), key=lambda path: path.stem)
 }
 BUNDLED: dict[str, "Operation"] = {}
 DEFINED: dict[str, Definition] = {}
@@ -42,11 +43,19 @@ def register(op: "Operation", module: Mapping[str, Any]) -> None:
     if op.name in FAMILIES:
         raise SetupError(f"kernelfuzz has an operation {op.name} already; give yours another name")
     source, file = source_of(module), Path(module["__file__"]).resolve()
-    if op.name in DEFINED and DEFINED[op.name].file != file:  # one file may have two module names
+    if op.name in DEFINED and DEFINED[op.name].file not in (
+        None,
+        file,
+    ):  # one file may have two module names
         raise SetupError(
             f"the operation {op.name} is defined in {DEFINED[op.name].file} and in {file}"
         )
     DEFINED[op.name] = Definition(op, str(file) if source.endswith(".py") else source, file)
+
+
+def adopt(op: "Operation", options: Sequence[str] = ()) -> None:
+    """For one that no module defines. It takes the place of any other of its name."""
+    DEFINED[op.name] = Definition(op, options=options)
 
 
 def offer(*targets: str) -> None:

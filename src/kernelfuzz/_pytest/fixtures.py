@@ -6,7 +6,7 @@ import random
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -15,6 +15,7 @@ import pytest
 
 from kernelfuzz._core import interrupts
 from kernelfuzz._core.errors import SetupError, unknown
+from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.report import Report
 from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.corpus.folders import saved_cases
@@ -26,11 +27,13 @@ from kernelfuzz._engine.search.budget import BUDGETS, WHOLE, Shard
 from kernelfuzz._engine.search.campaign import fuzz
 from kernelfuzz._engine.search.replay import Replayer
 from kernelfuzz._ops import registry
+from kernelfuzz._ops._inference.wording import as_code, in_brief
 from kernelfuzz._ops.catalogue import open_operation
 from kernelfuzz._pytest.collector import KEY, RUNS, SETTINGS
 from kernelfuzz._pytest.stopping import STOPPER
 from kernelfuzz._report import text
 from kernelfuzz._report.documents import document
+from kernelfuzz._tools.like import from_example
 
 Target = str | Callable[..., Any]
 
@@ -79,7 +82,16 @@ class Fixtures:
     shard: Shard = WHOLE
     _runs: int = 0
 
-    def fuzz(self, op: str, target: Target = "bundled", *, budget: str = "default") -> None:
+    def fuzz(
+        self,
+        op: Target,
+        target: Target = "bundled",
+        *,
+        budget: str = "default",
+        like: object = None,
+        fixed: Sequence[str] = (),
+        tolerance: Any = None,
+    ) -> None:
         __tracebackhide__ = True
         session, options = self.session, self.session.options
         self._runs += 1
@@ -89,13 +101,15 @@ class Fixtures:
             if budget not in BUDGETS:
                 raise unknown("budget", budget, BUDGETS)
             name = _name(target)
-            operation = open_operation(op, name)
+            operation = _operation(op, name, like, fixed, tolerance)
             if case := options.fuzz_replay:
                 if load_case(Path(case))[0].name == operation.name:
                     self.replay(case, name)
                 else:  # a later call in this test may be the one that is meant
                     self.item.user_properties.append((KEY, f"{op}: not the case's operation"))
                 return
+            if callable(op):
+                self._replay_corpus(operation, name)
             self.item.config.stash[STOPPER].guard()
             with Worker(operation, name, session.device, alpha) as worker:
                 report = fuzz(
@@ -109,16 +123,30 @@ class Fixtures:
                 )
         self.send(report)
         lines = [text.heading(report), *(f"  {line}" for line in text.summary(report).splitlines())]
+        if callable(op):
+            lines.insert(1, text.table(in_brief(operation)))
         if options.verbose > 0:
+            lines += [as_code(operation, "example")] * callable(op)
             lines.append(text.coverage_text(report))
         self.item.user_properties.append((KEY, "\n".join(lines)))
         if report.interrupted:  # pytest stops after this test, once that has been reported
             interrupts.request()
-        _fail_on_findings(report, text.heading(report))
+        _fail_on_findings(report, "\n".join(lines[: 1 + callable(op)]))
         if report.interrupted:
             pytest.skip("it was interrupted")
         if not report.cases:
             pytest.fail(f"nothing was checked\n{text.summary(report)}", pytrace=False)
+
+    def _replay_corpus(self, op: Operation, target: str) -> None:
+        """No other test can, as the operation exists only inside this one."""
+        __tracebackhide__ = True
+        for path in saved_cases(op.name, self.session.corpus):
+            try:
+                load_case(path)
+            except SetupError:  # of another example, or another reference of the same name
+                continue
+            with suppress(pytest.skip.Exception):
+                self.replay(path, target)
 
     def replay(self, case: str | os.PathLike[str], target: Target = "bundled") -> None:
         __tracebackhide__ = True
@@ -136,7 +164,8 @@ class Fixtures:
         """Put a run into the test's report, with the case files that only this host has."""
         session, files = self.session, dict[str, str]()
         for finding in report.findings:
-            if packing.is_packed(finding.target):
+            defined = registry.DEFINED.get(finding.op)
+            if packing.is_packed(finding.target) or (defined and not defined.source):
                 finding.test = self._arguments()
             if session.saving_to != session.corpus and not finding.replayed:
                 finding.case = self._attach(finding.case, files)
@@ -169,6 +198,20 @@ class Fixtures:
         return random.Random(f"{self.session.settings['entropy']}/{test}/{self._runs}").getrandbits(
             32
         )
+
+
+def _operation(
+    op: Target, target: str, like: object, fixed: Sequence[str], tolerance: Any
+) -> Operation:
+    if isinstance(op, str):
+        if like is not None or fixed or tolerance is not None:
+            raise SetupError(f"like=, fixed= and tolerance= go with a reference, not with {op!r}")
+        return open_operation(op, target)
+    if like is None:
+        raise SetupError(
+            "a reference needs an example call: fuzz(reference, kernel, like=(x, ...))"
+        )
+    return from_example(op, like, fixed, tolerance)
 
 
 def _name(target: Target) -> str:

@@ -85,7 +85,10 @@ def _kernelfuzz_shard() -> Shard:
 
 @pytest.fixture
 def fuzz(_kernelfuzz: "Fixtures", _kernelfuzz_shard: Shard) -> Callable[..., Any]:
-    """`fuzz(op, target="bundled", *, budget="default")` fails the test if it finds a fault."""
+    """`fuzz(op, target="bundled", *, budget="default")` fails the test if it finds a fault.
+
+    So does `fuzz(reference, kernel, like=arguments)`, for any kernel with a torch reference.
+    """
     _kernelfuzz.shard = _kernelfuzz_shard
     return _kernelfuzz.fuzz
 

@@ -30,7 +30,9 @@ class Cell:
         new = sum(len(report.new_findings) for report in self.reports)
         known = sum(len(report.findings) for report in self.reports) - new
         words = {"failed": counted(new, "finding"), "error": "not checked in full"}
-        return words.get(self.state, "clean") + (f", {known} known" if known else "")
+        refused = any(report.refusals for report in self.reports)
+        passed = "no new findings" if refused else "clean"
+        return words.get(self.state, passed) + (f", {known} known" if known else "")
 
 
 def card(report: Report) -> str:

@@ -25,6 +25,14 @@ from kernelfuzz._report.script_checks import checks
 from kernelfuzz._report.script_layouts import HUGE_BATCH, LAY_OUT, distant_rows, placing
 
 _INLINE_ELEMENTS = 2**16
+_PATCHED_INTERPRETER = """\
+if device == "cpu":
+    try:  # Triton's own interpreter gets bf16 and FP8 wrong, and lacks libdevice
+        from kernelfuzz._engine.execute.interpreter import install
+
+        install()
+    except ImportError:
+        pass"""
 
 
 def script(
@@ -41,6 +49,8 @@ def script(
         'if device == "cpu":\n    os.environ.setdefault("TRITON_INTERPRET", "1")',
         _target(op, target),
     ]
+    if ":" in target:
+        parts.insert(-1, _PATCHED_INTERPRETER)
     if odd:
         parts.append("guards = []\n\n" + LAY_OUT)
         parts += distant_rows(op, calls)
@@ -128,7 +138,7 @@ def _call(op: Operation, case: Case, watch: bool) -> str:
         lines += [
             line for one in allocations(op, case.args, case.layouts) for line in placing(one, watch)
         ]
-    arguments = ", ".join(f"{a.name}={a.name}" if a.keyword else a.name for a in given)
+    arguments = ", ".join(f"{a.name}={a.name}" if a.keyword or a.by_name else a.name for a in given)
     lines.append(f"returned = {_callee(op)}({arguments})")
     lines += [f"after[{a.name!r}] = {on_the_batch_axis('own_rows', a, a.name)}" for a in updated]
     outputs, returned = declared(op, case.args), "returned"

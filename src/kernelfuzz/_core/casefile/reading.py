@@ -72,6 +72,30 @@ def read_case(op: Operation, document: Document, fetch: Fetch) -> Case:
     return Case(last.args, last.layouts, tuple(after), document.repeats, document.shared_inputs)
 
 
+def read_without_operation(document: Document, fetch: Fetch) -> dict[str, Any]:
+    """The arguments of a case that kernelfuzz wrote, in which each tensor says what it is."""
+    args = dict(document.args)
+    for name, value in document.args.items():
+        if isinstance(value, dict):
+            dtype = _dtype(f"the dtype of {name}", value.get("dtype"), ())
+            entry = _tensor(Argument(name=name, axes=("*any",), types=(dtype,)), value)
+            if _bytes(entry) > MAX_BYTES:
+                raise SetupError(f"{name} is over the limit of {MAX_BYTES // 2**30} GiB")
+            args[name] = _loaded(name, entry, fetch)
+        elif isinstance(value, str) and isinstance(getattr(torch, value, None), torch.dtype):
+            args[name] = getattr(torch, value)
+    return args
+
+
+def _loaded(name: str, entry: _Tensor, fetch: Fetch) -> torch.Tensor:
+    shape, data = entry.shape, entry.data
+    if isinstance(data, str):
+        return fetch(data, shape, entry.dtype)
+    if shape != list(data.shape) and (data.numel() or math.prod(shape)):
+        raise SetupError(f"{name} says shape {shape}, but its data has {list(data.shape)}")
+    return data.reshape(shape)
+
+
 def _entries(op: Operation, given: Mapping[str, Any]) -> dict[str, Any]:
     names = [argument.name for argument in op.arguments]
     for name in (name for name in given if name not in names):
@@ -98,6 +122,8 @@ def _dtype(what: str, name: Any, allowed: Collection[torch.dtype]) -> torch.dtyp
 
 
 def read_scalar(argument: Argument, value: Any) -> Any:
+    if argument.types[0] is object:  # a case only names it
+        return argument.values[0]
     if (kind := argument.types[0]) is torch.dtype:
         return _dtype(argument.name, value, argument.values)
     return build(_SCALARS.get(kind, kind), value, argument.name)
@@ -137,12 +163,7 @@ def _call(op: Operation, entries: dict[str, Any], fetch: Fetch) -> Case:
     for name, entry in entries.items():
         if not isinstance(entry, _Tensor):
             continue
-        shape, data = entry.shape, entry.data
-        if isinstance(data, str):
-            data = fetch(data, shape, entry.dtype)
-        elif shape != list(data.shape) and (data.numel() or math.prod(shape)):
-            raise SetupError(f"{name} says shape {shape}, but its data has {list(data.shape)}")
-        args[name] = data.reshape(shape)
+        args[name] = _loaded(name, entry, fetch)
         layouts |= {} if entry.layout == PACKED else {name: entry.layout}
     check(op, args)
     check_layouts(case := Case(args, layouts))

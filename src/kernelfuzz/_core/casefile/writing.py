@@ -22,8 +22,8 @@ Contents = Callable[[str, torch.Tensor], dict[str, Any]]
 
 def _args(op: Operation, case: Case, contents: Contents, prefix: str = "") -> dict[str, Any]:
     args = {}
-    for name in (argument.name for argument in op.arguments if argument.name in case.args):
-        value = case.args[name]
+    for argument in (argument for argument in op.arguments if argument.name in case.args):
+        name, value = argument.name, case.args[argument.name]
         if isinstance(value, torch.Tensor):
             changes = case.layouts.get(name, PACKED).changes()
             layout = {_FORMAT_1_NAMES.get(key, key): item for key, item in changes.items()}
@@ -32,7 +32,15 @@ def _args(op: Operation, case: Case, contents: Contents, prefix: str = "") -> di
                 | ({"layout": layout} if layout else {})
                 | contents(prefix + name, value.contiguous())
             )
-        args[name] = dtype_name(value) if isinstance(value, torch.dtype) else value
+        elif isinstance(value, torch.dtype):
+            value = dtype_name(value)
+        elif argument.types[0] is object and value is not None:
+            value = (
+                list(value)
+                if isinstance(value, tuple) and all(type(v) is int for v in value)
+                else type(value).__name__
+            )
+        args[name] = value
     return args
 
 

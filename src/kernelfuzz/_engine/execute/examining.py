@@ -37,6 +37,9 @@ def examine(bench: Bench, job: Job) -> Outcome:
         if reason := trial.why_outside(args):
             return Outcome(skipped=reason)
         outcome = _without_refusal(trial, args, job.extras, _judge(trial, args, job.extras))
+        if bench.op.inferred and outcome.fault and outcome.fault.deliberate:
+            # The description is a guess, and the target's own checks know better what it takes.
+            return Outcome(skipped=f"the target refuses the input: it {outcome.fault.cause}")
     except Skip as error:
         return Outcome(skipped=str(error))
     except (RuntimeError, MemoryError) as error:

@@ -5,6 +5,7 @@ import traceback
 import torch
 import triton
 from torch._ops import _OpNamespace
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.errors import InterpreterError
 
 from kernelfuzz._core.errors import Failure, SetupError, Skip, one_line
@@ -52,7 +53,16 @@ def explain(error: BaseException, device: torch.device) -> Exception:
     if device.type == "cpu" and _misses_a_gpu(error, frames, source):
         return SetupError(f"the target seems to need a GPU: {told}")
     where = f" at {place or 'the GPU'}" if place or device.type != "cpu" else ""
-    return Failure("error", f"raises {type(error).__name__}{where}", told)
+    cause = f"raises {type(error).__name__}{where}"
+    return Failure("error", cause, told, deliberate=_is_deliberate(error, frames[-1]))
+
+
+def _is_deliberate(error: BaseException, frame: traceback.FrameSummary) -> bool:
+    """Whether a check of the target's own refused the input."""
+    own = bool(own_line(traceback.StackSummary.from_list([frame]))[0])
+    stated = isinstance(error, AssertionError) or (frame.line or "").startswith("raise ")
+    static = frame.name == "_new_static_assert" or isinstance(error, CompileTimeAssertionFailure)
+    return (own and stated) or static
 
 
 def _misses_a_gpu(error: BaseException, frames: traceback.StackSummary, source: str) -> bool:
@@ -78,4 +88,5 @@ def _without_triton(error: BaseException) -> str:
 def _compiler_would_refuse(error: BaseException, frame: traceback.FrameSummary) -> bool:
     """The interpreter shares the compiler's checks of shapes, and its static assertions."""
     shared = "/triton/language/" in frame.filename or frame.filename.endswith("triton/_utils.py")
-    return frame.name == "_new_static_assert" or (shared and isinstance(error, ValueError))
+    refusal = isinstance(error, ValueError) or str(error).startswith("cannot cast")
+    return frame.name == "_new_static_assert" or (shared and refusal)

@@ -25,6 +25,7 @@ from kernelfuzz._engine.execute.probe import check_hooks
 from kernelfuzz._engine.execute.targets import load_target
 from kernelfuzz._engine.execute.trial import Bench
 from kernelfuzz._engine.execute.variants import Variants
+from kernelfuzz._ops import registry
 from kernelfuzz._ops.catalogue import find_operation
 
 
@@ -78,6 +79,9 @@ def _set_up(start: Start, device: torch.device, heartbeat: np.ndarray) -> Bench:
     for source in start.definitions:
         import_source(source)
     packing.receive(start.pickles)
-    op = packing.unpack(start.op) if packing.is_packed(start.op) else find_operation(start.op)
+    if packing.is_packed(start.op):
+        registry.adopt(op := packing.unpack(start.op))
+    else:
+        op = find_operation(start.op)
     target = load_target(op, start.target, str(device), [*map(find_operation, start.rivals)])
     return Bench(op, target, device, heartbeat, interpreter)

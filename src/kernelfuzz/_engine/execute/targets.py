@@ -10,11 +10,11 @@ from triton.runtime.jit import KernelInterface
 
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import SetupError, unknown
-from kernelfuzz._core.imports import import_source, source_of
+from kernelfuzz._core.imports import import_function, source_of
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._engine.execute import packing
 from kernelfuzz._ops.adapter import Adapter, adapters
-from kernelfuzz._ops.declare import Declaration, declaration
+from kernelfuzz._ops.declare import Declaration, contract_of, declaration
 
 
 class Unavailable(SetupError):
@@ -64,16 +64,17 @@ def _load(op: Operation, name: str, device: str, rivals: Sequence[Operation]) ->
         if reason := adapter.why_unavailable(device) or adapter.import_library():
             raise Unavailable(f"{name} cannot run here: {reason}")
         function, library = adapter.function, adapter.version()
-    declared = _declaration(function) or Declaration(op.name, op.contract())
+    declared = _declaration(function) or Declaration(op.name, {})
     if declared.op != op.name:
         raise OtherOperation(f"{name} is declared for {declared.op}, not {op.name}")
-    if device.partition(":")[0] not in declared.contract.devices:
+    contract = declared.contract or contract_of(op, declared.terms)
+    if device.partition(":")[0] not in contract.devices:
         raise Unavailable(f"{name} cannot run here: its contract leaves out {device}")
-    if misfit := _misfit(op, function, declared.contract):
+    if misfit := _misfit(op, function, contract):
         raise OtherOperation(f"{name} has the wrong signature: {misfit}")
     if not _declaration(function):
         _check_rivals(op, name, function, rivals)
-    return Target(function, declared.contract, declared.accepts, library)
+    return Target(function, contract, declared.accepts, library)
 
 
 def find_adapter(op: Operation, name: str) -> Adapter:
@@ -110,14 +111,9 @@ def _import_function(name: str) -> Callable[..., Any]:
     if packing.is_packed(name):
         packed: Callable[..., Any] = packing.unpack(name)
         return packed
-    source, _, attribute = name.rpartition(":")
-    if attribute.startswith("<"):
+    if name.rpartition(":")[2].startswith("<"):
         raise SetupError(f"{name} exists only inside its test: run that with --fuzz-replay CASE")
-    module = import_source(source)
-    function: Callable[..., Any] | None = getattr(module, attribute, None)
-    if not callable(function):
-        known = [name for name, value in vars(module).items() if inspect.isfunction(value)]
-        raise unknown(f"function in {source}:", attribute, known or ["none"])
+    function = import_function(name)
     if isinstance(function, KernelInterface):
         raise SetupError(f"{name} is a Triton kernel: give the Python function that launches it")
     return function
@@ -129,10 +125,11 @@ def _misfit(op: Operation, function: Callable[..., Any], contract: Contract) -> 
         signature = inspect.signature(function)
     except ValueError:  # a compiled function shows none
         return ""
+    named = [*(one.name for one in op.arguments if one.by_name), *contract.options]
     try:
-        signature.bind(*op.positional, **dict.fromkeys(contract.options))
+        signature.bind(*op.positional, **dict.fromkeys(named))
     except TypeError:
-        passed = ", ".join([*op.positional, *(f"{option}=…" for option in contract.options)])
+        passed = ", ".join([*op.positional, *(f"{name}=…" for name in named)])
         return f"it takes {signature}, but {op.name} passes ({passed})"
     return ""
 

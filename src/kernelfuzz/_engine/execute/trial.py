@@ -138,7 +138,7 @@ class Trial:
     def bind(
         self, function: Callable[..., Any], args: Args, placed: list[Placed]
     ) -> Callable[[], Any]:
-        positional, keywords = as_call(self.bench.op, _given(args, placed))
+        positional, keywords = as_call(self.bench.op.arguments, _given(args, placed))
         return lambda: function(*positional, **keywords)
 
     @contextmanager

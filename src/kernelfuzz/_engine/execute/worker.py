@@ -67,6 +67,9 @@ class Worker:
         self._rivals = rivals
         self._over = over or threading.Event()
         self.op, self.target, self.device = op, target, device
+        # An example may be random, so a worker gets the description that was inferred here.
+        made_here = op.name in DEFINED and (op.inferred or not DEFINED[op.name].source)
+        self._op_name = packing.pack(op, f"the operation {op.name}") if made_here else op.name
         self.history: deque[Source] = deque(maxlen=_HISTORY_CALLS)  # of the present process
         self.compile_seconds = 0.0
         self._alpha, self._jobs = alpha, 0
@@ -160,10 +163,11 @@ class Worker:
 
     def _start_once(self) -> Ready:
         variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
-        own = tuple(DEFINED[op].source for op in (self.op.name, *self._rivals) if op in DEFINED)
+        sources = (DEFINED[op].source for op in (self.op.name, *self._rivals) if op in DEFINED)
+        own = tuple(filter(None, sources))
         where = (sys.path, str(Path.cwd()), variables)
-        pickles = packing.pickles_of(self.op.name, self.target)
-        start = Start(self.op.name, self.target, *where, self._rivals, own, pickles)
+        pickles = packing.pickles_of(self._op_name, self.target)
+        start = Start(self._op_name, self.target, *where, self._rivals, own, pickles)
         for kills in range(_KILLS):
             self.check()
             try:

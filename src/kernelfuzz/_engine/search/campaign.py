@@ -29,6 +29,7 @@ from kernelfuzz._engine.search.triage import Triage
 _BARREN = 5000
 # With this many unexplained failures in hand, more searching has less to add.
 _BACKLOG = 24
+_MOST_TOO_WIDE = 0.95  # of all elements
 
 
 def begin(
@@ -197,6 +198,11 @@ class Campaign:
             report.notes["the worker was killed from outside, and its case was run again"] = kills
         if report.skipped[OUT_OF_MEMORY] > report.cases:
             report.errors.append("most cases ran out of memory, so too little was checked")
+        sharp = report.sharpness
+        if sharp and sharp.too_wide > _MOST_TOO_WIDE * sharp.elements and not report.findings:
+            report.errors.append(
+                "nothing was checked: nearly every bound was too wide to show a fault"
+            )
         report.shard = "" if self.shard == WHOLE else str(self.shard)
         report.seconds += time.monotonic() - self._started
         report.compile_seconds = triage.worker.compile_seconds

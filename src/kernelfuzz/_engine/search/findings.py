@@ -24,6 +24,7 @@ def finding_of(op: Operation, worker: Worker, case: Case, outcome: Outcome) -> F
     source = source.removeprefix(f"{Path.cwd()}/")
     picture = outcome.picture or layout_picture(case, fault)
     finding = Finding(*what, *where, inputs, picture=picture, definition=source)
+    finding.options = list(DEFINED[op.name].options) if op.name in DEFINED else []
     return replace(
         finding, hint=offsets_hint(op, case), outputs=dict(outcome.outputs), detail=fault.detail
     )

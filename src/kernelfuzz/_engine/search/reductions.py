@@ -38,7 +38,9 @@ def complexity(case: Case) -> tuple[float, ...]:
         sum(t.dtype in (torch.float16, torch.bfloat16) for t in tensors(case.args).values()),
         sum(map(len, layouts)),
         sum(v for changes in layouts for v in changes.values() if isinstance(v, int)),
-        sum(_digits(torch.as_tensor(v)) for v in given if not isinstance(v, torch.dtype | str)),
+        sum(
+            _digits(torch.as_tensor(v)) for v in given if isinstance(v, torch.Tensor | int | float)
+        ),
     )
 
 
@@ -92,7 +94,7 @@ def fewer_arguments(op: Operation, contract: Contract, case: Case, fault: Fault)
     for argument in op.arguments:
         if argument.keyword:
             yield replace(case, args={n: v for n, v in case.args.items() if n != argument.name})
-        elif argument.optional:
+        elif argument.optional and not argument.fixed:
             yield replace(case, args={**case.args, argument.name: None})
 
 
@@ -176,7 +178,8 @@ def plainer_types(op: Operation, contract: Contract, case: Case, fault: Fault) -
     """A fault that survives these needs neither its dtype nor several leading axes."""
     given = [argument for argument in op.tensors if argument.name in tensors(case.args)]
     floats = {a.name: case.args[a.name].float() for a in given if torch.float32 in a.types}
-    yield replace(case, args={**case.args, **floats})
+    if not op.tensors or not op.tensors[0].values or torch.float32 in contract.dtypes:
+        yield replace(case, args={**case.args, **floats})
     leading = [a for a in given if a.axes and is_leading(a.axes[0])]
     if leading and all(case.args[a.name].ndim > len(a.axes) for a in leading):
         flat = {a.name: case.args[a.name].flatten(0, 1) for a in leading}
@@ -204,7 +207,8 @@ def simpler_values(op: Operation, contract: Contract, case: Case, fault: Fault) 
             for simple in _roundings(value):
                 yield replace(case, args={**case.args, name: simple})
         elif isinstance(value, int | float):
-            for number in (0, 1, 2, value // 2, value - 1):
+            listed = next(one.values for one in op.arguments if one.name == name)
+            for number in sorted(set(listed)) or (0, 1, 2, value // 2, value - 1):
                 yield replace(case, args={**case.args, name: type(value)(number)})
 
 

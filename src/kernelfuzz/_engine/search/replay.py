@@ -39,7 +39,7 @@ class Replayer:
     def _worker_for(self, op: Operation, target: str) -> Worker:
         if (op.name, target) in self._refused:
             raise self._refused[op.name, target]
-        if self._worker is None or (self._worker.op.name, self._worker.target) != (op.name, target):
+        if self._worker is None or (self._worker.op, self._worker.target) != (op, target):
             self.__exit__()
             self._workers += 1
             alpha = self._alpha / (self._workers * (self._workers + 1))

@@ -99,7 +99,7 @@ def _group(op: Operation, contract: Contract, name: str, turn: int, pace: Pace) 
     def spec(index: int, layouts: Layouts, effort: float | None) -> CaseSpec:
         key = f"{name}/{index}"
         chance = random.Random(f"{key}/shared").random()
-        shared = not op.inputs or (op.shared_inputs and chance < _SHARED)
+        shared = not op.inputs or (op.shared_inputs and chance < _SHARED and effort is None)
         effort = _effort(key, pace) if effort is None else min(effort, pace.deepest)
         spare = index >= _usual_cases(op, pace)
         return CaseSpec(key, shape, layouts, effort, work, (op.name, contract), "", shared, spare)

@@ -20,8 +20,8 @@ from kernelfuzz._engine.search.campaign import Campaign, keeping_findings
 from kernelfuzz._engine.search.replay import replay_case, replayed_finding
 from kernelfuzz._engine.search.stream import as_spec
 from kernelfuzz._engine.search.triage import Triage
-from kernelfuzz._ops.catalogue import open_operation
 from kernelfuzz._tools.gate.dependencies import real
+from kernelfuzz._tools.like import open_any
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,10 @@ def check(
     budget = Budget(wall_seconds=seconds, strict=task.strict)
     with keeping_findings(report):
         require_gpu(project, task.name, device)
-        op, loading = open_operation(entry.op or task.name, entry.target), budget.loading_seconds
+        op, loading = (
+            open_any(entry.op or task.name, entry.like, entry.fixed, entry.target),
+            budget.loading_seconds,
+        )
         with Worker(op, entry.target, device, task.alpha, loading_seconds=loading) as worker:
             report.op, report.environment = op.name, worker.environment
             triage = Triage(worker, report, corpus, on_finding)

@@ -20,7 +20,7 @@ from kernelfuzz._tools.gate.check import Task, require_gpu
 from kernelfuzz._tools.gate.junit import junit
 from kernelfuzz._tools.gate.markdown import markdown
 from kernelfuzz._tools.gate.selection import operations_of, touched
-from kernelfuzz._tools.gate.verdict import Verdict, entry_for, mended_in_words
+from kernelfuzz._tools.gate.verdict import REFUSAL_HINT, Verdict, entry_for, mended_in_words
 
 
 def gate(
@@ -128,4 +128,6 @@ def _print_end(verdict: Verdict) -> None:
     if entries:
         print("\nFix the kernel and commit the case. Or, to tolerate a finding, list it with")
         print("a reason in pyproject.toml:", *entries, sep="\n\n")
+    if any(report.refusals for report in verdict.reports):
+        print(f"\n{REFUSAL_HINT}")
     print(f"\n{text.printable(verdict.headline)}")

@@ -7,11 +7,11 @@ from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.project import PYPROJECT, Entry, Project
 from kernelfuzz._engine.execute.targets import find_adapter
-from kernelfuzz._ops.catalogue import open_operation
 from kernelfuzz._ops.registry import DEFINED
 from kernelfuzz._tools.gate.changes import Change
 from kernelfuzz._tools.gate.check import known_causes
 from kernelfuzz._tools.gate.dependencies import Repository, real
+from kernelfuzz._tools.like import open_any
 
 
 def operations_of(project: Project) -> dict[str, Operation]:
@@ -23,7 +23,9 @@ def operations_of(project: Project) -> dict[str, Operation]:
     operations = {}
     for name, entry in project.targets.items():
         try:
-            op = operations[name] = open_operation(entry.op or name, entry.target)
+            op = operations[name] = open_any(
+                entry.op or name, entry.like, entry.fixed, entry.target
+            )
             source = entry.target.rpartition(":")[0]
             if not source:
                 find_adapter(op, entry.target)
@@ -64,7 +66,12 @@ def touched(project: Project, operations: dict[str, Operation], change: Change) 
     reasons = {}
     for name, entry in project.targets.items():
         op, files = operations[name].name, _own_files(repository, name, entry)
-        files |= _module(repository, DEFINED[op].source) if op in DEFINED else set()
+        if entry.like:
+            files |= _module(repository, entry.op.rpartition(":")[0])
+            source = entry.like.rpartition(":")[0]
+            files |= _module(repository, source) if source else {real(entry.like)}
+        elif op in DEFINED:
+            files |= _module(repository, DEFINED[op].source)
         needed = repository.closure(files | shared)
         needed |= {real(known.case) for known in entry.known}
         submodules = {folder for file in needed for folder in file.parents}

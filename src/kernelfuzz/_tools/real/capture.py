@@ -15,28 +15,37 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def capture(
-    op: str, folder: str | os.PathLike[str] = "captured", *, limit: int = 100, every: int = 1
+    op: str | Callable[..., Any],
+    folder: str | os.PathLike[str] = "captured",
+    *,
+    limit: int = 100,
+    every: int = 1,
 ) -> Callable[[Function], Function]:
     """Wrap a function with `op`'s signature, so that its calls are saved as cases in `folder`.
 
     One call in `every` is saved, strides included, up to `limit` of them. That happens before the
     call, which may overwrite its input or crash. A call that cannot be saved gets a warning and
-    goes ahead.
+    goes ahead. `op` may be a torch reference, and the first call is then its example.
     """
     import torch
 
     from kernelfuzz._core.writing import prepare_folder
     from kernelfuzz._engine.corpus.files import save_case
     from kernelfuzz._ops.catalogue import find_operation
+    from kernelfuzz._tools.like import from_example
     from kernelfuzz._tools.real.fitting import case_of, check_values
 
-    operation, corpus = find_operation(op), Path(folder).absolute()
+    known, corpus = [find_operation(op)] if isinstance(op, str) else [], Path(folder).absolute()
     if not all(type(number) is int and number > 0 for number in (limit, every)):
         raise SetupError(f"limit={limit!r} and every={every!r} should be whole numbers from 1")
     prepare_folder(corpus)
 
     def save(function: Function, values: tuple[Any, ...], named: dict[str, Any]) -> None:
-        if named or len(values) < len(operation.positional):
+        if not known and callable(op):
+            known.append(from_example(op, (values, named)))
+        operation = known[0]
+        by_name = {one.name for one in operation.arguments if one.by_name}
+        if named.keys() - by_name or len(values) < len(operation.positional):
             # The function's own names and defaults need not be the operation's.
             bound = inspect.signature(function).bind(*values, **named)
             bound.apply_defaults()

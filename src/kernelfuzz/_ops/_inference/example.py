@@ -1,0 +1,100 @@
+"""An example call, and calls like it in other sizes."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from kernelfuzz._core.callbacks import Callback, name_of, parameters
+from kernelfuzz._core.case import Args, bits, tensors
+from kernelfuzz._core.errors import SetupError
+from kernelfuzz._ops.arguments import RESERVED
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    args: Args  # by name; tensors are packed copies, on the CPU
+    keywords: frozenset[str]  # the arguments that are passed by name
+    device: torch.device  # where the reference is known to work
+
+    def call(self, function: Callback, args: Args) -> tuple[Any, Args]:
+        """What it returns, and its arguments afterwards."""
+        own = {**args, **{n: t.to(self.device, copy=True) for n, t in tensors(args).items()}}
+        positional = [value for name, value in own.items() if name not in self.keywords]
+        with torch.no_grad():
+            return function(*positional, **{name: own[name] for name in self.keywords}), own
+
+
+def example_of(reference: Callback, like: object) -> Example:
+    positional, keywords = _as_call(like)
+    names = _names(reference, len(positional))
+    try:
+        if parameters(reference):
+            inspect.signature(reference).bind(*positional, **keywords)
+    except TypeError as error:
+        raise SetupError(f"the example does not fit {name_of(reference)}(): {error}") from error
+    given = dict(zip(names, positional, strict=True)) | dict(keywords)
+    for name, value in given.items():
+        if not torch.is_tensor(value) and any(map(torch.is_tensor, tree_leaves(value))):
+            raise SetupError(f"{name} holds tensors; pass each as an argument of its own")
+        if torch.is_tensor(value) and (value.is_complex() or value.layout != torch.strided):
+            raise SetupError(f"{name} should be a dense, real tensor; try torch.view_as_real")
+    if not tensors(given):
+        raise SetupError("the example needs a tensor among its arguments")
+    copies = {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors(given).items()
+    }
+    numbers = {name: value.item() for name, value in given.items() if isinstance(value, np.generic)}
+    device = max((tensor.device for tensor in tensors(given).values()), key=lambda d: d.type)
+    return Example(given | copies | numbers, frozenset(keywords), device)
+
+
+def _as_call(like: object) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    match like:
+        case torch.Tensor():
+            return [like], {}
+        case {"args": list() | tuple() as positional, **rest} if set(rest) <= {"kwargs"}:
+            return positional, rest.get("kwargs") or {}
+        case Mapping():
+            return [], like
+        case [list() | tuple() as positional, Mapping() as keywords]:
+            return positional, keywords
+        case [*positional, Mapping() as keywords]:
+            return positional, keywords
+        case list() | tuple():
+            return like, {}
+    raise SetupError(f"like is {like!r:.40}, but should be the arguments of one call, as a tuple")
+
+
+def _names(reference: Callback, count: int) -> list[str]:
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    own = [name for name, one in parameters(reference).items() if one.kind in kinds]
+    names = [*own, *(f"arg{number}" for number in range(len(own), count))][:count]
+    return [f"{name}_" if name in RESERVED else name for name in names]
+
+
+def resized(tensor: torch.Tensor, shape: Sequence[int], seed: int = 0) -> torch.Tensor:
+    """Its own values in another shape. Axes of one size change alike in all tensors, so that what
+    belongs together stays so, such as the rows of a cos and a sin table."""
+    if not tensor.numel():
+        return torch.zeros(list(shape), dtype=tensor.dtype)
+    raw = bits(tensor)
+    for dim, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
+        if old != new:
+            index = np.random.default_rng([seed, old, new]).integers(old, size=new)
+            raw = raw.index_select(dim, torch.from_numpy(index))
+    made = raw.view(tensor.dtype)
+    if made.shape[-1:] != tensor.shape[-1:] and _sums_to_one(tensor):
+        made = (made.double() / made.double().sum(-1, keepdim=True)).nan_to_num(0).to(made.dtype)
+    return made
+
+
+def _sums_to_one(tensor: torch.Tensor) -> bool:
+    values = tensor.double()
+    near = ((values.sum(-1) - 1).abs() < 1e-2).all()
+    return tensor.is_floating_point() and bool(near and (values >= 0).all())
