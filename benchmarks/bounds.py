@@ -90,7 +90,7 @@ def reference_batch(name, kernels, dtype, shape, seeds, device):
 
 
 def reference_batches(worker, workers, device):
-    """Each reference is compiled for one dtype and shape. One batch in five has others, eagerly."""
+    """Each reference is compiled for one dtype and shape. One batch in eight has others, eagerly."""
     # Each of these would need a term: they are less precise than the reference as it is written.
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
@@ -103,7 +103,7 @@ def reference_batches(worker, workers, device):
     chance = random.Random(worker)
     for turn, each in enumerate(itertools.cycle(own)):
         kernels = {"eager": references.REFERENCES[names[each]][0]}
-        if turn // len(own) % 5 and each in compiled:
+        if turn // len(own) % 8 and each in compiled:
             kernels["compiled"] = compiled[each]
             dtype, shape = DTYPES[2 - each % 3], (5, (66, 130, 256, 514)[each % 4])
         else:

@@ -105,3 +105,19 @@ def test_a_batch_without_rows_is_followed(name):
     else:
         bounds = tree_leaves(derive(reference, args, {}).returned)
         assert [each.low.shape for each in bounds] == [each.shape for each in expected]
+
+
+def test_a_custom_operator_is_followed_as_far_as_it_is_written_in_torch():
+    with torch.library._scoped_library("bounds_test", "DEF") as library:
+        library.define("scale(Tensor(a!) x, bool opaque) -> ()")
+
+        def scale(x, opaque):
+            x.mul_(0.3 if not opaque else x.data_ptr())
+
+        library.impl("scale", scale, "CompositeExplicitAutograd")
+        x = torch.randn(4)
+        bound = derive(torch.ops.bounds_test.scale, (x, False), {}).updated[0]
+        assert not bound.outside(x * 3 / 10).any()
+        assert bound.outside(x * 0.3001).all()
+        with pytest.raises(SetupError, match="data_ptr"):
+            derive(torch.ops.bounds_test.scale, (x, True), {})

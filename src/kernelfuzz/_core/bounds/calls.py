@@ -17,10 +17,19 @@ _METADATA = ("_unsafe_view", "lift_fresh", "is_same_size", "resize_", "set_", "r
 class Schema:
     name: str  # of its functional form: "add" for add_ and add.out too
     composite: bool  # torch defines it by other operators
+    in_python: bool  # it is a custom operator, whose body can be traced like the reference's own
     passive: bool  # it makes a view, or leaves all data alone in another way
     arguments: tuple[str, ...]
     written: tuple[str, ...]
     tags: frozenset[torch.Tag]
+
+
+def _is_in_python(func: Any) -> bool:
+    """vLLM wraps the references of its norms and of RoPE in such operators."""
+    prefix = f"{func.namespace}/{func.name().partition('::')[2]}/"
+    backends = ("CPU", "CUDA", "CompositeExplicitAutograd")
+    registered = any(prefix + backend in torch.library._impls for backend in backends)
+    return registered and func.namespace not in ("aten", "prims")
 
 
 @functools.cache
@@ -33,6 +42,7 @@ def schema_of(func: Any) -> Schema:
     return Schema(
         name=name if func.namespace == "aten" else str(func),
         composite=func._can_decompose(),
+        in_python=_is_in_python(func),
         passive=passive or func.namespace == "profiler",
         arguments=tuple(each.name for each in arguments),
         written=tuple(written),

@@ -26,8 +26,7 @@ class _Operators(TorchDispatchMode):
         return False  # or the first operator would import torch._dynamo, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunction():
-            return self.tracer.run(func, args, kwargs or {})
+        return self.tracer.run(func, args, kwargs or {})
 
 
 class _Functions(TorchFunctionMode):
@@ -42,6 +41,8 @@ class _Functions(TorchFunctionMode):
         if func is torch.nn.functional.scaled_dot_product_attention:
             with _disable_current_modes():
                 return self.tracer.attend(func, args, kwargs or {})
+        if func is Tensor.data_ptr:  # what a Triton kernel then writes would pass for exact
+            raise self.tracer.no_rule("a kernel that is given data_ptr()")
         if func in _ESCAPES or (func in _READ_LISTS and args and type(args[0]) in (list, tuple)):
             with _disable_current_modes():
                 self.tracer.escapes(args[0])
@@ -55,9 +56,9 @@ class _Functions(TorchFunctionMode):
 
 @contextmanager
 def tracing(tracer: Tracer) -> Iterator[None]:
-    tracer.mode = _Operators(tracer)
+    tracer.mode, tracer.function_mode = _Operators(tracer), _Functions(tracer)
     try:
-        with _Functions(tracer), tracer.mode:
+        with tracer.function_mode, tracer.mode:
             yield
     finally:
-        del tracer.mode  # a cycle would keep every shadow alive until the next collection
+        del tracer.mode, tracer.function_mode  # a cycle would keep every shadow alive

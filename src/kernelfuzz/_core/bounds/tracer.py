@@ -32,6 +32,7 @@ _COPIES = ("_to_copy", "clone", "copy", "lift_fresh_copy")
 
 class Tracer:
     mode: AbstractContextManager[Any]  # under which the parts of an operator are traced in turn
+    function_mode: AbstractContextManager[Any]
 
     def __init__(self, allowances: Allowances) -> None:
         self.allowances = allowances
@@ -64,11 +65,16 @@ class Tracer:
         if schema.composite:  # it arrives whole in inference mode, and from a decomposition
             with self.mode:
                 return func.decompose(*args, **kwargs)
+        call = Call(func, schema, args, kwargs)
+        if schema.in_python:
+            on_gpu = any(each.is_cuda for each in call.inputs)
+            backend = torch.DispatchKey.CUDA if on_gpu else torch.DispatchKey.CPU
+            with self.function_mode, self.mode:
+                return func.redispatch(torch.DispatchKeySet(backend), *args, **kwargs)
         if schema.passive:
             return func(*args, **kwargs)
-        call = Call(func, schema, args, kwargs)
         if torch.Tag.nondeterministic_seeded in schema.tags:
-            raise self._no_rule(func)
+            raise self.no_rule(func)
         if schema.written:
             return self._run_in_place(call)
         result = func(*args, **kwargs)
@@ -80,7 +86,7 @@ class Tracer:
         names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
         arguments = dict(zip(names, args, strict=False)) | kwargs
         if arguments.pop("dropout_p", 0):
-            raise self._no_rule("attention with dropout")
+            raise self.no_rule("attention with dropout")
         step = Step(result.dtype, result.device, self.allowances, result)
         read = functools.partial(self.operands.read, step=step)
         self._guarded(lambda: self.shadows.write(result, attention(step, read, **arguments)))
@@ -93,7 +99,7 @@ class Tracer:
             self.failure = self.failure or error
             raise
 
-    def _no_rule(self, func: Any) -> Exception:
+    def no_rule(self, func: Any) -> Exception:
         self.failure = self.failure or SetupError(
             f"no error bound can be derived for {(*self._decomposing, func)[0]}, which the "
             f"reference calls at {current_line()}; write that step with other operators, or pass "
@@ -114,7 +120,7 @@ class Tracer:
             with self.mode:
                 sources = list(tensors(getattr(torch.ops.aten, call.name)(*call.args, **inputs)))
         else:
-            raise self._no_rule(call.func)
+            raise self.no_rule(call.func)
         result = call.func(*call.args, **call.kwargs)
         for target, source in zip(targets, sources, strict=True):
             self.operands.overwritten(target)
@@ -196,12 +202,12 @@ class Tracer:
     def _decompose(self, call: Call, outputs: list[Tensor]) -> None:
         simpler = decomposition_table.get(call.func) or getattr(call.func, "impl_aten", None)
         if simpler is None or call.func in self._decomposing:  # it may lead back to itself
-            raise self._no_rule(call.func)
+            raise self.no_rule(call.func)
         self._decomposing.append(call.func)
         with self.mode:
             pieces = simpler(*call.args, **call.kwargs)
         if pieces is NotImplemented:
-            raise self._no_rule(call.func)
+            raise self.no_rule(call.func)
         self._decomposing.pop()
         for output, piece in zip(outputs, tensors(pieces), strict=True):
             if output.numel() == piece.numel():
