@@ -90,7 +90,7 @@ def reference_batch(name, kernels, dtype, shape, seeds, device):
 
 
 def reference_batches(worker, workers, device):
-    """Each reference is compiled for one dtype and shape. One batch in eight has others, eagerly."""
+    """Each reference is compiled for one dtype and shape. One batch in 8 has others, eagerly."""
     # Each of these would need a term: they are less precise than the reference as it is written.
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
