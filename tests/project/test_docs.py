@@ -47,12 +47,13 @@ def is_tuned(arch, cu_num, dtype, m, n, k):
 TABLE = "gfx,cu_num,M,N,K,kernelId,splitK\ngfx950,256,16,512,4096,21,0\n"
 
 # "far" and "reach" are plain English too, so they count only where they are written as names.
+# The JSON report has a stored key `mended`.
 RETIRED = re.compile(
     r"\b(drafts?|stud(y|ies)|accidents?|corners?|vast|preceded|pulses?|nursery|standouts?"
-    r"|mend(s|ed|ing)?|far_columns|far (layouts?|rows|strides?))\b|[`\"](far|reach)[`\"]",
+    r"|mend(s|ed|ing)?(?!`)|far_columns|far (layouts?|rows|strides?))\b|[`\"](far|reach)[`\"]",
     re.IGNORECASE,
 )
-SPECULATIVE = re.compile(r"\bdraft (tokens?|models?|ids|probabilit\w+)", re.IGNORECASE)
+SPECULATIVE = re.compile(r"speculative|chain|draft (tokens?|models?)", re.IGNORECASE)
 
 
 def each(pages):
@@ -83,10 +84,15 @@ def expected_status(command):
 
 
 def retired_words(text):
-    """A paragraph or a table's row that tells of an alias may use them."""
-    passages = [one for one in re.split(r"\n\n|\n(?=\|)", text) if "alias" not in one]
-    rest = SPECULATIVE.sub("", " ".join(" ".join(passages).split()))
-    return [match[0] for match in RETIRED.finditer(rest)]
+    """By paragraph or table row. One that tells of an alias may use any of them."""
+    passages = [" ".join(one.split()) for one in re.split(r"\n\n|\n(?=\|)", text)]
+    return [
+        match[0]
+        for passage in passages
+        for match in RETIRED.finditer(passage)
+        if "alias" not in passage
+        and not (match[0].lower().startswith("draft") and SPECULATIVE.search(passage))
+    ]
 
 
 @pytest.fixture
@@ -212,7 +218,8 @@ def test_it_uses_no_retired_word(page):
     ("text", "found"),
     [
         ("Drafts come in groups, and each is a study.", ["Drafts", "study"]),
-        ("It keeps the accepted draft\ntokens of `draft_ids`.", []),
+        ("A chain accepts drafts by accident.", ["accident"]),
+        ("The key `mended` lists what is mended.", ["mended"]),
         ('Leave out `far` and "reach".', ["`far`", '"reach"']),
         ("How far can a server reach? We recommend less.", []),
         ("`vast` is an alias.\n\nA pulse.", ["pulse"]),
