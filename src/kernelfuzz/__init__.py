@@ -19,14 +19,14 @@ if TYPE_CHECKING:
     from kernelfuzz._ops.arguments import tensor as tensor
     from kernelfuzz._ops.declare import target as target
     from kernelfuzz._ops.define import operation as operation
-    from kernelfuzz._tools.real.capture import capture as capture
+    from kernelfuzz._tools.capture import capture as capture
 
 _MODULES = {
     "Contract": "_core.contract",
     "Failure": "_core.errors",
     "Range": "_core.verdict",
     "Verdict": "_core.verdict",
-    "capture": "_tools.real.capture",
+    "capture": "_tools.capture",
     "operation": "_ops.define",
     "roles": "_core.roles",
     "saved_cases": "_engine.corpus.folders",

@@ -11,6 +11,8 @@ from kernelfuzz._core.errors import SetupError
 
 from helpers import EXAMPLE, edit, python, read_json
 
+pytestmark = pytest.mark.slow
+
 KERNELS = """
 import os, torch
 
@@ -67,7 +69,7 @@ def run(cli):
 def test_a_right_kernel_is_not_accused(run):
     assert run("right").exit_code == 0
     coverage = read_json("r.json")["coverage"]
-    assert (len(coverage["inputs"]), len(coverage["dtype"])) == (3, 3)
+    assert (len(coverage["inputs"]), len(coverage["x.dtype"])) == (3, 3)
 
 
 @pytest.mark.parametrize(
@@ -114,9 +116,9 @@ def test_a_case_cannot_name_a_module(cli):
     ("old", "new", "complaint"),
     [
         ("size=width)", "size=width + 1)", "weight has shape"),
-        (', "eps": 1e-6', "", "should return a dict of x, weight, eps"),
+        (', "eps": 1e-6', ', "epsilon": 1e-6', "should return a dict of x, weight, eps"),
         ("x = x.double()", "x = x.dobule()", "reference() raises AttributeError"),
-        ('"eps": float', '"eps": 1e-6', "should be kernelfuzz.tensor(), int, float or bool"),
+        ('"eps": float', '"eps": 1e-6', "should be kernelfuzz.tensor(), kernelfuzz.scalar()"),
         ('"rms_norm"', '"sample"', "has an operation sample already"),
     ],
 )
@@ -126,6 +128,6 @@ def test_a_mistake_in_the_definition_is_not_the_kernels(run, old, new, complaint
     assert (result.exit_code, complaint in result.stderr) == (2, True)
 
 
-def test_a_tensor_needs_named_axes():
-    with pytest.raises(SetupError, match="names for its axes"):
-        kernelfuzz.tensor(3, 4)
+def test_an_axis_has_to_be_one():
+    with pytest.raises(SetupError, match="is no axis"):
+        kernelfuzz.tensor("rows", "2**D")

@@ -37,7 +37,5 @@ def show(path: Path, as_script: bool, target: str | None) -> None:
     if staged and op.verdict.restage and 0 < copies * elements(case.args) <= _RESTAGED_ELEMENTS:
         # A rare draw shows only in the very call that made it.
         case = Case(by_name(op.verdict.restage, case.args, copies=copies, call_seed=seed))
-    print(
-        script(op, case, path, name, contract, watch=found.get("kind") in ("memory", "invalid")),
-        end="",
-    )
+    watch, interpreted = found.get("kind") in ("memory", "invalid"), "interpreted" in found
+    print(script(op, case, path, name, contract, watch, interpreted), end="")

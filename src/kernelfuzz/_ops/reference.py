@@ -9,14 +9,14 @@ import torch
 from kernelfuzz._core.argument import Argument
 from kernelfuzz._core.bounds.derive import Allowances, Bound, ReferenceRaised, derive
 from kernelfuzz._core.callbacks import Callback, blaming
-from kernelfuzz._core.case import Args, Case, bits, tensors, wide
+from kernelfuzz._core.case import Args, Case, bits, tensors
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import Failure, SetupError, Skip
 from kernelfuzz._core.legality import copied
 from kernelfuzz._core.operation import as_call
 from kernelfuzz._core.outputs import by_position, expect_tensor
-from kernelfuzz._core.ranges import ends, specified
 from kernelfuzz._core.verdict import Outputs, Range
+from kernelfuzz._ops.tolerances import around, either, from_bound, numeric_bound
 from kernelfuzz.oracles.formats import INDICES
 
 DERIVED = "derived"
@@ -96,7 +96,7 @@ class Reference:
         except SetupError as error:
             raise Skip(f"the shared inputs cannot be judged: {error}") from error
         others = {right.output: right for right, _ in derived}
-        return [(_either(one, others.get(one.output, one)), dtype) for one, dtype in stated]
+        return [(either(one, others.get(one.output, one)), dtype) for one, dtype in stated]
 
     def _named(self, returned: Any, args: Args, kind: type) -> dict[str, Any]:
         if returned is None:
@@ -141,14 +141,14 @@ class Reference:
             where = ~value.isnan().to(home) if value.is_floating_point() else None
             if name in updated and where is not None:  # NaN that the reference left has to stay
                 where |= bits(value) == bits(args[name])
-            answer.append((_around(name, value.to(home), dtype, bound, where), dtype))
+            answer.append((around(name, value.to(home), dtype, bound, where), dtype))
         return answer
 
     def _bounds(self, expected: Mapping[str, torch.Tensor], args: Args) -> Sequence[Any]:
         values, given = tuple(expected.values()), self.tolerance
         if isinstance(given, Mapping):
             dtypes = (self._dtype(name, value.dtype, args) for name, value in expected.items())
-            return [_numeric(given, *pair) for pair in zip(values, dtypes, strict=True)]
+            return [numeric_bound(given, *pair) for pair in zip(values, dtypes, strict=True)]
         if not callable(given):
             return [0] * len(values)
         positional, keywords = as_call(self.arguments, copied(args))
@@ -174,63 +174,11 @@ class Reference:
         answer = []
         for name, bound in bounds.items():
             dtype = self._dtype(name, bound.dtype, args)
-            answer.append((_from_bound(name, bound, dtype), dtype))
+            answer.append((from_bound(name, bound, dtype), dtype))
         for name in self._updated(args):
             untouched = Range(name, args[name], where=torch.tensor(True, device=args[name].device))
             dtype = args[name].dtype
             answer.append(
-                (_from_bound(name, changed[name], dtype) if name in changed else untouched, dtype)
+                (from_bound(name, changed[name], dtype) if name in changed else untouched, dtype)
             )
         return answer
-
-
-def _numeric(tolerance: Mapping[str, float], value: torch.Tensor, dtype: torch.dtype) -> Any:
-    size = wide(value).abs()
-    if "ulps" not in tolerance:
-        return tolerance.get("atol", 0) + tolerance.get("rtol", 0) * size * dtype.is_floating_point
-    if not dtype.is_floating_point:
-        return 0
-    limits = torch.finfo(dtype)
-    return (
-        tolerance["ulps"]
-        * limits.eps
-        * size.clamp(min=limits.smallest_normal).log2().floor().exp2()
-    )
-
-
-def _around(
-    name: str, value: torch.Tensor, dtype: torch.dtype, bound: Any, where: torch.Tensor | None
-) -> Range:
-    bound = torch.as_tensor(bound, dtype=torch.float64, device=value.device)
-    bound = bound.expand(value.shape).nan_to_num(0, posinf=torch.inf)
-    if not value.is_floating_point() and not bound.any():
-        return Range(name, value)  # float64 would round large integers
-    # No output can do better than to be the nearest value of its dtype.
-    exact, nearest = value.double(), value.to(dtype).double()
-    low, high = torch.fmin(exact - bound, nearest), torch.fmax(exact + bound, nearest)
-    return Range(name, low, high, where=where, expected=exact)
-
-
-def _from_bound(name: str, bound: Bound, dtype: torch.dtype) -> Range:
-    low, high = bound.low, bound.high
-    if dtype != bound.dtype:  # the reference left its last rounding to the kernel
-        low, high = (
-            torch.fmin(low, low.to(dtype).double()),
-            torch.fmax(high, high.to(dtype).double()),
-        )
-    return Range(
-        name,
-        low,
-        high,
-        where=~bound.unjudged,
-        expected=torch.where(bound.unjudged, 0, bound.value)
-        if bound.value.dtype != torch.bool
-        else bound.value,
-    )
-
-
-def _either(one: Range, other: Range) -> Range:
-    (low, high), (other_low, other_high) = (ends(right, one.low) for right in (one, other))
-    where = specified(one, one.low) & specified(other, one.low)
-    low, high = torch.fmin(low, other_low), torch.fmax(high, other_high)
-    return Range(one.output, low, high, where=where, expected=one.expected)

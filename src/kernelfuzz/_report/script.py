@@ -36,7 +36,13 @@ if device == "cpu":
 
 
 def script(
-    op: Operation, case: Case, path: Path, target: str, contract: Contract, watch: bool = False
+    op: Operation,
+    case: Case,
+    path: Path,
+    target: str,
+    contract: Contract,
+    watch: bool = False,
+    interpreted: bool = False,
 ) -> str:
     """With `watch`, even packed tensors lie in a larger buffer, which is checked afterwards."""
     calls = [*case.after, case]
@@ -49,7 +55,7 @@ def script(
         'if device == "cpu":\n    os.environ.setdefault("TRITON_INTERPRET", "1")',
         _target(op, target),
     ]
-    if ":" in target:
+    if interpreted and ":" in target:
         parts.insert(-1, _PATCHED_INTERPRETER)
     if odd:
         parts.append("guards = []\n\n" + LAY_OUT)

@@ -161,8 +161,11 @@ class Triage:
         finding = finding_of(op, self.worker, case, confirmed.outcome)
         finding.failures, finding.runs = confirmed.failures, confirmed.runs
         finding.source = source_of(failed.spec)
+        found = self._found(fault) | (
+            {"interpreted": True} if confirmed.outcome.interpreted else {}
+        )
         try:
-            finding.case = str(save_case(self.corpus, op, case, self._found(fault)))
+            finding.case = str(save_case(self.corpus, op, case, found))
         except SetupError as error:
             self.report.errors.append(f"a finding's case was not saved: {error}")
         if content_hash(op, first) != content_hash(op, case):

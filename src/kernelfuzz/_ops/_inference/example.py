@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -59,7 +59,7 @@ def _as_call(like: object) -> tuple[Sequence[Any], Mapping[str, Any]]:
         case torch.Tensor():
             return [like], {}
         case {"args": list() | tuple() as positional, **rest} if set(rest) <= {"kwargs"}:
-            return positional, rest.get("kwargs") or {}
+            return positional, cast(Mapping[str, Any], rest.get("kwargs") or {})
         case Mapping():
             return [], like
         case [list() | tuple() as positional, Mapping() as keywords]:

@@ -1,0 +1,74 @@
+"""Describes one argument of an example."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from kernelfuzz._core import roles
+from kernelfuzz._core.argument import Argument, Role
+from kernelfuzz._core.case import bits, tensors
+from kernelfuzz._ops._inference.example import Example
+from kernelfuzz._ops._inference.pointers import Pointer
+from kernelfuzz._ops._inference.probing import Behaviour
+from kernelfuzz._ops.arguments import scalar, tensor
+from kernelfuzz.oracles.formats import FLOATS
+
+
+def role_of(pointer: Pointer, values: torch.Tensor, into: str, behaviour: Behaviour) -> Role | None:
+    if pointer.kind == "index":
+        live = values[values >= 0]
+        # Where two writes meet, a kernel may let either win.
+        distinct = behaviour.writes_by_index and len(set(live.tolist())) == len(live)
+        return roles.Index(into, distinct=distinct, skip=min(int(values.min()), 0) or None)
+    kinds: dict[str, Role] = {"lengths": roles.Lengths(into), "offsets": roles.Offsets(into)}
+    return kinds.get(pointer.kind)
+
+
+def tensor_like(
+    example: Example, name: str, axes: Sequence[str], role: Role | None, updated: bool
+) -> Argument:
+    values = example.args[name]
+    first, leading = next(iter(tensors(example.args).items()))
+    dtypes: Any = (
+        first if name != first and values.dtype == leading.dtype in FLOATS else [values.dtype]
+    )
+    others = (
+        [d for d in FLOATS if d != values.dtype] if name == first and values.dtype in FLOATS else []
+    )
+    return tensor(
+        *axes,
+        dtypes=dtypes,
+        other_dtypes=others,
+        role=role,
+        updated=updated,
+        least=1 if isinstance(role, roles.Lengths) and values.min() > 0 else None,
+        # A kernel may count on an output that starts at zero.
+        fixed=updated and not bits(values).any(),
+    )
+
+
+def with_buffers(arguments: Mapping[str, Argument]) -> dict[str, Argument]:
+    """Tensors with the same rows may be views of one buffer, as a fused projection gives them."""
+    matrices = [one for one in arguments.values() if len(one.axes) > 1 and not one.role]
+    rows = [one.axes[0] for one in matrices]
+    shared = {one.name: one.axes[0] for one in matrices if rows.count(one.axes[0]) > 1}
+    return {name: replace(one, buffer=shared.get(name, "")) for name, one in arguments.items()}
+
+
+def scalar_like(value: object, fixed: bool, is_axis: bool) -> Argument:
+    """A smaller float keeps its sign, and stays within any range that starts at 0."""
+    if is_axis:
+        return scalar(int)
+    if type(value) not in (int, float, bool, str, torch.dtype):
+        return scalar(object, [value], optional=value is None, fixed=True)
+    if isinstance(value, float) and not math.isfinite(value):
+        return scalar(object, [value], fixed=True)
+    values = [value]
+    if not fixed and isinstance(value, float) and value:
+        values += [value, value / 2, value / 8]
+    if not fixed and isinstance(value, bool):
+        values += [value, not value]
+    return scalar(type(value), values, fixed=True)
