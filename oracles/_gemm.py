@@ -18,12 +18,17 @@ OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MOST_SPLITS = 64
 
 
+def _common_shapes(*both: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+    """A shape may be given as a list or as a tuple."""
+    return overlap("shapes")(*([tuple(shape) for shape in shapes] for shapes in both))
+
+
 @dataclass(frozen=True, kw_only=True)
 class GemmContract(Contract):
     out_dtypes: Sequence[torch.dtype] = term(OUT_DTYPES, overlap("out_dtypes"))
     rounding: Literal["nearest", "any"] = "nearest"  # "any" takes either neighbour in the output
     # (M, N, K in elements) to draw from, in place of ours.
-    shapes: Sequence[Sequence[int]] = term((), overlap("shapes"))
+    shapes: Sequence[Sequence[int]] = term((), _common_shapes)
 
     def __post_init__(self) -> None:
         if not self.out_dtypes or not set(self.out_dtypes) <= set(OUT_DTYPES):

@@ -15,7 +15,7 @@ from kernelfuzz.oracles._ranking import row_chunks
 
 SHUFFLED_MULTIPLES = (32, 256)  # of N and K, so that the scales need no padding
 # A group's dot is below 2^11. Within these, fp32 holds it times either scale, and the whole sum.
-HIGHEST_SCALE, _HIGHEST_PAIR = 127 + 116, 2 * 127 + 100
+HIGHEST_SCALE, HIGHEST_PAIR = 127 + 116, 2 * 127 + 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,7 +52,7 @@ def check(args: Args) -> None:
     for name in ("a_scale", "b_scale"):
         scales = args[name]
         expect_input(name, scales, scales <= HIGHEST_SCALE, f"should be at most {HIGHEST_SCALE}")
-    if (args["a_scale"].amax(0).int() + args["b_scale"].amax(0)).max() > _HIGHEST_PAIR:
+    if (args["a_scale"].amax(0).int() + args["b_scale"].amax(0)).max() > HIGHEST_PAIR:
         raise SetupError("the scales of one group multiply to more than 2^100")
 
 

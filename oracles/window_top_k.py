@@ -75,7 +75,7 @@ def judge_selection(
     due = torch.arange(ids.shape[1], device=ids.device) < ke - ks
 
     # Column `width` collects whatever is no position.
-    columns = torch.where(inside, columns, width)
+    named, columns = columns, torch.where(inside, columns, width)
     times = torch.zeros(len(ids), width + 1, dtype=torch.int32, device=ids.device)
     times.scatter_add_(1, columns, inside.int())
     low, high, window = (torch.nn.functional.pad(t, (0, 1)) for t in (low, high, window))
@@ -113,7 +113,7 @@ def judge_selection(
         f"[{int(ks[row])}, {int(ke[row])}) and k={ids.shape[1]}: it {cause} "
         f"({int(table[problem, row].sum())} of the row's slots)"
     )
-    shown = [int(columns[row, slot]), int(ks[row]), int(ke[row]) - 1]
+    shown = [int(named[row, slot]), int(ks[row]), int(ke[row]) - 1]
     if kind == "wrong" and left_out[row].any():
         rival = int((left_out[row] & (low[row] == best_left[row])).int().argmax())
         shown.insert(1, rival)

@@ -14,6 +14,7 @@ from kernelfuzz._core.operation import Shape
 from kernelfuzz._inputs.choices import choose, note, pick
 from kernelfuzz._inputs.quantised import vectors
 from kernelfuzz.oracles._dots import TENSOR_CORE_BITS
+from kernelfuzz.oracles.mxfp4_gemm import HIGHEST_PAIR
 
 _POOL = 127  # distinct rows: a prime, so that no tile size sees the same row twice
 # The mean size of a product, in the families that are kept exact.
@@ -95,7 +96,9 @@ def exponents(rng: Generator, shape: Shape, groups: int, lowest: int) -> dict[st
         "ab", centres(rng, groups), (shape["M"], shape["N"]), strict=True
     ):
         drawn = 127 + centre + rng.integers(-spread, spread + 1, (rows, groups))
-        made[f"{name}_scale"] = torch.from_numpy(np.maximum(drawn, lowest).astype(np.uint8))
+        # Where a contract raises one side's scales, the other side's have to make room.
+        drawn = drawn.clip(lowest, HIGHEST_PAIR - lowest)
+        made[f"{name}_scale"] = torch.from_numpy(drawn.astype(np.uint8))
     return made
 
 

@@ -118,8 +118,9 @@ def _priorities(op: Operation, case: Case, axis: str, fault: Fault) -> Iterator[
         yield from by_name(op.priorities, case.args, axis=axis, row=fault.row or 0, count=count)
     if count != sizes(op, case.args)[axis]:  # its positions are groups
         return
-    if fault.at.get(axis):
-        yield (torch.arange(count) - fault.at[axis][0]).abs().argsort(stable=True)
+    if named := fault.at.get(axis):
+        distance = (torch.arange(count)[:, None] - torch.tensor(named)).abs().amin(1)
+        yield distance.argsort(stable=True)
     for argument in op.tensors:
         pointers = case.args.get(argument.name)
         role = argument.role
@@ -159,7 +160,8 @@ def _removals(
     """Shorten each axis by half, a quarter, ... one position: at either end, or by interest."""
     for axis, count in lengths(op, case.args).items():
         everything = torch.arange(count)
-        orders = list(_priorities(op, case, axis, fault))[:2]
+        orders = list(_priorities(op, case, axis, fault))
+        orders[2:-1] = []  # the operation's own likeliest two, and the most general
         steps = [2**power for power in reversed(range((count - 1).bit_length()))]
         wanted = [count - step for step in steps] if finest else steps[:1]
         for length in dict.fromkeys(

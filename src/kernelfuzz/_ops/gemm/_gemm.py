@@ -34,7 +34,9 @@ def shapes(units: tuple[int, int], rng: Generator, shape: Shape, contract: GemmC
     """`units` are what preshuffling asks of N and K."""
     rows, columns, depth = max(shape["M"], 1), shape["N"], shape["K"]
     if contract.shapes:
-        rows, columns, depth = pick(rng, contract.shapes)
+        # In a diff, the shapes may be one target's and the sizes the other's.
+        allowed = [one for one in contract.shapes if all(map(contract.allows, "MNK", one))]
+        rows, columns, depth = pick(rng, allowed or contract.shapes)
     else:
         if ROWS_BEFORE in shape and "K" not in contract.sizes:
             depth = min(depth, _HUGE_BATCH_DEPTH)

@@ -151,7 +151,10 @@ def picture(
     batch = len(args["target_probs"])
     draws = [oracle.as_draws(call["out"].long(), batch) for call in calls]
     rows = list(range(fault.row or 0, draws[0].shape[1], batch))
-    return draws_picture(draws, oracle.law(args, contract), rows, fault)
+    drawn = draws_picture(draws, oracle.law(args, contract), rows, fault)
+    # A few counts that are all as expected say nothing about a chain that breaks a rule.
+    telling = fault.kind == "distribution" or any(bar.state != "good" for bar in drawn.bars)
+    return drawn if telling else None
 
 
 operation(

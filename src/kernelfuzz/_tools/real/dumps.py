@@ -23,7 +23,8 @@ _MOST_VALUES = 10_000  # a small pickle can refer to one list again and again
 def read_dump(path: Path, positional: Sequence[str]) -> dict[str, Any]:
     """Its values by name, such as "kwargs.k". Those given in order get the `positional` names."""
     if path.suffix.lower() not in SUFFIXES:
-        raise SetupError(f"its name should end in {', '.join(SUFFIXES)}, or .json for a case")
+        endings = ", ".join(SUFFIXES)
+        raise SetupError(f"its name should end in {endings}, or in .json or .case for a case")
     values: dict[str, Any] = {}
     try:
         for name, value in _leaves("", _as_a_call(_load(path))):

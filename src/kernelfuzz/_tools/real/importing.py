@@ -14,6 +14,7 @@ from kernelfuzz._engine.corpus.files import load_case, save_case
 from kernelfuzz._engine.corpus.folders import case_files
 from kernelfuzz._engine.execute.devices import resolve_device
 from kernelfuzz._engine.execute.worker import Worker
+from kernelfuzz._engine.search import originals
 from kernelfuzz._engine.search.budget import Budget, timer
 from kernelfuzz._engine.search.campaign import begin, keeping_findings
 from kernelfuzz._engine.search.confirm import run_case
@@ -52,7 +53,7 @@ def _from_dump(op: Operation, path: Path, fixes: Fixes) -> tuple[Case, tuple[int
 
 def _read(op: Operation, contract: Contract, path: Path, fixes: Fixes) -> _Call:
     saved = None
-    if path.suffix.lower() == ".json":
+    if path.suffix.lower() in (".json", originals.SUFFIX):
         its_op, saved, _ = load_case(path)
         if its_op.name != op.name:
             raise SetupError(f"{path} is a case of {its_op.name}, not of {op.name}")
