@@ -2,10 +2,13 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 from kernelfuzz._cli.main import main
 from kernelfuzz._ops import registry
+
+torch.set_num_threads(1)  # the other cores belong to the other tests
 
 
 @pytest.fixture

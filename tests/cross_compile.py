@@ -85,7 +85,7 @@ def launcher(name, cases):
             with contextlib.ExitStack() as cleanup:
                 for allocation in allocations(op, args, spec.layouts):
                     args |= place(allocation, (), cleanup, CPU).arguments()
-                positional, keywords = as_call(op, args)
+                positional, keywords = as_call(op.arguments, args)
                 adapter.function(*positional, **keywords)
 
     return launch

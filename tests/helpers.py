@@ -5,7 +5,9 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -22,7 +24,8 @@ from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import DEFAULT_ALPHA, Budget
 from kernelfuzz._engine.search.campaign import fuzz
 from kernelfuzz._ops.catalogue import find_operation
-from kernelfuzz._ops.declare import declaration
+from kernelfuzz._ops.declare import contract_of
+from kernelfuzz._report.script import script
 
 ROOT = Path(__file__).parents[1]
 MASKS, UNRULY = (str(ROOT / "tests" / "targets" / name) for name in ("masks.py", "unruly.py"))
@@ -37,22 +40,35 @@ def worker(op, target, device="cpu"):
     return Worker(find_operation(op), name, device, DEFAULT_ALPHA)
 
 
-def in_process(op, target):
-    """What a worker would judge with, for a target of plain torch that neither crashes nor hangs.
+class InProcess:
+    """Judges as a worker does, but here. For targets of plain torch that neither crash nor hang."""
 
-    `target` is a function, or module:function among the tests' targets.
-    """
+    history, compile_seconds = (), 0
+
+    def __init__(self, op, target, **terms):
+        """`target` is module:function among the tests' targets, or a function with these terms."""
+        self.op = find_operation(op)
+        if isinstance(target, str):
+            self.target = load_target(self.op, f"targets.{target}", "cpu")
+        else:
+            self.target = Target(target, contract_of(self.op, terms), None, "")
+        self.contract = with_usual_sizes(self.op, self.target.contract)
+
+    def run(self, source, effort=BRIEF, patience=1, extras=()):
+        bench = Bench(self.op, self.target, CPU, heartbeat={"beats": 0}, interpreter=None)
+        return examine(bench, Job(source, DEFAULT_ALPHA, effort, patience, extras))
+
+
+def with_usual_sizes(op, contract):
+    return replace(contract, sizes={**op.usual_sizes, **contract.sizes})
+
+
+def reproduce(op, case, target, contract=None):
+    """Runs a case's reproducer in this process."""
     op = find_operation(op)
-    if isinstance(target, str):
-        loaded = load_target(op, f"targets.{target}", "cpu")
-    else:
-        declared = declaration(target)
-        loaded = Target(target, declared.contract if declared else op.contract(), None, "")
-    return Bench(op, loaded, CPU, heartbeat={"beats": 0}, interpreter=None)
-
-
-def examined(bench, source, effort=BRIEF, extras=()):
-    return examine(bench, Job(source, DEFAULT_ALPHA, effort, patience=1, extras=extras))
+    code = script(op, case, Path("unsaved.json"), f"targets.{target}", contract or op.contract())
+    with mock.patch.dict(os.environ), mock.patch.object(sys, "path", list(sys.path)):
+        exec(code, {})
 
 
 def judge(op, args, returned, contract=None):
@@ -65,6 +81,12 @@ def specs(op, contract=None, seed=0, pace=stream.CPU):
     op = find_operation(op)
     contract = contract or op.contract(sizes=op.usual_sizes)
     return itertools.chain.from_iterable(stream.specs(op, contract, seed, lambda: pace))
+
+
+def small_specs(op, contract=None, count=None, largest=2**14):
+    """One case of each shape that has at most so many elements."""
+    pace = stream.Pace(cases=1, allowance=largest, largest=largest, deepest=BRIEF, thorough=BRIEF)
+    return itertools.islice(specs(op, contract, pace=pace), count)
 
 
 def first_fault(op, target, cases, device="cpu"):

@@ -100,7 +100,7 @@ def test_a_typed_case_opens_however_it_was_saved(content, tmp_path):
         ("[[3, 2, 1, -110]]", '{"shape": [1, 4], "stored": "logits"}', "cannot read logits"),
         ("[[3, 2, 1, -110]]", '{"shape": [100000, 1000000], "stored": "x"}', "the limit is 4 GiB"),
         ("[[3, 2, 1, -110]]", '{"data": [[1]], "layout": {"offset": 99999999999}}', "the limit is"),
-        ("[[3, 2, 1, -110]]", '{"data": [[1]], "layout": {"step": 0}}', "the step of logits is 0"),
+        ("[[3, 2, 1, -110]]", '{"data": [[1]], "layout": {"step": 0}}', "logits.layout.step is 0"),
     ],
 )
 def test_a_bad_case_gets_one_line_that_names_the_cause(old, new, complaint, tmp_path):

@@ -8,14 +8,15 @@ import psutil
 import pytest
 import torch
 
+from kernelfuzz._core.callbacks import by_name
 from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import Failure, SetupError, Skip
 from kernelfuzz._core.layout import Layout
+from kernelfuzz._core.sharing import Allocation, Member
 from kernelfuzz._engine.execute.exceptions import explain
 from kernelfuzz._engine.execute.memory import check_untouched, place
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search.lookahead import looking_ahead
-from kernelfuzz._ops import formula as _formula
 from kernelfuzz._ops.catalogue import find_operation
 
 from helpers import DEVICE, environment, mask_args, needs_gpu, python, specs, worker
@@ -108,7 +109,7 @@ def test_a_write_into_the_margin_is_seen_without_the_interpreter():
 @pytest.mark.parametrize("device", ["cpu", pytest.param(DEVICE, marks=needs_gpu, id="gpu")])
 def test_a_32_bit_row_offset_is_caught_on_three_short_rows(device):
     assert outcome("unruly:multiplies_rows_in_32_bits", PLAIN, device).fault is None
-    fault = outcome("unruly:multiplies_rows_in_32_bits", laid_out(reach=2**31), device).fault
+    fault = outcome("unruly:multiplies_rows_in_32_bits", laid_out(span=2**31), device).fault
     assert fault.kind == ("memory" if device == "cpu" else "crash")
 
 
@@ -124,8 +125,10 @@ def test_a_cpu_read_past_a_fence_faults(fence, index):
     code = f"""
 import contextlib, ctypes, torch
 from kernelfuzz._core.layout import Layout
+from kernelfuzz._core.sharing import Allocation
 from kernelfuzz._engine.execute.memory import place
-view = place("x", torch.ones(4), Layout(fence="{fence}"), False, contextlib.ExitStack()).view
+fenced = Allocation(torch.ones(4), Layout(fence="{fence}"), {{}})
+view = place(fenced, (), contextlib.ExitStack(), torch.device("cpu")).view
 print(len(ctypes.string_at(view.data_ptr(), 16)), flush=True)
 ctypes.string_at(view.data_ptr() + 4 * {index}, 4)
 """
@@ -135,13 +138,14 @@ ctypes.string_at(view.data_ptr() + 4 * {index}, 4)
 
 @pytest.mark.parametrize(
     "layout",
-    [{}, {"offset": 3, "padding": 2}, {"step": 2}, {"transposed": True}, {"reach": 2**32}],
+    [{}, {"offset": 3, "padding": 2}, {"step": 2}, {"transposed": True}, {"span": 2**32}],
     ids=str,
 )
 def test_placing_keeps_the_values_and_watches_around_them(layout):
     values = torch.arange(24.0, device=DEVICE).view(3, 2, 4)
     with ExitStack() as cleanup:
-        placed = place("x", values, Layout(**layout), True, cleanup)
+        allocation = Allocation(values, Layout(**layout), {"x": Member()})
+        placed = place(allocation, ["x"], cleanup, values.device)
         assert torch.equal(placed.view, values)
         placed.view.zero_()
         check_untouched(placed)
@@ -169,7 +173,7 @@ def test_a_full_card_is_no_fault_of_a_target_or_a_reference(message, full):
         raise RuntimeError(message)
 
     with pytest.raises(RuntimeError if full else SetupError):
-        _formula.call(reference)
+        by_name(reference, {})
 
 
 def crowded_target(folder, refusals):

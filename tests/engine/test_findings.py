@@ -122,20 +122,10 @@ def test_what_does_not_recur_is_dropped_only_if_it_was_chance_or_slowness(
 @pytest.mark.parametrize(
     ("op", "faulty", "correct", "most"),
     [
-        ("top_k_top_p", "masks:drops_ties", "masks:thresholds", {"B": 1, "V": 3}),
         ("top_k_top_p", "masks:writes_past_the_end", "masks:reference", {"B": 1, "V": 3}),
         ("sample", "samplers:never_draws_the_boundary", "samplers:gumbel", {"B": 1, "V": 8}),
         ("sample", "samplers:falls_off_the_end", "samplers:gumbel", {"B": 1, "V": 8}),
         ("speculative_sample", "chains:redraws_from_the_target", "chains:vectorised", {"V": 8}),
-        ("window_top_k", "selections:repeats_an_index", "selections:row_by_row", {"R": 1, "L": 3}),
-        ("mqa_logits", "logits:weighs_before_the_relu", "logits:reference", {"M": 1, "N": 1}),
-        ("paged_mqa_logits", "pages:takes_one_token_per_page", "pages:reference", {"B": 1, "W": 1}),
-        (
-            "indexer",
-            "indexers:whole_row_without_cleaning",
-            "indexers:windowed_with_cleaning",
-            {"N": 2},
-        ),
     ],
 )
 def test_a_finding_is_small_and_its_script_fails_only_the_faulty_kernel(

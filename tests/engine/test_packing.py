@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ import triton
 import triton.language as tl
 
 import kernelfuzz
-from kernelfuzz._core.case import Case, Layout
+from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.layout import Layout
 from kernelfuzz._engine.execute import packing
 from kernelfuzz._engine.execute.targets import name_of
 from kernelfuzz._engine.execute.worker import Worker
@@ -76,7 +78,7 @@ def test_a_closure_launches_a_modules_kernel_or_its_own():
 
 def test_an_operation_can_be_packed_too():
     op = find_operation("top_k_top_p")
-    renamed = type(op)(**{**vars(op), "name": "packed_mask"})
+    renamed = replace(op, name="packed_mask")
     assert packing.pack(renamed, renamed.name) == "packed_mask"
     with Worker(renamed, "targets.masks:drops_ties", "cpu", 1e-6) as worker:
         assert worker.run(TIES).fault.kind == "wrong"

@@ -14,7 +14,7 @@ from kernelfuzz._engine.execute.fences import fenced_bytes
 from kernelfuzz._ops.adapter import adapters
 from kernelfuzz._ops.declare import declaration
 
-from helpers import ROOT
+from helpers import ROOT, judge
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
@@ -167,6 +167,6 @@ def test_vllms_grouped_router_is_not_held_to_what_it_never_promised(case, claime
 def test_vllms_allowance_for_its_sigmoid_does_not_hide_a_lost_weight():
     op, case, _ = load_case(ROOT / "corpora" / "grouped_moe_gate" / "43205a0d84f4cf0f.json")
     contract, ids = adapters(op.name)["vllm"].contract, torch.zeros(1, 1, dtype=torch.int32)
-    op.judge(case.args, (torch.ones(1, 1), ids), contract)
+    judge(op.name, case.args, (torch.ones(1, 1), ids), contract)
     with pytest.raises(Failure, match="the weight 0"):
-        op.judge(case.args, (torch.zeros(1, 1), ids), contract)
+        judge(op.name, case.args, (torch.zeros(1, 1), ids), contract)

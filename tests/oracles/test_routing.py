@@ -3,12 +3,13 @@
 import pytest
 import torch
 
+from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import Failure, SetupError
 from kernelfuzz.oracles import _scoring
 from kernelfuzz.oracles._routing import RouterContract
 
 import helpers
-from helpers import needs_gpu
+from helpers import needs_gpu, reproduce
 from targets import grouped_routers
 
 
@@ -45,6 +46,14 @@ def test_a_score_cannot_be_recovered_from_its_sum_with_the_bias():
     for name in ("reference", "by_tanh_last_on_ties", "in_float64"):
         weights, _ = getattr(grouped_routers, name)(**args)
         assert weights.item() == 1
+
+
+def test_the_reproducer_fails_a_lost_weight_too():
+    case = Case(one_of_two(-17))
+    for name in ("reference", "by_tanh_last_on_ties", "in_float64"):
+        reproduce("grouped_moe_gate", case, f"grouped_routers:{name}")
+    with pytest.raises(AssertionError, match=r"row 0 has the weights \[0.0\]"):
+        reproduce("grouped_moe_gate", case, "grouped_routers:subtracts_the_bias_again")
 
 
 def test_a_softmax_has_the_same_guard():

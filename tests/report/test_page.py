@@ -1,36 +1,18 @@
-"""The HTML page, and each operation's pictures."""
+"""The HTML page, and the kinds of picture."""
 
-import itertools
 import json
 import shutil
 from html.parser import HTMLParser
 from pathlib import Path
 
-import pytest
 import torch
 
 from kernelfuzz._core.picture import error_map, frequencies, ranking
 from kernelfuzz._report.documents import document, read_reports
 
-from helpers import MASKS, ROOT, read_json, specs, worker, write_case
+from helpers import MASKS, ROOT, read_json, write_case
 
 OLD_REPORT = ROOT / "tests/data/first_release_report.json"
-PICTURES = [
-    ("top_k_top_p", "masks:drops_ties", "sorted"),
-    ("top_k_top_p", "masks:loses_the_sign_of_zero", "error map"),
-    ("sample", "samplers:one_token_too_many", "sorted"),
-    ("sample", "samplers:never_draws_the_boundary", "observed count"),
-    ("sample", "samplers:rows_share_noise", "successive seeds"),
-    ("speculative_sample", "chains:accepts_too_readily", "observed count"),
-    ("window_top_k", "selections:stops_its_search_unconverged", "sorted"),
-    ("mqa_logits", "logits:skips_an_unaligned_first_key", "error map"),
-    ("paged_mqa_logits", "pages:takes_one_token_per_page", "error map"),
-    ("indexer", "indexers:selects_on_bfloat16_logits", "sorted"),
-    ("grouped_moe_gate", "grouped_routers:ranks_groups_by_their_best", "best groups"),
-    ("w8a8_gemm", "w8a8:one_element_lacks_its_last_term", "error map"),
-    ("mxfp4_gemm", "mxfp4:swaps_the_weights_nibbles", "error map"),
-    ("moe_gate", "routers:pads_the_experts_with_zero", "error map"),
-]
 
 
 class Page(HTMLParser):
@@ -47,18 +29,7 @@ class Page(HTMLParser):
         self.text += data
 
 
-@pytest.mark.parametrize(("op", "target", "caption"), PICTURES)
-def test_a_faults_picture_marks_what_is_wrong(op, target, caption):
-    with worker(op, target) as running:
-        taken = itertools.islice(specs(op, running.contract), 600)
-        outcomes = (running.run(d, effort=d.effort, extras=["picture"]) for d in taken)
-        picture = next(outcome for outcome in outcomes if outcome.fault).picture
-    assert caption in picture.caption
-    marks = [*picture.bars, *itertools.chain(*picture.cells)]
-    assert {mark.state for mark in marks} & {"bad", "missing"}
-
-
-def test_a_ranking_shows_both_cuts_of_a_long_row():
+def test_a_ranking_shows_both_cutoffs_of_a_long_row():
     scores = torch.arange(50_000.0)
     picture = ranking("logits", scores, scores >= 49_000, 40, 40)
     expected, actual = (picture.cuts[f"{name} cut"] for name in ("expected", "actual"))

@@ -122,6 +122,13 @@ def skips_an_unaligned_first_key(q, kv, scale, weights, ks, ke):
     return out
 
 
+def assumes_packed_heads(q, *rest):
+    """It takes a stride for the rows, but none for the heads."""
+    if q.stride(2) != 1:
+        raise ValueError("the last axis must be contiguous")
+    return reference(q.as_strided(q.shape, (q.stride(0), q.shape[2], 1)), *rest)
+
+
 @kernelfuzz.target("mqa_logits", options=("clean_logits",))
 def cleans_only_the_tail(q, kv, scale, weights, ks, ke, clean_logits=False):
     out = reference(q, kv, scale, weights, ks, ke)
@@ -148,6 +155,7 @@ FAULTY = {
     "weighs_before_the_relu": "wrong",
     "sums_heads_in_bfloat16": "wrong",
     "skips_an_unaligned_first_key": "invalid",
+    "assumes_packed_heads": ("wrong", "invalid"),
     "cleans_only_the_tail": "wrong",
     "multiplies_rows_in_32_bits": "memory",
 }

@@ -198,7 +198,7 @@ FAULTY = {
     "skips_the_last_partial_tile": "wrong",
     "ignores_the_row_stride": ("wrong", "invalid"),
     "changes_k": "memory",
-    "leaves_a_row_unwritten": "invalid",
+    "leaves_a_row_unwritten": ("invalid", "wrong"),  # by which poison the row holds
     "loses_the_sign_of_zero": "wrong",
     "raises_on_no_rows": "error",
     "breaks_its_tie_rule": "wrong",

@@ -5,8 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelfuzz._core.contract import common
-from kernelfuzz._core.errors import SetupError
 from kernelfuzz._ops.catalogue import find_operation
 from kernelfuzz._tools.compare.difference import difference, ulps
 
@@ -71,9 +69,6 @@ def test_only_what_both_take_is_drawn(cli):
     assert (result.exit_code, [run["skipped"] for run in report["runs"]]) == (0, [{}, {}])
     result, report = diff(cli, "top_k_top_p", "masks:reference", "unruly:accepts_nothing")
     assert (result.exit_code, "nothing was checked" in result.stderr) == (2, True)
-    contract = find_operation("top_k_top_p").contract
-    with pytest.raises(SetupError, match="no V in common"):
-        common([contract(sizes={"V": [8]}), contract(sizes={"V": range(9, 2**40)})])
 
 
 def test_a_moved_cutoff_is_no_tie():

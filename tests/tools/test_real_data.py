@@ -25,6 +25,7 @@ from helpers import MASKS, mask_args, read_json, write_case
 from targets.masks import thresholds
 
 LOGITS = torch.randn(3, 900, generator=torch.Generator().manual_seed(0)).round()
+HEADS = LOGITS.view(3, 9, 100)
 K = torch.tensor([50, 50, 50], dtype=torch.int32)
 
 
@@ -177,7 +178,11 @@ def test_files_that_do_not_open_leave_the_others_alone(cli):
 
 @pytest.mark.parametrize(
     "view",
-    [LOGITS, LOGITS[:, 3:-1], LOGITS[:, ::2], LOGITS.T, LOGITS.view(3, 9, 100)[:, -1], K[::2]],
+    [
+        *(LOGITS, LOGITS[:, 3:-1], LOGITS[:, ::2], LOGITS.T, HEADS[:, -1], K[::2]),
+        *(HEADS[..., :64], HEADS[:, :5, 4:68], HEADS.transpose(0, 1), HEADS.permute(2, 0, 1)),
+        *(HEADS[..., :64].transpose(0, 1), HEADS.view(3, 3, 3, 100)[:, :, :2, :99:2]),
+    ],
 )
 def test_a_layout_has_the_views_strides(view):
     layout = layout_of(view)
@@ -196,6 +201,31 @@ def test_a_captured_call_keeps_its_strides_and_shows_a_fault_that_needs_them(cli
     assert all(case.args["logits"].isfinite().all() for case in saved("captured"))
     assert imports(cli, "captured", function="ignores_the_row_stride").exit_code == 1
     assert saved()[0].layouts["logits"].padding
+
+
+@pytest.mark.parametrize("kind", ["inner_padded", "permuted"])
+def test_a_dump_keeps_the_strides_of_its_heads_and_shows_a_fault_that_needs_them(cli, kind):
+    values = torch.arange(8 * 8 * 48).view(8, 8, 48) % 7
+    q = values.to(torch.float8_e4m3fn)[..., :32]
+    q = q if kind == "inner_padded" else q.contiguous().transpose(0, 1)
+    rest = {"kv": q[0].contiguous(), "kv_scale": 1.0, "weights": 1.0, "ks": 0, "ke": 8}
+    torch.save({"q": q, **rest}, "a.pt")
+    words = ["import", "mqa_logits", "a.pt", "--target"]
+    assert cli(*words, "targets.logits:reference").exit_code == 0
+    (case,) = saved()
+    assert case.layouts["q"].kinds() == {kind}
+    assert case.layouts["q"].strides(q.shape, q.itemsize) == q.stride()
+    assert cli(*words, "targets.logits:assumes_packed_heads").exit_code == 1
+
+
+def test_the_original_of_a_finding_can_be_imported(cli):
+    torch.save({"logits": LOGITS, "k": K}, "a.pt")
+    imports(cli, "a.pt", "--json", "r.json", function="drops_ties")
+    original = read_json("r.json")["findings"][0]["original"]["case"]
+    assert original.endswith(".case")
+    assert imports(cli, original, "--corpus", "kept").exit_code == 0
+    (case,) = saved("kept")
+    assert torch.equal(case.args["logits"], LOGITS)
 
 
 def test_a_call_that_cannot_be_captured_goes_ahead(cli):

@@ -1,0 +1,265 @@
+"""What the engine relies on in an operation, checked for each bundled one."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+
+from kernelfuzz._core import slicing
+from kernelfuzz._core.case import Case, bits, tensors
+from kernelfuzz._core.casefile.writing import content_hash
+from kernelfuzz._core.layout import ALL_LAYOUTS
+from kernelfuzz._core.legality import check, check_layouts, is_legal, outside
+from kernelfuzz._core.operation import sizes
+from kernelfuzz._core.outputs import declared
+from kernelfuzz._engine.corpus.files import load_case, save_case
+from kernelfuzz._engine.search.reductions import REDUCTIONS
+from kernelfuzz._engine.search.shrink import Shrinker, Thrift, Witness, as_case
+from kernelfuzz._ops.adapter import adapters
+from kernelfuzz._ops.catalogue import NAMES, find_operation
+from kernelfuzz._ops.declare import contract_of
+
+from helpers import InProcess, reproduce, small_specs, with_usual_sizes
+from targets.catalogue import correct_targets
+
+# For each operation: a faulty target, and words of its picture's caption.
+FAULTS = {
+    "top_k_top_p": ("masks:drops_ties", "sorted"),
+    "sample": ("samplers:never_draws_the_boundary", "observed count"),
+    "speculative_sample": ("chains:accepts_too_readily", "observed count"),
+    "window_top_k": ("selections:repeats_an_index", "sorted"),
+    "mqa_logits": ("logits:weighs_before_the_relu", "error map"),
+    "paged_mqa_logits": ("pages:takes_one_token_per_page", "error map"),
+    "indexer": ("indexers:whole_row_without_cleaning", "sorted"),
+    "moe_gate": ("routers:pads_the_experts_with_zero", "error map"),
+    "grouped_moe_gate": ("grouped_routers:ranks_groups_by_their_best", "best groups"),
+    "w8a8_gemm": ("w8a8:flushes_subnormals", "error map"),
+    "mxfp4_gemm": ("mxfp4:swaps_the_weights_nibbles", "error map"),
+    "tuned_lookup": ("lookups:assumes_80_units", None),  # it has no tensors to draw
+}
+OTHER_PICTURES = [
+    ("top_k_top_p", "masks:loses_the_sign_of_zero", "error map"),
+    ("sample", "samplers:one_token_too_many", "sorted"),
+    ("sample", "samplers:rows_share_noise", "successive seeds"),
+    ("window_top_k", "selections:stops_its_search_unconverged", "sorted"),
+    ("mqa_logits", "logits:skips_an_unaligned_first_key", "error map"),
+    ("indexer", "indexers:selects_on_bfloat16_logits", "sorted"),
+]
+# The most that those faults need. engine/test_findings.py shrinks the samplers' faults.
+SHRUNK = {
+    "top_k_top_p": {"B": 1, "V": 3},
+    "window_top_k": {"R": 1, "L": 3},
+    "mqa_logits": {"M": 1, "N": 1},
+    "paged_mqa_logits": {"B": 1, "W": 1},
+    "indexer": {"M": 1, "N": 2},
+    "moe_gate": {"T": 1, "E": 3},
+    "grouped_moe_gate": {"T": 1, "E": 6},
+    "w8a8_gemm": {"M": 1, "N": 1, "K": 1},
+    "mxfp4_gemm": {"M": 1, "N": 1, "K": 32},
+}
+WIDENING = ("nan_rows", "negative_lengths", "wild_unused_ids")
+WITH_TENSORS = [name for name in NAMES if find_operation(name).tensors]
+
+for_each = pytest.mark.parametrize("name", NAMES)
+
+
+def widest(op):
+    """Every option, dtype and layout, and each term that asks for more inputs."""
+    terms = {term: True for term in WIDENING if hasattr(op.contract, term)}
+    terms |= {"options": [a.name for a in op.arguments if a.keyword], "layouts": ALL_LAYOUTS}
+    return contract_of(op, terms | ({"dtypes": op.tensors[0].types} if op.tensors else {}))
+
+
+def correct(name):
+    return InProcess(name, correct_targets(name)[0])
+
+
+def cases(name, contract, count, **limits):
+    contract = with_usual_sizes(find_operation(name), contract)
+    return (as_case(spec) for spec in small_specs(name, contract, count, **limits))
+
+
+@functools.cache
+def failing(name, target=None):
+    """A small, packed case on which the operation's faulty target fails."""
+    faulty = InProcess(name, target or FAULTS[name][0])
+    # A sampler's reproducer draws from thousands of copies of the case.
+    largest = 2**6 if "sample" in name else 2**16
+    for drawn in cases(name, faulty.contract, 300, largest=largest):
+        case = Case(drawn.args)
+        if (outcome := faulty.run(case, extras=["picture"])).fault:
+            return Witness(case, outcome, ())
+    pytest.fail("the faulty target passes")
+
+
+def assert_passes(target, case):
+    outcome = target.run(case)
+    assert (outcome.fault, outcome.skipped) == (None, None)
+
+
+def assert_legal(op, contract, case):
+    check(op, case.args)
+    check_layouts(case)
+    assert outside(op, contract, case.args, case.layouts) is None
+
+
+def test_each_operation_has_a_faulty_target():
+    assert set(FAULTS) == set(NAMES)
+
+
+@pytest.mark.slow
+@for_each
+@pytest.mark.parametrize("whose", ["default", "bundled"])
+def test_inputs_are_legal_and_inside_the_contract(name, whose):
+    op = find_operation(name)
+    contract = op.contract() if whose == "default" else adapters(name)["bundled"].contract
+    for case in cases(name, contract, 100, largest=2**19):
+        assert_legal(op, contract, case)
+
+
+@for_each
+def test_inputs_with_and_without_each_option_are_legal(name):
+    op = find_operation(name)
+    contract, given = widest(op), []
+    if name == "tuned_lookup":  # without tables of its own, each call would bring one
+        contract = correct(name).contract
+    for case in cases(name, contract, 60, largest=2**16):
+        assert_legal(op, contract, case)
+        given.append({name for name, value in case.args.items() if value is not None})
+    for argument in op.arguments:
+        either = argument.keyword or argument.optional
+        assert {argument.name in names for names in given} == {True, not either}, argument.name
+
+
+@pytest.mark.parametrize("name", WITH_TENSORS)
+def test_inputs_are_inside_each_librarys_contract(name):
+    op = find_operation(name)
+    for adapter in adapters(name).values():
+        for case in cases(name, adapter.contract, 6, largest=2**19):
+            assert outside(op, adapter.contract, case.args, case.layouts) is None, adapter.name
+
+
+@for_each
+def test_the_reference_passes(name):
+    reference = correct(name)
+    for spec in small_specs(name, reference.contract, 12):
+        assert_passes(reference, spec)
+
+
+def no_right_value(tensor):
+    return torch.full_like(tensor, torch.nan if tensor.is_floating_point() else -7)
+
+
+@pytest.mark.parametrize("name", WITH_TENSORS)
+@pytest.mark.parametrize(
+    "spoil",
+    [no_right_value, lambda tensor: tensor[:-1], torch.Tensor.double, lambda tensor: None],
+    ids=["values", "shape", "dtype", "type"],
+)
+def test_any_spoiled_output_fails(name, spoil):
+    reference, case = correct(name), failing(name).case
+
+    def spoiled(number, *args):
+        out = reference.target.function(*args)
+        if not isinstance(out, tuple):
+            return spoil(out)
+        return (*out[:number], spoil(out[number]), *out[number + 1 :])
+
+    assert_passes(reference, case)
+    for number, _ in enumerate(declared(reference.op, case.args)):
+        fault = InProcess(name, functools.partial(spoiled, number)).run(case).fault
+        assert fault.kind in ("invalid", "wrong")
+
+
+@for_each
+def test_a_case_survives_saving(name, tmp_path):
+    op = find_operation(name)
+    for case in cases(name, widest(op), 12, largest=2**16):
+        path = save_case(tmp_path, op, case, {"kind": "wrong"})
+        _, loaded, found = load_case(path)
+        assert (content_hash(op, loaded), found) == (path.stem, {"kind": "wrong"})
+        assert loaded.args.keys() == case.args.keys()
+        for key, value in tensors(case.args).items():
+            assert torch.equal(bits(loaded.args[key]), bits(value))
+
+
+def shorter(op, contract, args, axis):
+    """Without the second half of the axis, and without the first."""
+    count = slicing.lengths(op, args)[axis]
+    length = slicing.nearest_length(op, contract, args, axis, max(count // 2, 1))
+    for index in (torch.arange(length), torch.arange(count)[-length:]) if length < count else ():
+        yield from map(Case, slicing.variants(op, args, axis, index))
+
+
+@pytest.mark.parametrize("name", WITH_TENSORS)
+def test_every_axis_can_be_shortened_and_the_reference_still_passes(name):
+    reference = correct(name)
+    op, contract = reference.op, reference.contract
+    left = {axis for axis in op.variables if op.shrink.get(axis, True)}
+    for case in cases(name, contract, 40, largest=2**16):
+        for axis in list(left):
+            legal = [c for c in shorter(op, contract, case.args, axis) if is_legal(op, contract, c)]
+            for smaller in legal:
+                assert sizes(op, smaller.args)[axis] < sizes(op, case.args)[axis]
+                assert_passes(reference, smaller)
+                left.discard(axis)
+        if not left:
+            break
+    assert not left
+
+
+@pytest.mark.parametrize("name", WITH_TENSORS)
+def test_any_choice_of_rows_is_legal_whatever_the_options(name):
+    op = find_operation(name)
+    contract = widest(op)
+    for case in cases(name, contract, 20, largest=2**16):
+        if rows := sizes(op, case.args)[op.rows]:
+            kept = slicing.keep(op, case.args, op.rows, torch.tensor([rows - 1, 0, 0]))
+            assert sizes(op, kept)[op.rows] == 3
+            assert_legal(op, contract, Case(kept))
+
+
+@for_each
+def test_no_step_of_shrinking_makes_a_case_that_accuses_the_reference(name):
+    reference, witness = correct(name), failing(name)
+    op, contract, tried = reference.op, reference.contract, 0
+    for reduction in REDUCTIONS:
+        proposed = itertools.islice(reduction(op, contract, witness.case, witness.fault), 30)
+        for case in itertools.islice((c for c in proposed if is_legal(op, contract, c)), 3):
+            assert_passes(reference, case)
+            tried += 1
+    assert tried > 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHRUNK)
+def test_a_failure_shrinks_to_what_it_needs(name):
+    faulty, witness = InProcess(name, FAULTS[name][0]), failing(name)
+    shrinker = Shrinker(faulty, witness, effort=1 / 16, thrift=Thrift(), out_of_time=lambda: False)
+    shrinker.shrink()
+    case, known = shrinker.best.case, sizes(faulty.op, shrinker.best.case.args)
+    assert all(known[axis] <= most for axis, most in SHRUNK[name].items()), known
+    assert faulty.run(case).fault.cause == witness.fault.cause
+    assert_passes(correct(name), case)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * ("sample" in name)) for name in NAMES]
+)
+def test_the_reproducer_fails_only_the_faulty_target(name):
+    case = failing(name).case
+    reproduce(name, case, correct_targets(name)[0])
+    with pytest.raises(AssertionError):
+        reproduce(name, case, FAULTS[name][0])
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "caption"),
+    [*((name, None, FAULTS[name][1]) for name in WITH_TENSORS), *OTHER_PICTURES],
+)
+def test_the_picture_marks_what_is_wrong(name, target, caption):
+    picture = (failing(name, target) if target else failing(name)).outcome.picture
+    assert caption in picture.caption
+    marks = [*picture.bars, *itertools.chain(*picture.cells)]
+    assert {mark.state for mark in marks} & {"bad", "missing"}
