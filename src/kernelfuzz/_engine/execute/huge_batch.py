@@ -34,16 +34,23 @@ def after_filler(op: Operation, args: Args, filler: int, device: torch.device) -
 
 
 def row_bytes(op: Operation, args: Args) -> int:
-    """The most that one row of the batch takes in any argument or output."""
+    """The most that one row of the batch takes in any argument, output or intermediate."""
     known = {
         name: size for name, size in sizes(op, args).items() if parse(name).variables == (name,)
     }
-    return max(
-        math.prod(size or 1 for size in shape_of(one.axes, known | {op.rows: 1}))
-        * int(args[one.name].itemsize if one.name in args else max(t.itemsize for t in one.types))
+    batched = [
+        one
         for one in (*op.tensors, *(op.outputs or ()))
         if args.get(one.name, True) is not None and op.batch in variables_of(one.axes)
-    )
+    ]
+    rows = [
+        math.prod(size or 1 for size in shape_of(one.axes, known | {op.rows: 1}))
+        * int(args[one.name].itemsize if one.name in args else max(t.itemsize for t in one.types))
+        for one in batched
+    ]
+    if op.long_axis and not any(op.long_axis in variables_of(one.axes) for one in batched):
+        rows.append(4 * known[op.long_axis])  # the target makes such rows itself, in fp32
+    return max(rows)
 
 
 def own_rows(op: Operation, batch: Args, filler: int, answer: Outputs) -> Outputs:
