@@ -1,6 +1,7 @@
 """Fuzzing a kernel from its torch reference and one example call."""
 
 import itertools
+import re
 import shlex
 from pathlib import Path
 
@@ -213,6 +214,30 @@ def test_a_bad_example_is_named(like, more, complaint):
         define(reference=rope, like=like, **more)
 
 
+@pytest.mark.slow
+def test_one_fault_is_one_finding_in_all_dtypes_and_keeps_the_size_of_its_error(cli):
+    Path("turn.py").write_text(TURN)
+    words = ["--like", "turn.py:example", "--cases", 60, "--seed", 0, "--json", "r.json"]
+    assert cli("run", "turn.py:turn", "--target", "turn.py:drifts", *words).exit_code == 1
+    (finding,) = read_json("r.json")["findings"]
+    assert finding["count"] > 10
+    assert re.fullmatch(r"too large by [0-2](\.\d+)?%.*", finding["detail"])
+
+
+TURN = """
+import torch
+import kernelfuzz
+
+def turn(x, cos):
+    return (x.float() * cos).to(x.dtype)
+
+def example():
+    return torch.randn(4, 64), torch.rand(64)
+
+@kernelfuzz.target(turn, dtypes=[torch.float32, torch.float16], layouts=[])
+def drifts(x, cos):
+    return (x.float() * cos * (1 + 2**-8)).to(x.dtype)
+"""
 FILE = """
 import torch
 import kernelfuzz

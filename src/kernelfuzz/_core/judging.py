@@ -16,6 +16,7 @@ from kernelfuzz._core.errors import Failure, Fault, SetupError
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.outputs import declared
 from kernelfuzz._core.picture import Picture
+from kernelfuzz._core.typed import build
 from kernelfuzz._core.verdict import Outputs, Range, Sharpness
 
 
@@ -118,10 +119,8 @@ def picture(
     op: Operation, args: Args, calls: Sequence[Outputs], contract: Contract, fault: Fault
 ) -> Picture | None:
     if op.verdict.picture:
-        drawn: Picture | None = ask(
-            op.verdict.picture, args, calls[0], contract, calls=calls, fault=fault
-        )
-        return drawn
+        drawn = ask(op.verdict.picture, args, calls[0], contract, calls=calls, fault=fault)
+        return build(Picture, drawn, "picture") if isinstance(drawn, Mapping) else drawn
     for right in right_ranges(op, args, calls[0], contract):
         if ranges.off(right, calls[0][right.output]).any():
             return ranges.picture(right, calls[0][right.output])

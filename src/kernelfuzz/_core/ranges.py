@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from kernelfuzz._core import axes
-from kernelfuzz._core.case import Args, bits, first_index, wide
+from kernelfuzz._core.case import Args, bits, dtype_name, first_index, wide
 from kernelfuzz._core.errors import Failure, Kind
 from kernelfuzz._core.evidence import output_label
 from kernelfuzz._core.operation import Operation, sizes
@@ -151,7 +151,7 @@ def _error(got: torch.Tensor, due: torch.Tensor, wrong: torch.Tensor, at: tuple[
 
 
 def _detail(got: torch.Tensor, due: torch.Tensor, wrong: torch.Tensor, at: tuple[int, ...]) -> str:
-    value, right = float(got[at]), float(due[at])
+    value, right = float(got[at]) + 0.0, float(due[at]) + 0.0  # without the sign of a zero
     if not math.isfinite(value) or not math.isfinite(right):
         return f"{value:.3g} in place of {right:.3g}"
     row = _with_a_row(wrong[at[:-1]])
@@ -172,6 +172,7 @@ def _traits(op: Operation, args: Args, row: int | None) -> set[str]:
         return set()
     peak = float(values.double().abs().max())
     present = {"zeros": peak == 0, "tiny": 0 < peak < 2**-6, "huge": peak > 2**6}
+    present[dtype_name(values.dtype)] = values.dtype != torch.float32
     return {name for name, found in present.items() if found}
 
 

@@ -34,8 +34,7 @@ def literal(tensor: torch.Tensor) -> str:
 def preview(tensor: torch.Tensor, focus: Focus = (), only_focus: bool = False) -> str:
     """One line. With `only_focus`, two tensors of one shape show the same positions."""
     if tensor.ndim == 0:
-        value = tensor.item()
-        return f"{shortest(np.float32(value)):.9g}" if isinstance(value, float) else str(value)
+        return _number(tensor)
     wanted, inner = (focus[0] if focus else ()), focus[1:]
 
     def item(position: int) -> str:
@@ -58,6 +57,17 @@ def preview(tensor: torch.Tensor, focus: Focus = (), only_focus: bool = False) -
         for before, at in zip([-1, *shown], shown, strict=False)
     ]
     return f"[{', '.join(parts + ['…'] * (shown[-1] < len(tensor) - 1))}]"
+
+
+def _number(element: torch.Tensor) -> str:
+    """In the fewest digits that tell it from its neighbours, and at most in those of fp32."""
+    value = element.item()
+    if not isinstance(value, float):
+        return str(value)
+    for digits in range(3, 6) if element.itemsize == 2 else ():
+        if torch.tensor(short := float(f"{value:.{digits}g}")).to(element.dtype).item() == value:
+            return f"{short:.9g}"
+    return f"{shortest(np.float32(value)):.9g}"
 
 
 def _unusual(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int]]:

@@ -2,6 +2,9 @@
 
 A shrunk case shows what a fault needs: a layout, a large batch, ties. A failure with the same
 symptom and all those traits is taken for the same fault; any other waits to be shrunk in its turn.
+
+Of a wrong value nothing more is known than its size, and one fault gives all sizes. So a gross error
+stands for every other, and a subtle one for the other subtle ones.
 """
 
 from dataclasses import dataclass, replace
@@ -16,6 +19,7 @@ from kernelfuzz._engine.execute.messages import Source
 from kernelfuzz._engine.search.stream import CaseSpec, axis_sizes
 
 _SMALL = 8  # an axis that shrinks to this is not what the fault needs
+_GROSS = 2**-5  # of its row's largest value: several times what any format's rounding explains
 
 Symptom = tuple[str, str]
 
@@ -40,7 +44,7 @@ class Failed:
     @property
     def oddity(self) -> int:
         """The plainest failure is the most telling, and explains the most others."""
-        return len(self.fault.traits) + len(layout_traits(self.spec.layouts))
+        return len(_traits(self.fault)) + len(layout_traits(self.spec.layouts))
 
 
 @dataclass(frozen=True)
@@ -50,12 +54,21 @@ class Needs:
     layouts: frozenset[str]
     traits: frozenset[str]
     sizes: dict[str, int]  # of the large axes
+    error: float | None
 
 
 def needs_of(op: Operation, case: Case, fault: Fault) -> Needs:
     large = {axis: size for axis, size in axis_sizes(op, case.args).items() if size > _SMALL}
     given = {name: layout for name, layout in case.layouts.items() if name in tensors(case.args)}
-    return Needs(layout_traits(given), fault.traits, large)
+    return Needs(layout_traits(given), fault.traits, large, fault.error)
+
+
+def _traits(fault: Fault) -> frozenset[str]:
+    return fault.traits if fault.error is None else frozenset(["subtle"] * (fault.error < _GROSS))
+
+
+def _stands_for(error: float, other: float) -> bool:
+    return error >= _GROSS or other < _GROSS
 
 
 @dataclass
@@ -74,6 +87,8 @@ class Group:
             return True  # telling two apart would cost minutes
         if needs.layouts:
             return needs.layouts <= layout_traits(failed.spec.layouts)
+        if needs.error is not None and failed.fault.error is not None and not self.finding.known:
+            return _stands_for(needs.error, failed.fault.error)
         large_enough = all(size <= shape.get(axis, size) for axis, size in needs.sizes.items())
         return needs.traits <= failed.fault.traits and large_enough
 
@@ -83,6 +98,8 @@ class Group:
         alike = ours.traits <= needs.traits and ours.sizes.keys() == needs.sizes.keys()
         if self.finding.known:  # two shrinks of one fault end within a halving of each other
             alike = alike and all(2 * needs.sizes[a] >= size for a, size in ours.sizes.items())
+        elif ours.error is not None and needs.error is not None:
+            alike = _stands_for(ours.error, needs.error)
         # A misread layout has many symptoms; otherwise the symptom is part of the fault.
         same = kind == self.finding.kind if needs.layouts else symptom in self.symptoms and alike
         if not same or needs.layouts != ours.layouts:
