@@ -8,6 +8,8 @@ more than 65,536 columns.
 import torch
 import torch.nn.functional as F
 
+import kernelfuzz
+
 
 def rms_norm_reference(x, weight, eps):
     wide = x.float()
@@ -74,6 +76,7 @@ def dyt_reference(x, alpha, gamma, beta):
 
 
 # Unchecked: alpha has one element. On a GPU, each new width is autotuned over 18 configurations.
+@kernelfuzz.target(dyt_reference, sizes={"N": (1, 100, 512, 4099)})
 def dyt(x, alpha, gamma, beta):
     from liger_kernel.ops.dyt import LigerDyTFunction
 

@@ -5,6 +5,9 @@ Unless a comment says otherwise, they compute offsets in 32 bits, and do not che
 
 import torch
 import torch.nn.functional as F
+from limits import ANY_STRIDES, CONTIGUOUS, HUGE_BATCH, ONE_BLOCK, ROW_STRIDES
+
+import kernelfuzz
 
 
 def softcap_reference(logits, cap):
@@ -28,6 +31,7 @@ def gelu_and_mul_reference(x):
 
 
 # Unchecked: x is contiguous, its width is even, and half a row fits one block (2**20 columns).
+@kernelfuzz.target(gelu_and_mul_reference, layouts=CONTIGUOUS, sizes={"N": ONE_BLOCK})
 def gelu_and_mul(x):
     from sglang.kernels.ops.activation.gelu_and_mul_triton import gelu_and_mul_triton
 
@@ -45,6 +49,7 @@ def swiglu_oai_reference(x, alpha, beta, limit):
 
 
 # It takes any strides. Unchecked: the width is even.
+@kernelfuzz.target(swiglu_oai_reference, layouts=ANY_STRIDES)
 def swiglu_oai(x, alpha, beta, limit):
     from sglang.kernels.ops.activation.minimax_m3_swiglu import swiglu_oai_split
 
@@ -61,6 +66,7 @@ def rms_norm_reference(x, weight, eps):
 
 
 # Offsets are 64 bits wide. Unchecked: both are contiguous, and a row fits one block.
+@kernelfuzz.target(rms_norm_reference, layouts=(*CONTIGUOUS, HUGE_BATCH), sizes={"N": ONE_BLOCK})
 def rms_norm(x, weight, eps):
     from sglang.kernels.ops.layernorm.fused_rmsnorm import fused_rmsnorm
 
@@ -77,6 +83,7 @@ def gemma_add_rms_norm_reference(x, residual, weight, eps):
 
 
 # x and the residual take any strides. Unchecked: the weight is contiguous, a row fits one block.
+@kernelfuzz.target(gemma_add_rms_norm_reference, layouts=ANY_STRIDES, sizes={"N": ONE_BLOCK})
 def gemma_add_rms_norm(x, residual, weight, eps):
     from sglang.kernels.ops.layernorm.minimax_m3_rmsnorm import gemma_fused_add_rmsnorm
 
@@ -96,6 +103,7 @@ def merge_state_reference(a, a_lse, b, b_lse):
 
 
 # Unchecked: all four are contiguous, and for each head at least one side has keys.
+@kernelfuzz.target(merge_state_reference, layouts=CONTIGUOUS, sizes={"K": ONE_BLOCK})
 def merge_state(a, a_lse, b, b_lse):
     from sglang.kernels.ops.attention.merge_state import merge_state_triton
 
@@ -114,6 +122,7 @@ def act_quant_reference(x):
 
 
 # It asserts that x is contiguous, and that its width is a multiple of 128.
+@kernelfuzz.target(act_quant_reference, layouts=ANY_STRIDES)
 def act_quant(x):
     from sglang.kernels.ops.quantization.act_quant_triton import act_quant
 
@@ -130,6 +139,9 @@ def fp8_quantize_reference(x, inverse_scale):
 
 # It asserts bf16 or fp16, and contiguous columns. Unchecked: the width is a power of two, and the
 # GPU is Hopper or later, as the programmatic dependent launch needs.
+@kernelfuzz.target(
+    fp8_quantize_reference, layouts=ANY_STRIDES, sizes={"N": [2**n for n in range(13)]}
+)
 def fp8_quantize(x, inverse_scale):
     from sglang.kernels.ops.quantization.fp8_quantize import fp8_quantize
 
@@ -148,6 +160,7 @@ def reshape_and_cache_reference(key, value, key_cache, value_cache, slots):
 
 # A negative slot is padding. Unchecked: the other slots are distinct and within the cache, `slots`
 # and each token's heads are contiguous, and so is each head of a cache.
+@kernelfuzz.target(reshape_and_cache_reference, layouts=ROW_STRIDES)
 def reshape_and_cache(key, value, key_cache, value_cache, slots):
     from sglang.kernels.ops.kvcache.cache_ops import launch_reshape_and_cache_flash
 
@@ -165,6 +178,7 @@ def token_bitmask_reference(logits, bitmask):
 
 
 # Unchecked: both are contiguous, as their widths are taken for their row strides.
+@kernelfuzz.target(token_bitmask_reference, layouts=CONTIGUOUS)
 def token_bitmask(logits, bitmask):
     from sglang.kernels.ops.grammar.bitmask_ops import apply_token_bitmask_inplace_triton
 

@@ -2,6 +2,9 @@
 
 import torch
 import torch.nn.functional as F
+from limits import ANY_STRIDES, CONTIGUOUS, HUGE_BATCH, HUGE_STRIDE, ONE_BLOCK, ROW_STRIDES
+
+import kernelfuzz
 
 
 # FlashAttention 2 marks a side without keys by an lse of +inf.
@@ -13,6 +16,7 @@ def merge_attn_states_reference(out, out_lse, a, a_lse, b, b_lse):
 
 # Unchecked: each head is contiguous, the token stride is the heads times the head stride, and b has
 # the strides of a. Offsets are 32 bits wide. The three lse tensors may have any strides.
+@kernelfuzz.target(merge_attn_states_reference, layouts=CONTIGUOUS, sizes={"K": ONE_BLOCK})
 def merge_attn_states(out, out_lse, a, a_lse, b, b_lse):
     from vllm.v1.attention.ops.triton_merge_attn_states import merge_attn_states
 
@@ -29,6 +33,7 @@ def token_logprobs_reference(logits, ids):
 
 
 # Unchecked: the columns of both are contiguous, and each id is a column.
+@kernelfuzz.target(token_logprobs_reference, layouts=(*ROW_STRIDES, HUGE_BATCH, HUGE_STRIDE))
 def token_logprobs(logits, ids):
     from vllm.v1.worker.gpu.sample.logprob import compute_token_logprobs
 
@@ -45,6 +50,7 @@ def min_p_reference(logits, requests, share):
 
 
 # Unchecked: the columns and both vectors are contiguous, and each request is an index into `share`.
+@kernelfuzz.target(min_p_reference, layouts=(*ROW_STRIDES, HUGE_BATCH, HUGE_STRIDE))
 def min_p(logits, requests, share):
     from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 
@@ -62,6 +68,7 @@ def per_token_quant_int8_reference(x):
 
 # The kernel rounds ties away from zero, and torch to even. Unchecked: a row fits one block (2**20
 # columns), and offsets fit 32 bits.
+@kernelfuzz.target(per_token_quant_int8_reference, layouts=ANY_STRIDES, sizes={"N": ONE_BLOCK})
 def per_token_quant_int8(x):
     from vllm.model_executor.layers.quantization.utils import int8_utils
 
@@ -78,6 +85,7 @@ def scaled_mm_reference(a, b, a_scale, b_scale, bias):
 
 # It asserts that no size is 0, and that each matrix has a stride of 1. Unchecked: the scales and
 # the bias are contiguous.
+@kernelfuzz.target(scaled_mm_reference, layouts=(*CONTIGUOUS, HUGE_BATCH))
 def scaled_mm(a, b, a_scale, b_scale, bias):
     from vllm.model_executor.layers.quantization.compressed_tensors import triton_scaled_mm
 
@@ -96,6 +104,7 @@ def awq_dequantize_reference(weights, scales, zeros):
 
 
 # It asserts that a group has 32, 64, 128 or all rows. Unchecked: all three are contiguous.
+@kernelfuzz.target(awq_dequantize_reference, layouts=CONTIGUOUS)
 def awq_dequantize(weights, scales, zeros):
     from vllm.model_executor.layers.quantization.awq_triton import awq_dequantize_triton
 
@@ -113,6 +122,7 @@ def rms_norm_gated_reference(x, gate, weight, eps):
 
 
 # It raises RuntimeError for a row of more than 64 KiB. Unchecked: offsets fit 32 bits.
+@kernelfuzz.target(rms_norm_gated_reference, layouts=ANY_STRIDES)
 def rms_norm_gated(x, gate, weight, eps):
     from vllm.model_executor.layers.mamba.ops.layernorm_gated import rms_norm_gated
 
@@ -132,6 +142,7 @@ def packed_qk_rope_reference(qkv, table):
 
 # It asserts that both are contiguous, that qkv's second axis has 3 entries, and that the table is
 # float32. Unchecked: offsets fit 32 bits.
+@kernelfuzz.target(packed_qk_rope_reference, layouts=ANY_STRIDES)
 def packed_qk_rope(qkv, table):
     from vllm.model_executor.layers.rotary_embedding.packed_qk_rope import packed_qk_rope_
 
@@ -148,6 +159,7 @@ def moe_mul_sum_reference(outputs, weights):
 
 
 # It asserts that both are contiguous. The loop over a token's experts is unrolled, so they are few.
+@kernelfuzz.target(moe_mul_sum_reference, sizes={"N": range(1, 17)})
 def moe_mul_sum(outputs, weights):
     from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
 
