@@ -5,7 +5,6 @@ python benchmarks/real_kernels/fuzz.py --device cuda --jobs 8 --seconds 30 [lige
 
 import argparse
 import multiprocessing
-import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -20,16 +19,12 @@ from kernelfuzz._report import text
 
 
 def run(options: argparse.Namespace, trial) -> str:
-    budget = Budget(
-        cases=options.cases, wall_seconds=options.seconds, shrink_seconds=options.seconds / 4
-    )
+    seconds = options.seconds
+    budget = Budget(options.cases, wall_seconds=seconds, shrink_seconds=seconds / 4, strict=True)
     device = resolve_device(options.device)
     try:
-        with (
-            tempfile.TemporaryDirectory() as corpus,
-            Worker(trial.operation(), trial.target(options.bare), device, DEFAULT_ALPHA) as worker,
-        ):
-            report = fuzz(worker, options.seed, budget, Path(corpus))
+        with Worker(trial.operation(), trial.target(options.bare), device, DEFAULT_ALPHA) as worker:
+            report = fuzz(worker, options.seed, budget, options.corpus / str(trial))
     except SetupError as error:
         return f"{trial}: {error}"
     lines = [*map(text.finding_text, report.findings), *text.remarks(report), *report.errors]
@@ -45,6 +40,7 @@ if __name__ == "__main__":
     parser.add_argument("--cases", type=int, default=10_000)
     parser.add_argument("--seconds", type=float, default=30, help="for each trial")
     parser.add_argument("--bare", action="store_true", help="leave out each kernel's contract")
+    parser.add_argument("--corpus", type=Path, default=Path(".kernelfuzz"), help="for the findings")
     given = parser.parse_args()
     chosen = [one for one in TRIALS if not given.names or {one.library, str(one)} & {*given.names}]
     with multiprocessing.get_context("spawn").Pool(given.jobs) as pool:
