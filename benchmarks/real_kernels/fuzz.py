@@ -5,6 +5,7 @@ python benchmarks/real_kernels/fuzz.py --device cuda --jobs 8 --seconds 30 [lige
 
 import argparse
 import multiprocessing
+import os
 from functools import partial
 from pathlib import Path
 
@@ -43,6 +44,8 @@ if __name__ == "__main__":
     parser.add_argument("--corpus", type=Path, default=Path(".kernelfuzz"), help="for the findings")
     given = parser.parse_args()
     chosen = [one for one in TRIALS if not given.names or {one.library, str(one)} & {*given.names}]
+    # A run shares the spare cores, on which it compiles ahead, with this many others.
+    os.environ["PYTEST_XDIST_WORKER_COUNT"] = str(given.jobs)
     with multiprocessing.get_context("spawn").Pool(given.jobs) as pool:
         for lines in pool.imap_unordered(partial(run, given), chosen):
             print(lines, flush=True)
