@@ -166,14 +166,14 @@ def test_placing_keeps_the_values_and_watches_around_them(layout):
     ],
 )
 def test_a_full_card_is_no_fault_of_a_target_or_a_reference(message, full):
-    meaning = explain(RuntimeError(message), torch.device("cpu"))
-    assert isinstance(meaning, Skip) == full
-
-    def reference():
+    def fails():
         raise RuntimeError(message)
 
+    with pytest.raises(RuntimeError) as caught:
+        fails()
+    assert isinstance(explain(caught.value, torch.device("cpu")), Skip) == full
     with pytest.raises(RuntimeError if full else SetupError):
-        by_name(reference, {})
+        by_name(fails, {})
 
 
 def crowded_target(folder, refusals):

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import kernelfuzz
+from kernelfuzz._engine.corpus.files import load_case, save_case
 
 from helpers import ROOT, commit, edit, git, python, read_json
 
@@ -40,22 +41,15 @@ def with_dtypes(value):
     return getattr(torch, value[6:]) if str(value).startswith("torch.") else value
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 def test_cases_open_whole_and_keep_their_names(cli, op):
     """A name is a hash of every value, layout and earlier call, so only `repeats` is left."""
-    Path("none.py").write_text(
-        f"import kernelfuzz\n@kernelfuzz.target({op!r}, accepts=lambda *args, **options: False)\n"
-        "def takes_nothing(*args, **options): pass"
-    )
-    result = cli("import", op, DATA / "cases" / op, "--target", "none.py:takes_nothing")
-    files = sorted((DATA / "cases" / op).iterdir())
-    for file in files:
-        assert Path("corpora", op, file.name).exists(), result.output
-    for file in (file for file in files if file.suffix == ".json"):
-        old, new = read_json(file), read_json(Path("corpora", op, file.name))
-        assert new.get("repeats") == old.get("repeats")
+    folder = DATA / "cases" / op
+    for file in folder.glob("*.json"):
+        old, new = read_json(file), read_json(save_case(Path("again"), *load_case(file)))
+        assert (new["format"], new.get("repeats")) == (1, old.get("repeats"))
         assert old["found"]["source"] in cli("show", file).stdout
+    assert {f.name for f in Path("again", op).iterdir()} == {f.name for f in folder.iterdir()}
 
 
 @pytest.mark.slow

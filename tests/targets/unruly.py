@@ -130,7 +130,7 @@ def _touch(ptr, offset, HOW: tl.constexpr):
     elif HOW == "atomic":
         tl.atomic_add(ptr + offset, 0.0)
     else:
-        tl.store(ptr, libdevice.tanh(tl.load(ptr)) + 1)
+        tl.store(ptr, libdevice.j0(tl.load(ptr)) + 1)
 
 
 def _touches(how, logits, k, p):
