@@ -3,7 +3,7 @@
 A shrunk case shows what a fault needs: a layout, a large batch, ties. A failure with the same
 symptom and all those traits is taken for the same fault; any other waits to be shrunk in its turn.
 
-Of a wrong value nothing more is known than its size, and one fault gives all sizes. So a gross error
+Of a wrong value only the size is known, and one fault gives all sizes. So a gross error
 stands for every other, and a subtle one for the other subtle ones.
 """
 
