@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from kernelfuzz._core.case import bits, wide
+from kernelfuzz._core.case import bits
 from kernelfuzz._core.numbers import encode, shortest
 
 _COLUMNS, _ROWS = 16, 6
@@ -83,7 +83,6 @@ def _unusual(tensor: torch.Tensor) -> tuple[torch.Tensor, list[int]]:
 def _telling(tensor: torch.Tensor, unusual: list[int]) -> list[int]:
     if tensor.ndim > 1:
         return unusual[:3]
-    values = wide(tensor)
-    finite = values.nan_to_num(0, 0, 0)
-    best = finite.masked_fill(values.isnan() | values.isinf(), int(finite.min())).topk(3).indices
+    values = tensor.double()
+    best = values.nan_to_num(-torch.inf, -torch.inf, -torch.inf).topk(3).indices
     return [*best.tolist(), int(values.argmin()), *unusual[:3]]
