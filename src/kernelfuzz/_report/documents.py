@@ -34,6 +34,7 @@ def document(report: Report) -> dict[str, Any]:
         **plain,
         "findings": _findings(report.findings),
         "coverage": report.coverage_by_group,
+        "sharpness": report.sharpness and asdict(report.sharpness),
         "results": {
             key: {name: value for name, value in vars(result).items() if value or name == "input"}
             for key, result in report.results.items()
