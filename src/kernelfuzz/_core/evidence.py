@@ -15,6 +15,8 @@ from kernelfuzz._core.outputs import described
 from kernelfuzz._core.values import Focus, preview
 from kernelfuzz._core.verdict import Outputs
 
+EXPECTED = "expected"  # the label of what a wrong output should have been
+
 
 def describe_args(op: Operation, case: Case, fault: Fault | None = None) -> dict[str, str]:
     lines = {}

@@ -8,7 +8,7 @@ import torch
 from kernelfuzz._core import axes
 from kernelfuzz._core.case import Args, bits, dtype_name, first_index, wide
 from kernelfuzz._core.errors import Failure, Kind
-from kernelfuzz._core.evidence import output_label
+from kernelfuzz._core.evidence import EXPECTED, output_label
 from kernelfuzz._core.operation import Operation, sizes
 from kernelfuzz._core.outputs import described
 from kernelfuzz._core.picture import Picture, error_map
@@ -140,7 +140,7 @@ def _evidence(
     if got.ndim:
         columns = wrong[index[:-1]].nonzero().flatten()[:4].tolist()
         focus[-1] = [*columns, index[-1] - 1, index[-1] + 1]
-    return {label: preview(got, focus, True), "expected": preview(due, focus, True)}
+    return {label: preview(got, focus, True), EXPECTED: preview(due, focus, True)}
 
 
 def _error(got: torch.Tensor, due: torch.Tensor, wrong: torch.Tensor, at: tuple[int, ...]) -> float:

@@ -33,7 +33,7 @@ class Finding:
     target: str
     device: str
     inputs: dict[str, str]
-    output: str = ""  # of an older report, in place of `outputs`
+    output: str = ""  # all outputs in one line, which is what an older report has
     case: str = ""  # its file, unless that could not be written
     count: int = 1  # failing cases that were put down to it
     failures: int = 1  # of `runs` in a fresh process; no runs means that there was no time

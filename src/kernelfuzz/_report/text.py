@@ -21,7 +21,7 @@ def table(rows: Mapping[str, object]) -> str:
 def finding_rows(finding: Finding) -> dict[str, object]:
     rows: dict[str, object] = dict(finding.inputs)
     rows |= {name + " " * (name in rows): shown for name, shown in finding.outputs.items()}
-    if finding.output:
+    if finding.output and not finding.outputs:
         rows["out"] = finding.output
     rows["problem"] = finding.message
     if finding.hint:
