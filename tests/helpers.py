@@ -37,7 +37,7 @@ needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 def worker(op, target, device="cpu"):
     """`target` is module:function among the tests' targets, or a registered name."""
     name = f"targets.{target}" if ":" in target else target
-    return Worker(find_operation(op), name, device, DEFAULT_ALPHA)
+    return Worker(find_operation(op), name, resolve_device(device), DEFAULT_ALPHA)
 
 
 class InProcess:
