@@ -32,7 +32,7 @@ class Page(HTMLParser):
 def test_a_ranking_shows_both_cutoffs_of_a_long_row():
     scores = torch.arange(50_000.0)
     picture = ranking("logits", scores, scores >= 49_000, 40, 40)
-    expected, actual = (picture.cuts[f"{name} cut"] for name in ("expected", "actual"))
+    expected, actual = (picture.cuts[f"{name} cutoff"] for name in ("expected", "actual"))
     states = [bar.state for bar in picture.bars]
     assert (states[expected - 1 : expected + 1], states[actual - 1 : actual + 1]) == (
         ["good", "bad"],

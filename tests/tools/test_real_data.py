@@ -205,7 +205,7 @@ def test_a_captured_call_keeps_its_strides_and_shows_a_fault_that_needs_them(cli
 
 @pytest.mark.parametrize("kind", ["inner_padded", "permuted"])
 def test_a_dump_keeps_the_strides_of_its_heads_and_shows_a_fault_that_needs_them(cli, kind):
-    values = torch.arange(8 * 8 * 48).view(8, 8, 48) % 7
+    values = torch.arange(8 * 8 * 48).view(8, 8, 48) % 11
     q = values.to(torch.float8_e4m3fn)[..., :32]
     q = q if kind == "inner_padded" else q.contiguous().transpose(0, 1)
     rest = {"kv": q[0].contiguous(), "kv_scale": 1.0, "weights": 1.0, "ks": 0, "ke": 8}
