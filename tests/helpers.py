@@ -101,7 +101,9 @@ def first_fault(op, target, cases, device="cpu"):
 
 def campaign(op, target, corpus, cases=400, device="cpu", **options):
     with worker(op, target, device) as running:
-        return fuzz(running, 0, Budget(cases=cases), corpus, **options)
+        report = fuzz(running, 0, Budget(cases=cases), corpus, **options)
+    assert not report.errors
+    return report
 
 
 def environment(**variables):
