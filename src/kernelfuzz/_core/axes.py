@@ -98,7 +98,9 @@ def solve(tensors: Mapping[str, tuple[tuple[str, ...], Sequence[int]]], known: S
     found = dict(known)
     open_axes = []
     for labels, shape in tensors.values():
-        for label, size in zip(spelled_out(labels, len(shape)), shape, strict=False):
+        spelled = spelled_out(labels, len(shape))
+        # With the wrong number of axes, there is no telling which is which.
+        for label, size in zip(spelled, shape, strict=True) if len(spelled) == len(shape) else ():
             if parse(label).variables == (label,):
                 found.setdefault(label, size)
             else:
