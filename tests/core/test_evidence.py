@@ -50,6 +50,11 @@ def test_the_tied_tokens_are_shown_however_far_into_a_row_they_lie():
     assert lines["out"] == "[[-inf × 999, but at 400: 7]]"
 
 
+def test_the_lowest_float_does_not_keep_a_row_from_being_shown():
+    args = mask_args([[torch.finfo().min, *range(30), 29]], k=[1])
+    assert "-3.4028235e+38" in shown("top_k_top_p", masks.drops_ties, args)["logits"]
+
+
 def test_the_failing_row_is_shown_among_many():
     args = mask_args([[100 + row, 2, 1] for row in range(50)], k=[2] * 50)
     args["logits"][37, 2] = 2
