@@ -54,7 +54,8 @@ def explain(error: BaseException, device: torch.device) -> Exception:
         return SetupError(f"the target seems to need a GPU: {told}")
     where = f" at {place or 'the GPU'}" if place or device.type != "cpu" else ""
     cause = f"raises {type(error).__name__}{where}"
-    return Failure("error", cause, told, deliberate=_is_deliberate(error, frames[-1]))
+    deliberate = bool(frames) and _is_deliberate(error, frames[-1])
+    return Failure("error", cause, told, deliberate=deliberate)
 
 
 def _is_deliberate(error: BaseException, frame: traceback.FrameSummary) -> bool:
