@@ -101,9 +101,7 @@ def first_fault(op, target, cases, device="cpu"):
 
 def campaign(op, target, corpus, cases=400, device="cpu", **options):
     with worker(op, target, device) as running:
-        report = fuzz(running, 0, Budget(cases=cases), corpus, **options)
-    assert not report.errors
-    return report
+        return fuzz(running, 0, Budget(cases=cases), corpus, **options)
 
 
 def environment(**variables):

@@ -19,6 +19,7 @@ from kernelfuzz._core.errors import SetupError
 from helpers import MASKS, UNRULY, environment, python, write_case
 
 
+@pytest.mark.slow
 def test_a_clean_run_reports_its_seed_and_what_it_covered(cli):
     seeds = set()
     for _ in range(2):
@@ -42,6 +43,7 @@ def test_a_clean_run_reports_its_seed_and_what_it_covered(cli):
     assert len(seeds) == 2
 
 
+@pytest.mark.slow
 def test_a_finding_is_saved_and_its_command_replays_it(cli):
     result = cli(
         "run",
@@ -123,6 +125,7 @@ def test_list_says_what_cannot_run_and_why(cli):
     assert "cannot run here: tensorrt_llm is not installed" in cli("list").stdout
 
 
+@pytest.mark.slow
 def test_hugging_faces_warpers_come_out_clean(cli):
     assert (
         cli("run", "top_k_top_p", "--target", "transformers", "--cases", 100, "--seed", 0).exit_code
@@ -130,6 +133,7 @@ def test_hugging_faces_warpers_come_out_clean(cli):
     )
 
 
+@pytest.mark.slow
 def test_text_from_a_target_or_a_case_stays_text(cli):
     case = write_case(Path("a.json"), logits=[[1]])
     assert "\x1b" not in cli("replay", case, "--target", f"{UNRULY}:shouts").stdout
@@ -144,6 +148,7 @@ def test_text_from_a_target_or_a_case_stays_text(cli):
     assert not Path("ran").exists()
 
 
+@pytest.mark.slow
 def test_a_script_quotes_an_adapter_whole(cli):
     Path("script.py").write_text(
         cli("show", write_case(Path("a.json"), logits=[[1, 0]], k=[1]), "--script").stdout
@@ -178,6 +183,7 @@ def start(target, tmp_path, **streams):
     )
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_findings_and_leaves_no_process(tmp_path):
     with start(f"{MASKS}:drops_ties", tmp_path, stdout=subprocess.PIPE, text=True) as run:
         next(line for line in run.stdout if "kernelfuzz replay" in line)
@@ -242,6 +248,7 @@ def test_time_holds_for_a_target_that_waits_for_a_busy_child(cli, monkeypatch, c
     assert (result.exit_code, "time" in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_terminal_shows_progress(tmp_path):
     ours, theirs = pty.openpty()
     with start(f"{MASKS}:reference", tmp_path, stdout=theirs, stderr=theirs) as run:

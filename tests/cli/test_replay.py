@@ -92,6 +92,7 @@ def test_an_interrupt_loses_no_finding(cli, monkeypatch, runs, confirmed):
     assert "wrong: keeps too few" in result.stdout
 
 
+@pytest.mark.slow
 def test_cases_of_other_operations_are_one_line_but_a_misspelt_target_is_named(cli):
     write_case(Path("a.json"), "sample", logits=[[0, "-inf"]], seed=0)
     write_case(Path("b.json"), "window_top_k", scores=[[0]], ks=[0], ke=[1], k=1)
@@ -126,6 +127,7 @@ def test_only_offsets_that_pass_32_bits_are_pointed_at(rows, layout, kind):
     assert f'leave "{kind}" out' in hint if kind else not hint
 
 
+@pytest.mark.slow
 def test_a_huge_strides_script_touches_a_few_pages_and_fails_only_faulty_kernels(cli):
     case = write_case(Path("a.json"), logits=DISTANT_ROWS)
     for name, target in (

@@ -37,7 +37,7 @@ def test_a_failure_in_hand_at_the_deadline_is_reported(stage, tmp_path, monkeypa
         if stage == "waiting":
             monkeypatch.setattr(campaigns.Campaign, "_shrink_next", time_is_up)
         elif stage == "shrinking":
-            monkeypatch.setattr(Shrinker, "shrink_tensors", time_is_up)
+            monkeypatch.setattr(Shrinker, "shrink", time_is_up)
         else:
             monkeypatch.setattr("kernelfuzz._engine.search.triage.confirm", time_is_up)
         report = campaigns.fuzz(running, 0, Budget(cases=400, strict=True), tmp_path)
@@ -48,7 +48,7 @@ def test_a_failure_in_hand_at_the_deadline_is_reported(stage, tmp_path, monkeypa
 
 
 def test_an_internal_error_is_no_finding_and_loses_none(tmp_path, monkeypatch):
-    monkeypatch.setattr(Shrinker, "shrink_tensors", lambda shrinker: 1 / 0)
+    monkeypatch.setattr(Shrinker, "shrink", lambda shrinker: 1 / 0)
     report = campaign("top_k_top_p", "masks:drops_ties", tmp_path)
     assert [finding.kind for finding in report.findings] == ["wrong"]
     assert report.errors == ["internal error: ZeroDivisionError: division by zero"]

@@ -34,6 +34,7 @@ def outcome(target, case, device="cpu", **options):
         return running.run(case, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target", "kind", "words"),
     [
@@ -52,6 +53,7 @@ def test_an_exit_is_a_crash():
     assert outcome("unruly:exits", PLAIN).fault.cause == "exits with status 3"
 
 
+@pytest.mark.slow
 def test_compiling_is_no_hang_but_as_long_a_silence_is():
     assert outcome("unruly:waits_for_a_compiler", PLAIN, patience=0.2).fault is None
     assert outcome("unruly:sleeps", PLAIN, patience=0.2).fault.kind == "hang"
@@ -91,6 +93,7 @@ def test_a_stray_access_is_named_by_its_source_line(target, source):
     assert source in fault.message
 
 
+@pytest.mark.slow
 def test_an_interpreter_that_bypasses_the_hooks_is_noticed():
     code = "from kernelfuzz._engine.execute.probe import check_hooks; check_hooks()"
     assert "a stray load goes unseen" in python("-c", code, TRITON_INTERPRET="1").stderr
@@ -106,6 +109,7 @@ def test_a_write_into_the_margin_is_seen_without_the_interpreter():
     assert fault.cause == "writes outside logits"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param(DEVICE, marks=needs_gpu, id="gpu")])
 def test_a_32_bit_row_offset_is_caught_on_three_short_rows(device):
     assert outcome("unruly:multiplies_rows_in_32_bits", PLAIN, device).fault is None
@@ -120,6 +124,7 @@ def test_a_gpu_read_past_the_end_meets_a_guard_page():
         assert running.run(laid_out(ROWS[:1])).fault is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fence", "index"), [("start", -1), ("end", 4)])
 def test_a_cpu_read_past_a_fence_faults(fence, index):
     code = f"""
@@ -189,6 +194,7 @@ if len(tries.read_text()) <= {refusals}:
     return f"{folder / 'crowded.py'}:reference"
 
 
+@pytest.mark.slow
 def test_a_worker_waits_for_room_on_a_full_card(tmp_path):
     with Worker(find_operation("top_k_top_p"), crowded_target(tmp_path, 2), "cpu", 1e-6) as running:
         assert running.run(TOP_2).fault is None
@@ -196,6 +202,7 @@ def test_a_worker_waits_for_room_on_a_full_card(tmp_path):
     assert not forked_workers()
 
 
+@pytest.mark.slow
 def test_a_card_that_stays_full_is_a_set_up_error(tmp_path, monkeypatch):
     monkeypatch.setattr("kernelfuzz._engine.execute.worker._FULL_DEVICE_PAUSES", (0, 0))
     with pytest.raises(SetupError, match="too little free memory"):
@@ -213,6 +220,7 @@ def test_an_answer_may_not_depend_on_the_padding():
     assert (fault.kind, fault.cause) == ("memory", "depends on the padding")
 
 
+@pytest.mark.slow
 def test_a_cache_has_to_notice_a_change_of_any_one_tensor():
     case = Case(mask_args([[3, 2, 1, 0]] * 2, k=[3, 4], p=[0.1, 1]))
     assert outcome("unruly:restages_when_either_changes", case, DEVICE).fault is None
@@ -232,6 +240,7 @@ def test_graph_replay_is_checked(target, cause):
     assert outcome(f"unruly:{target}", TOP_2, DEVICE).fault.cause == cause
 
 
+@pytest.mark.slow
 def test_looking_ahead_keeps_the_order_and_leaves_no_worker():
     source = specs("top_k_top_p")
     groups = [[next(source)] for _ in range(12)]
@@ -248,6 +257,7 @@ def forked_workers():
     return [worker for server in psutil.Process().children() for worker in server.children()]
 
 
+@pytest.mark.slow
 def test_a_hung_worker_does_not_outlive_a_killed_parent():
     code = """
 from engine.test_execution import *
@@ -293,6 +303,7 @@ for turn in range(60_000):
 """
 
 
+@pytest.mark.slow
 def test_watching_the_stack_does_not_crash_a_process_that_collects_garbage():
     assert python("-c", WATCHED_WHILE_COLLECTING).returncode == 0
 

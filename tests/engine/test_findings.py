@@ -20,9 +20,13 @@ from kernelfuzz._report.script import script
 
 from helpers import campaign, mask_args, python, worker
 
+pytestmark = pytest.mark.slow
+
 
 def first_finding(op, target, corpus):
-    (finding,) = campaign(op, target, corpus, stop_at_first=True).findings
+    report = campaign(op, target, corpus, stop_at_first=True)
+    assert not report.errors
+    (finding,) = report.findings
     return finding, load_case(Path(finding.case))[1]
 
 

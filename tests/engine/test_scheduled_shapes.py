@@ -60,6 +60,7 @@ def test_a_cpu_routes_tall_batches_but_the_interpreter_does_not(pace, experts, t
     assert any(group[0].shape["T"] > 2**16 for group in groups if group) == taken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", WITH_HUGE_BATCHES)
 def test_a_correct_kernel_and_its_script_pass_after_filler(op, tmp_path):
     operation = find_operation(op)
@@ -75,6 +76,7 @@ def test_a_correct_kernel_and_its_script_pass_after_filler(op, tmp_path):
         assert python(tmp_path / "script.py").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_fault_of_late_rows_is_found_saved_and_reproduced(tmp_path):
     op, target = find_operation("top_k_top_p"), "masks:gives_up_in_large_batches"
     args = mask_args([[3, 2, 1, -110]], p=[0.5])
@@ -87,6 +89,7 @@ def test_a_fault_of_late_rows_is_found_saved_and_reproduced(tmp_path):
     assert "row 0 keeps 4 tokens" in ran.stderr
 
 
+@pytest.mark.slow
 def test_a_huge_column_stride_is_checked_and_reproduced(tmp_path):
     op, layout = find_operation("top_k_top_p"), Layout(transposed=True, span=2**33)
     case = Case(mask_args([list(range(100))] * 2, k=[1, 2]), {"logits": layout})
@@ -107,6 +110,7 @@ def test_gigabytes_are_not_laid_out_on_a_cpu():
         assert "a GPU" in running.run(case).skipped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", WITH_HUGE_BATCHES)
 def test_a_gpus_huge_batch_is_skipped_on_a_cpu(op):
     target = correct_targets(op)[0]
@@ -124,6 +128,7 @@ def test_a_packed_offset_that_wraps_is_found_on_a_gpu():
         assert running.run(Case(args, {"logits": Layout(rows_before=2**15)})).fault.kind == "wrong"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "target", "aim"),
     [
@@ -142,6 +147,7 @@ def test_a_long_distribution_test_finds_its_kind_of_fault(op, target, aim):
         assert any(outcome.fault for outcome in outcomes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("target", correct_targets("speculative_sample"))
 def test_a_search_for_rare_draws_passes_a_correct_chain(target):
     spec = next(narrow_tests("speculative_sample", "rare draws"))

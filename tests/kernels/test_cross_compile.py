@@ -8,6 +8,8 @@ from kernelfuzz._ops.catalogue import NAMES
 
 from helpers import ROOT, python
 
+pytestmark = pytest.mark.slow
+
 CASES = os.environ.get("KERNELFUZZ_COMPILE_CASES", 1)  # `tox -e compile` takes more
 WITHOUT_A_KERNEL = ("indexer", "tuned_lookup")  # the first launches those of two others
 GREEDY = """

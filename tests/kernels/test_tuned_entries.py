@@ -15,6 +15,7 @@ ROWS = (15, 17, 63, 65, 255, 257)
 EVERY_SHAPE = stream.Pace(cases=1, allowance=2**40, largest=2**40, deepest=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "entry", bundled_tables().entries, ids=lambda entry: f"{entry.path.stem}-{entry.bucket}"
 )

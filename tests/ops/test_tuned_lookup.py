@@ -22,6 +22,7 @@ from targets import lookups
 OP = find_operation("tuned_lookup")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", lookups.FAULTY)
 def test_a_mistake_is_caught_and_named(name):
     fault = first_fault(OP.name, f"lookups:{name}", cases=600)
@@ -47,6 +48,7 @@ def test_the_lookup_and_the_oracle_agree_on_every_row(folder):
     assert len(reached) == len(tables.entries)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["takes_bytes_for_elements", "copies_only_the_top"])
 def test_a_finding_reproduces_until_the_target_is_fixed(tmp_path, monkeypatch, name):
     (finding,) = campaign(OP.name, f"lookups:{name}", tmp_path, cases=20).findings

@@ -54,6 +54,7 @@ def accepts(args, kept, **terms):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_it_accepts_exactly_the_right_answers(seed):
     rng = random.Random(seed)

@@ -44,12 +44,14 @@ def test_bounds_hold_every_choice_among_ties_and_little_more():
         assert max(chances) <= high <= max(chances) + 1e-4
 
 
+@pytest.mark.slow
 def test_a_right_sampler_is_rejected_less_often_than_the_level():
     args = mask_args([[2, 1, 1, 0, -9]], k=[4])
     assert alarms(samplers.inverse_cdf, args, alpha=0.2, runs=50) <= 10
     assert alarms(samplers.skips_the_last_column, mask_args([[1, 0]]), 0.2, runs=5) == 5
 
 
+@pytest.mark.slow
 def test_a_bias_as_large_as_a_pass_reports_is_caught():
     args = mask_args([[0, 0]])
     effort = 2  # a simulation spends 3/4 on the draws at the case's own batch size
@@ -63,6 +65,7 @@ def test_a_bias_as_large_as_a_pass_reports_is_caught():
     assert alarms(biased, args, alpha=1e-6, runs=20, effort=effort) >= 18
 
 
+@pytest.mark.slow
 def test_a_finding_names_tokens_and_counts():
     with worker("sample", "samplers:never_draws_the_boundary") as running:
         fault = running.run(Case({**mask_args([[1, 0.5, 0, -1]], k=[3]), "seed": 0})).fault

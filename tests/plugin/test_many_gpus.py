@@ -7,6 +7,7 @@ import sys
 import time
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from kernelfuzz._engine.corpus.files import load_case
@@ -51,6 +52,7 @@ def wait_for(path):
         time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_socket_workers_send_their_findings_and_outlive_one_that_is_killed(tmp_path):
     home, *hosts = (tmp_path / name for name in ("home", "one", "two"))
     for folder in (home, *hosts):

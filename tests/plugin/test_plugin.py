@@ -6,6 +6,8 @@ import pytest
 
 from helpers import python, read_json, write_case
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
 from targets.masks import drops_ties, reference
 
@@ -55,7 +57,6 @@ def test_lambda(replay):
 """
 
 
-@pytest.mark.slow
 def test_a_local_function_is_a_target_and_its_hint_replays(tmp_path):
     # In this mode, no other process can import the test's module by its name.
     (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --import-mode=importlib")

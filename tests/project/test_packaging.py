@@ -37,6 +37,7 @@ def wheel(checkout, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
+@pytest.mark.slow
 def test_the_wheel_matches_the_tree(checkout, wheel):
     package = checkout / "src" / "kernelfuzz"
     tree = {
@@ -49,6 +50,7 @@ def test_the_wheel_matches_the_tree(checkout, wheel):
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == tree
 
 
+@pytest.mark.slow
 def test_the_gate_from_a_wheel_catches_a_fault_and_its_return(wheel, tmp_path):
     site, repository = tmp_path / "site", tmp_path / "repository"
     assert python("-m", "pip", "install", "--no-deps", "--target", site, wheel).returncode == 0
@@ -90,6 +92,7 @@ def test_the_gate_from_a_wheel_catches_a_fault_and_its_return(wheel, tmp_path):
     assert finding["case"] in [again["case"] for again in report["findings"] if again["replayed"]]
 
 
+@pytest.mark.slow
 def test_a_git_url_installs_and_runs_elsewhere(checkout, tmp_path):
     site = tmp_path / "site"
     assert (

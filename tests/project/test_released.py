@@ -41,6 +41,7 @@ def with_dtypes(value):
     return getattr(torch, value[6:]) if str(value).startswith("torch.") else value
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", OPS)
 def test_cases_open_whole_and_keep_their_names(cli, op):
     """A name is a hash of every value, layout and earlier call, so only `repeats` is left."""

@@ -1,6 +1,10 @@
 """The benchmark tells a find from a miss, and both from what it did not get to."""
 
+import pytest
+
 from helpers import python
+
+pytestmark = pytest.mark.slow
 
 
 def score(tmp_path, *words):

@@ -18,6 +18,7 @@ def test_a_checksum_sees_one_bit_a_swap_and_a_shape():
     assert checksum(values.repeat_interleave(2)[::2]) == checksum(values)
 
 
+@pytest.mark.slow
 def test_compare_tells_identical_from_right_from_wrong(cli):
     def run(name, function, *words):
         target = f"{MASKS}:{function}"

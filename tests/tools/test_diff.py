@@ -33,6 +33,7 @@ def diff(cli, op, a, b, *words):
     return result, read_json("r.json")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "a", "b", "verdict", "how"),
     [
@@ -50,6 +51,7 @@ def test_right_targets_are_told_apart(cli, op, a, b, verdict, how):
     assert how in result.stdout.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_the_wrong_one_is_named_with_a_small_case(cli):
     result, report = diff(cli, "top_k_top_p", "masks:reference", "masks:drops_ties", "-x")
     assert (result.exit_code, report["verdict"]) == (1, "B wrong")
@@ -58,11 +60,13 @@ def test_the_wrong_one_is_named_with_a_small_case(cli):
     assert read_json(finding["case"])["args"]["logits"]["shape"] in ([1, 2], [1, 3])
 
 
+@pytest.mark.slow
 def test_agreeing_is_not_being_right(cli):
     result, report = diff(cli, "top_k_top_p", "masks:changes_k", "masks:changes_k", "-x")
     assert (result.exit_code, report["verdict"]) == (1, "both wrong")
 
 
+@pytest.mark.slow
 def test_only_what_both_take_is_drawn(cli):
     Path("mine.py").write_text(NARROW)
     result, report = diff(cli, "top_k_top_p", "masks:reference", "mine.py:mask")

@@ -160,6 +160,7 @@ def test_a_bad_ref_a_missing_gpu_and_a_shallow_clone_never_pass(gate, tmp_path, 
     assert (result.exit_code, "shallow clone" in result.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_known_entry_covers_its_own_fault_alone(gate):
     write_case(Path("ties.json"), logits=[[1, 0]], k=[1])
     add("pyproject.toml", KNOWN)
@@ -186,6 +187,7 @@ def test_a_known_entry_covers_its_own_fault_alone(gate):
     assert (result.exit_code, "ties.json no longer fails" in result.stdout) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_known_wrong_answer_does_not_hide_one_with_the_same_symptom(gate):
     write_case(Path("ties.json"), logits=[[2, 1, 1]], k=[2])
     add("pyproject.toml", KNOWN.replace("raises ValueError at mask.py:99", "keeps too few"))
@@ -241,6 +243,7 @@ def test_a_targets_text_stays_text(gate):
     assert Path("r.md").read_text().count("````") == 2
 
 
+@pytest.mark.slow
 def test_xdist_workers_bring_back_the_same_verdict(gate, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path("python").absolute()), prepend=os.pathsep)
     raise_if("k is not None")

@@ -100,6 +100,7 @@ def test_ids_are_distinct_and_outlive_shifted_lines(tmp_path):
     assert ids == [m.id for m in mutants(moved) if m.before != "k + 1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("after", "status", "fault"),
     [
@@ -162,6 +163,7 @@ def test_it_passes_when_all_are_killed(cli):
     assert f"memory: reads outside logits at mutable.py:{line_of('logits = ')}" in result.stdout
 
 
+@pytest.mark.slow
 def test_shards_divide_the_seeds_sample(cli):
     def tried(shard):
         mutate(cli, "--sample", 6, "--cases", 2, "--shard", shard, "--json", "r.json")
@@ -191,6 +193,7 @@ def test_set_up_errors(cli, target, words, message):
     assert message in line
 
 
+@pytest.mark.slow
 def test_the_bundled_score_leaves_out_only_the_invalid_and_the_equivalent(tmp_path, monkeypatch):
     score = runpy.run_path(str(ROOT / "benchmarks" / "mutation.py"))["score"]
     names = score.callback.__globals__

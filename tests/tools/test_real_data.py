@@ -42,6 +42,7 @@ def saved(folder="corpora"):
     return [load_case(path)[1] for path in Path(folder).rglob("*.json")]
 
 
+@pytest.mark.slow
 def test_every_format_gives_the_same_case(cli):
     safetensors.torch.save_file({"logits": LOGITS, "k": K}, "a.safetensors")
     torch.save({"logits": LOGITS, "k": 50, "p": None}, "b.pt")
@@ -132,6 +133,7 @@ def test_a_dump_of_nothing_but_nan_does_not_pass(cli):
     assert imports(cli, "a.pt").exit_code == 2
 
 
+@pytest.mark.slow
 def test_a_dump_that_fails_is_shrunk(cli):
     torch.save({"logits": LOGITS, "k": K}, "a.pt")
     assert imports(cli, "a.pt", function="drops_ties").exit_code == 1
@@ -139,6 +141,7 @@ def test_a_dump_that_fails_is_shrunk(cli):
     assert case.args["logits"].numel() <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
@@ -190,6 +193,7 @@ def test_a_layout_has_the_views_strides(view):
     assert layout.offset == view.storage_offset() % 64
 
 
+@pytest.mark.slow
 def test_a_captured_call_keeps_its_strides_and_shows_a_fault_that_needs_them(cli):
     live = kernelfuzz.capture("top_k_top_p", limit=2, every=2)(thresholds)
     for number in range(6):
@@ -203,6 +207,7 @@ def test_a_captured_call_keeps_its_strides_and_shows_a_fault_that_needs_them(cli
     assert saved()[0].layouts["logits"].padding
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["inner_padded", "permuted"])
 def test_a_dump_keeps_the_strides_of_its_heads_and_shows_a_fault_that_needs_them(cli, kind):
     values = torch.arange(8 * 8 * 48).view(8, 8, 48) % 11
@@ -218,6 +223,7 @@ def test_a_dump_keeps_the_strides_of_its_heads_and_shows_a_fault_that_needs_them
     assert cli(*words, "targets.logits:assumes_packed_heads").exit_code == 1
 
 
+@pytest.mark.slow
 def test_the_original_of_a_finding_can_be_imported(cli):
     torch.save({"logits": LOGITS, "k": K}, "a.pt")
     imports(cli, "a.pt", "--json", "r.json", function="drops_ties")
@@ -251,6 +257,7 @@ def test_mutants_are_legal_new_and_repeatable(name):
     assert set(first) - {path.stem for path in paths}
 
 
+@pytest.mark.slow
 def test_mutating_a_passing_case_finds_a_fault_beside_it(cli, monkeypatch):
     Path("kernel.py").write_text(
         "from targets.masks import reference\n"
