@@ -6,6 +6,7 @@ python benchmarks/real_kernels/fuzz.py --device cuda --jobs 8 --seconds 30 [lige
 import argparse
 import multiprocessing
 import os
+import time
 from functools import partial
 from pathlib import Path
 
@@ -20,11 +21,11 @@ from kernelfuzz._report import text
 
 
 def run(options: argparse.Namespace, trial) -> str:
-    seconds = options.seconds
-    budget = Budget(options.cases, wall_seconds=seconds, shrink_seconds=seconds / 4, strict=True)
-    device = resolve_device(options.device)
+    end, device = time.monotonic() + options.seconds, resolve_device(options.device)
     try:
         with Worker(trial.operation(), trial.target(options.bare), device, DEFAULT_ALPHA) as worker:
+            left = end - time.monotonic()
+            budget = Budget(options.cases, wall_seconds=left, shrink_seconds=left / 4, strict=True)
             report = fuzz(worker, options.seed, budget, options.corpus / str(trial))
     except SetupError as error:
         return f"{trial}: {error}"
@@ -39,13 +40,13 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cases", type=int, default=10_000)
-    parser.add_argument("--seconds", type=float, default=30, help="for each trial")
+    parser.add_argument("--seconds", type=float, default=30, help="for each, loading included")
     parser.add_argument("--bare", action="store_true", help="leave out each kernel's contract")
     parser.add_argument("--corpus", type=Path, default=Path(".kernelfuzz"), help="for the findings")
     given = parser.parse_args()
     chosen = [one for one in TRIALS if not given.names or {one.library, str(one)} & {*given.names}]
     # A run shares the spare cores, on which it compiles ahead, with this many others.
     os.environ["PYTEST_XDIST_WORKER_COUNT"] = str(given.jobs)
-    with multiprocessing.get_context("spawn").Pool(given.jobs) as pool:
+    with multiprocessing.get_context("fork").Pool(given.jobs) as pool:
         for lines in pool.imap_unordered(partial(run, given), chosen):
             print(lines, flush=True)

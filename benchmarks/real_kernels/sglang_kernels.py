@@ -5,7 +5,7 @@ Unless a comment says otherwise, they compute offsets in 32 bits, and do not che
 
 import torch
 import torch.nn.functional as F
-from limits import ANY_STRIDES, CONTIGUOUS, HUGE_BATCH, ONE_BLOCK, ROW_STRIDES
+from limits import ANY_STRIDES, CONTIGUOUS, HUGE_BATCH, ONE_BLOCK
 
 import kernelfuzz
 
@@ -160,7 +160,7 @@ def reshape_and_cache_reference(key, value, key_cache, value_cache, slots):
 
 # A negative slot is padding. Unchecked: the other slots are distinct and within the cache, `slots`
 # and each token's heads are contiguous, and so is each head of a cache.
-@kernelfuzz.target(reshape_and_cache_reference, layouts=ROW_STRIDES)
+@kernelfuzz.target(reshape_and_cache_reference, layouts=(*CONTIGUOUS, "padded"))
 def reshape_and_cache(key, value, key_cache, value_cache, slots):
     from sglang.kernels.ops.kvcache.cache_ops import launch_reshape_and_cache_flash
 

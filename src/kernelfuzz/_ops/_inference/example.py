@@ -14,6 +14,9 @@ from kernelfuzz._core.case import Args, bits, tensors
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._ops.arguments import RESERVED
 
+# A verdict asks for these by name, as it does for an argument.
+_TAKEN = (*RESERVED, "args", "contract", "outputs", "shared_input")
+
 
 @dataclass(frozen=True, eq=False)
 class Example:
@@ -37,6 +40,8 @@ def example_of(reference: Callback, like: object) -> Example:
             inspect.signature(reference).bind(*positional, **keywords)
     except TypeError as error:
         raise SetupError(f"the example does not fit {name_of(reference)}(): {error}") from error
+    for name in (name for name in keywords if name in _TAKEN):
+        raise SetupError(f"kernelfuzz uses the name {name} itself; pass that argument by position")
     given = dict(zip(names, positional, strict=True)) | dict(keywords)
     for name, value in given.items():
         if not torch.is_tensor(value) and any(map(torch.is_tensor, tree_leaves(value))):
@@ -75,7 +80,7 @@ def _names(reference: Callback, count: int) -> list[str]:
     kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     own = [name for name, one in parameters(reference).items() if one.kind in kinds]
     names = [*own, *(f"arg{number}" for number in range(len(own), count))][:count]
-    return [f"{name}_" if name in RESERVED else name for name in names]
+    return [f"{name}_" if name in _TAKEN else name for name in names]
 
 
 def resized(tensor: torch.Tensor, shape: Sequence[int], seed: int = 0) -> torch.Tensor:
