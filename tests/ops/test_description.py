@@ -80,6 +80,20 @@ def test_a_verdict_may_assert():
     assert first_failure(op, lambda x: x.clone(), 20)[1].message.startswith("it is not sorted")
 
 
+def test_an_assertion_in_a_reference_accuses_no_target():
+    def reference(x):
+        assert len(x) == 0, "it takes nothing"
+
+    def inputs(rng, n):
+        return {"x": rng.normal(size=n)}
+
+    op = define(
+        arguments={"x": tensor("N")}, inputs=[inputs], reference=reference, shared_inputs=False
+    )
+    with pytest.raises(SetupError, match="raises AssertionError"):
+        first_failure(op, lambda x: x.clone(), 20)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "right", "faulty", "largest"),

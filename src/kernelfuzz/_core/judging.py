@@ -46,7 +46,8 @@ def right_ranges(
                     raise SetupError(f"the verdict of {op.name} should give a Range for {names}")
                 yield right
     except SetupError as error:
-        if not isinstance(refuted := error.__cause__, AssertionError):
+        # A reference never sees the answer, so its assertions say nothing of the target.
+        if op.reference or not isinstance(refuted := error.__cause__, AssertionError):
             raise
         frame = traceback.extract_tb(refuted.__traceback__)[-1]
         cause = f"fails the assertion at {Path(frame.filename).name}:{frame.lineno}"
