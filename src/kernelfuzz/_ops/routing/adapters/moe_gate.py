@@ -12,6 +12,7 @@ BUNDLED: dict[str, Any] = {
     "dtypes": (torch.float32, torch.float16, torch.bfloat16),
     "ties": "first",
     "order": "by_score",
+    "sigmoid_error": 0,
     "nan_rows": True,
     "deterministic": True,
     "graph_capture": True,
