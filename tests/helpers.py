@@ -106,7 +106,7 @@ def campaign(op, target, corpus, cases=400, device="cpu", **options):
 
 def environment(**variables):
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
-    # Importing a kernel without a GPU has set the interpreter's switch in this process.
+    # The child is to choose for itself whether it needs the interpreter.
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     return {**inherited, "PYTHONPATH": path, **variables}
 
