@@ -84,8 +84,8 @@ def test_an_assertion_in_a_reference_accuses_no_target():
     def reference(x):
         assert len(x) == 0, "it takes nothing"
 
-    def inputs(rng, n):
-        return {"x": rng.normal(size=n)}
+    def inputs(rng):
+        return {"x": rng.normal(size=3)}
 
     op = define(
         arguments={"x": tensor("N")}, inputs=[inputs], reference=reference, shared_inputs=False
