@@ -37,7 +37,7 @@ SEED = 0
 # A helper's mutant counts once. It is tried under these in turn, until one kills it.
 USERS = {
     "_candidates": ("window_top_k",),
-    "_cut": ("top_k_top_p", "window_top_k", "sample"),
+    "_cutoff": ("top_k_top_p", "window_top_k", "sample"),
     "_draw": ("sample", "speculative_sample"),
     "_gemm": ("w8a8_gemm", "mxfp4_gemm"),
     "_keys": ("top_k_top_p", "window_top_k", "moe_gate"),

@@ -28,7 +28,7 @@ def passed(tensor: torch.Tensor, format_name: str) -> torch.Tensor:
 
 @triton.jit
 def from_fp8(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
-    """s eeee mmm becomes the fp16 s 0eeee mmm0000000, and a product mends the bias."""
+    """s eeee mmm becomes the fp16 s 0eeee mmm0000000, and a product corrects the bias."""
     if FORMAT != "native":
         wide = codes.to(tl.uint16)
         half = (((wide & 0x80) << 8) | ((wide & 0x7F) << 7)).to(tl.float16, bitcast=True)

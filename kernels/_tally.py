@@ -1,4 +1,4 @@
-"""What one sweep of a row leaves in registers: weights above a few cuts, and a shortlist.
+"""What one sweep of a row leaves in registers: weights above a few cutoffs, and a shortlist.
 
 A lane is a column modulo BLOCK. Each lane adds its own terms in order, and the lanes are added as
 integers, so a sum has the same bits in every batch and layout.
@@ -61,11 +61,11 @@ def first_sweep(rows: tl.tuple, ROWS: tl.constexpr, BLOCK: tl.constexpr) -> tl.t
 
 
 @triton.jit
-def mass_from(rows: tl.tuple, scale: tl.tuple, cut: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
-    lanes = tl.zeros((cut.shape[0], BLOCK), tl.float32)
+def mass_from(rows: tl.tuple, scale: tl.tuple, cutoff: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
+    lanes = tl.zeros((cutoff.shape[0], BLOCK), tl.float32)
     for start in tl.range(0, rows[3], BLOCK, loop_unroll_factor=UNROLL):
         logits = load_columns(rows, start + tl.arange(0, BLOCK)[None, :], -float("inf"))
-        lanes += tl.where(logits >= cut, weigh(logits, scale, True), 0.0)
+        lanes += tl.where(logits >= cutoff, weigh(logits, scale, True), 0.0)
     return add_lanes(lanes, True)
 
 
@@ -74,23 +74,23 @@ def probing_sweep(
     rows: tl.tuple,
     scale: tl.tuple,
     bracket: tl.tuple,
-    cuts: tl.tuple,
+    cutoffs: tl.tuple,
     BY_MASS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
-    """The weight that survives each of three rising cuts, the shortlist of what lies below the
+    """The weight that survives each of three rising cutoffs, the shortlist of what lies below the
     last, and the lowest and highest logits inside `bracket`."""
-    ROWS: tl.constexpr = cuts[0].shape[0]
+    ROWS: tl.constexpr = cutoffs[0].shape[0]
     low = tl.zeros((ROWS, BLOCK), tl.float32)
     middle, high, places = low, low, _no_places(ROWS, BLOCK)
     least, most = -places[0], places[0]
     for start in tl.range(0, rows[3], BLOCK, loop_unroll_factor=UNROLL):
         logits = load_columns(rows, start + tl.arange(0, BLOCK)[None, :], -float("inf"))
         weights = weigh(logits, scale, BY_MASS)
-        low = tl.where(logits >= cuts[0], low + weights, low)
-        middle = tl.where(logits >= cuts[1], middle + weights, middle)
-        high = tl.where(logits >= cuts[2], high + weights, high)
-        places = _admit(places, tl.where(logits >= cuts[2], -float("inf"), logits))
+        low = tl.where(logits >= cutoffs[0], low + weights, low)
+        middle = tl.where(logits >= cutoffs[1], middle + weights, middle)
+        high = tl.where(logits >= cutoffs[2], high + weights, high)
+        places = _admit(places, tl.where(logits >= cutoffs[2], -float("inf"), logits))
         least = tl.where(logits >= bracket[0], tl.minimum(least, logits), least)
         most = tl.where(logits <= bracket[1], tl.maximum(most, logits), most)
     found = add_lanes(low, BY_MASS), add_lanes(middle, BY_MASS), add_lanes(high, BY_MASS)

@@ -4,17 +4,17 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelfuzz.kernels import _cut, _draw, _rows, _runtime, _tally
+from kernelfuzz.kernels import _cutoff, _draw, _rows, _runtime, _tally
 
 __all__ = ["sample"]
 
 
 @triton.jit
 def _surviving_weights(source: tl.tuple, offs_col: tl.tensor) -> tl.tensor:
-    rows, scale, cut, min_p = source
+    rows, scale, cutoff, min_p = source
     logits = _rows.load_columns(rows, offs_col, -float("inf"))
     weights = _tally.weigh(logits, scale, True)
-    return tl.where((logits >= cut) & (weights >= min_p), weights, 0.0)
+    return tl.where((logits >= cutoff) & (weights >= min_p), weights, 0.0)
 
 
 @triton.jit(
@@ -62,8 +62,8 @@ def _sample_kernel(
     else:
         u = _draw.uniform(seed, offs_row, 0)
 
-    cut, peak = _cut.find_cut(rows, k, p, sharpness, BLOCK)
-    source = (rows, (peak, sharpness), cut, min_p)
+    cutoff, peak = _cutoff.find_cutoff(rows, k, p, sharpness, BLOCK)
+    source = (rows, (peak, sharpness), cutoff, min_p)
     token = _draw.draw_column(_surviving_weights, source, width, u, BLOCK)
     tl.store(ids_ptr + offs_row, tl.maximum(token, 0), mask_row)
 
@@ -94,7 +94,7 @@ def sample(
         row_seeds: [B] int64, in place of `seed`. A row then draws alike anywhere in a batch.
         uniforms: [B] float64 in [0, 1], in place of any seed.
     """
-    batch, width = _cut.require_filters(logits, k, p)
+    batch, width = _cutoff.require_filters(logits, k, p)
     options = {
         "temperature": (temperature, torch.float32),
         "min_p": (min_p, torch.float32),

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelfuzz.kernels import _cut, _rows, _runtime
+from kernelfuzz.kernels import _cutoff, _rows, _runtime
 
 __all__ = ["top_k_top_p", "warmup"]
 
@@ -33,7 +33,7 @@ def _mask_kernel(
         filtered |= p < 1.0
     if _rows.any_row(filtered):
         row_ptrs = logits_ptr + offs_row * (stride_row * VECTOR)
-        cut, _ = _cut.find_cut((row_ptrs, filtered, stride_col, width), k, p, 1.0, BLOCK)
+        cutoff, _ = _cutoff.find_cutoff((row_ptrs, filtered, stride_col, width), k, p, 1.0, BLOCK)
         # From the end, which the last sweep has left in the L2.
         WIDE: tl.constexpr = 2 * BLOCK
         tiles = tl.cdiv(width, WIDE)
@@ -42,7 +42,7 @@ def _mask_kernel(
             ptrs = row_ptrs + offs_col.to(tl.int64) * stride_col
             mask = filtered & (offs_col < width)
             logits = tl.load(ptrs, mask)
-            tl.store(ptrs, tl.where(logits < cut, -float("inf"), logits), mask)
+            tl.store(ptrs, tl.where(logits < cutoff, -float("inf"), logits), mask)
 
 
 def top_k_top_p(
@@ -60,7 +60,7 @@ def top_k_top_p(
         k: [B] int32 or int64, or None.
         p: [B] float32, or None.
     """
-    batch, width = _cut.require_filters(logits, k, p)
+    batch, width = _cutoff.require_filters(logits, k, p)
     if logits.numel() == 0 or (k is None and p is None):
         return logits
     stride_row, stride_col = logits.stride()
@@ -86,7 +86,7 @@ def top_k_top_p(
 def warmup(logits: torch.Tensor) -> None:
     """Compile for every later call on logits of this width, row stride and alignment, whatever
     their number of rows and their filters. The logits stay as they are."""
-    rows, width = _cut.require_filters(logits, None, None)
+    rows, width = _cutoff.require_filters(logits, None, None)
     p = torch.ones(rows, device=logits.device)
     top_k_top_p(logits, None, p)
     for dtype in (torch.int32, torch.int64):

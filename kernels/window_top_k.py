@@ -1,10 +1,10 @@
-"""The k largest scores in each row's window: thin it out, find the cut, and list what survives."""
+"""The k largest scores in each row's window: thin it out, find the cutoff, list the survivors."""
 
 import torch
 import triton
 import triton.language as tl
 
-from kernelfuzz.kernels import _candidates, _cut, _rows, _runtime, _tally
+from kernelfuzz.kernels import _candidates, _cutoff, _rows, _runtime, _tally
 
 __all__ = ["decode_windows", "window_top_k"]
 
@@ -22,23 +22,23 @@ def _list_survivors(
     floor: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """All that lie above the cut, and as many of the first at it as make k; then -1."""
+    """All that lie above the cutoff, and as many of the first at it as make k; then -1."""
     offs_lane, length = tl.arange(0, BLOCK)[None, :], rows[3]
     shortlist, one = _tally.first_sweep(rows, 1, BLOCK), tl.full((1, 1), 1.0, tl.float32)
     scale = (_rows.row_max(shortlist[0]), 1.0)
-    cut = _cut.raise_cut(
+    cutoff = _cutoff.raise_cutoff(
         rows, shortlist, scale, floor * one, k * one, rows[1] & (k < length), False
     )
     lanes = tl.zeros((1, BLOCK), tl.int32)
     for start in range(0, length, BLOCK):
-        lanes += (_rows.load_columns(rows, start + offs_lane, -float("inf")) > cut).to(tl.int32)
+        lanes += (_rows.load_columns(rows, start + offs_lane, -float("inf")) > cutoff).to(tl.int32)
     ties = tl.maximum(k - tl.sum(tl.sum(lanes, 1)), 0)
 
     above_before, tied_before = 0, 0
     for start in range(0, length, BLOCK):
         offs = start + offs_lane
         scores = _rows.load_columns(rows, offs, -float("inf"))
-        above, tied = scores > cut, (scores == cut) & (offs < length) & (tied_before < ties)
+        above, tied = scores > cutoff, (scores == cutoff) & (offs < length) & (tied_before < ties)
         # One scan counts both: | tied so far, 15 bits | above so far, 16 bits |
         flags = above.to(tl.int32) + (tied.to(tl.int32) << 16)
         total = tl.sum(tl.sum(flags, 1))

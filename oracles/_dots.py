@@ -11,7 +11,7 @@ from kernelfuzz.oracles.formats import ROUNDOFF, lowest_bit
 # Hopper's FP8 tensor cores align each group of 32 products, and the sum so far, to the largest of
 # them and keep 13 bits after its leading one.
 TENSOR_CORE_BITS = 13
-# Other tensor cores add in fp32, but cut off where others round: that costs a bit.
+# Other tensor cores add in fp32, but truncate where others round: that costs a bit.
 WIDE_BITS = 22
 _GROUP = 32
 # A kernel may decode an exponent with exp2 or pow, which can be 2 ulps off even at a whole number.

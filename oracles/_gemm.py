@@ -50,9 +50,9 @@ def _stored(
     """Rounding never reverses an order, so the ends of a range round to the ends of the result."""
     lowest, highest = low.to(dtype), high.to(dtype)
     if contract.rounding == "any":
-        far = lowest.new_tensor(math.inf)
-        lowest = torch.where(lowest > low, lowest.nextafter(-far), lowest)
-        highest = torch.where(highest < high, highest.nextafter(far), highest)
+        infinity = lowest.new_tensor(math.inf)
+        lowest = torch.where(lowest > low, lowest.nextafter(-infinity), lowest)
+        highest = torch.where(highest < high, highest.nextafter(infinity), highest)
     limit = torch.finfo(dtype).max  # an overflow may saturate
     return lowest.clamp(max=limit).double(), highest.clamp(min=-limit).double()
 
@@ -72,7 +72,7 @@ def answer(
     unit = torch.minimum(dots.left_unit * dots.right_unit * size, lowest_bit(offset))
     # fp32 holds every partial result if the scale is a power of two and the units fit.
     whole = (dots.error == 0) & (lowest_bit(size) >= size) & (total <= unit / (4 * ROUNDOFF))
-    # Otherwise it cuts off once for each term, scale and bias, wherever those are applied.
+    # Otherwise it truncates once for each term, scale and bias, wherever those are applied.
     error = dots.error * size + torch.where(whole, 0, (dots.terms + 4) * 2 * ROUNDOFF * total)
     # However small, this lets a result that lies on a tie of the output's dtype round either way.
     error += dots.decoding * total

@@ -19,7 +19,7 @@ def row_chunks(rows: int, width: int) -> list[slice]:
 
 
 def traits(row: torch.Tensor, boundary: float) -> set[str]:
-    """What is special about a row that was cut at `boundary`. Findings are grouped by it."""
+    """What is special about a row whose cutoff is `boundary`. Findings are grouped by it."""
     row = row.double()
     finite = row[row.isfinite()]
     gaps = (finite - boundary).abs()

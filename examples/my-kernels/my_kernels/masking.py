@@ -11,5 +11,5 @@ def top_k_top_p(logits, k, p):
         gone = (probs.cumsum(1) - probs >= p[:, None]) & (p[:, None] < 1)
         gone[:, 0] = False
         ranked = ranked.masked_fill(gone, -torch.inf)
-    cut = ranked.masked_fill(ranked.isneginf(), torch.inf).amin(1, keepdim=True)
-    return logits.masked_fill(logits < cut, -torch.inf)
+    cutoff = ranked.masked_fill(ranked.isneginf(), torch.inf).amin(1, keepdim=True)
+    return logits.masked_fill(logits < cutoff, -torch.inf)

@@ -37,7 +37,7 @@ _SOURCE = click.Path(exists=True, dir_okay=False, path_type=Path)
 @click.option("--only", multiple=True, metavar="ID", help="Try only this mutant. Repeatable.")
 @shared.shard
 @click.option("-v", "verbose", is_flag=True, help="Also show the mutants that were killed.")
-@click.option("--json", type=shared.FILE, help="Write every mutant's fate, and the reach.")
+@click.option("--json", type=shared.FILE, help="Write every mutant's fate, and the coverage.")
 def mutate(
     sources: tuple[Path, ...], more_sources: tuple[Path, ...], seconds: float | None, **options: Any
 ) -> None:

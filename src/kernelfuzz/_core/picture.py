@@ -72,9 +72,9 @@ def ranking(
         places.append(at)
     if shown and shown[-1] < len(order) - 1:
         bars.append(Mark("outside", f"+{len(order) - 1 - shown[-1]:,}"))
-    cuts = {"earliest cutoff": fewest, "latest cutoff": most}
-    cuts = {"expected cutoff": fewest} if fewest == most else cuts
-    cuts["actual cutoff"] = actual
+    cutoffs = {"earliest cutoff": fewest, "latest cutoff": most}
+    cutoffs = {"expected cutoff": fewest} if fewest == most else cutoffs
+    cutoffs["actual cutoff"] = actual
     return Picture(
         f"{what}, sorted, with each one's index. Heights keep the order but not the scale.",
         {
@@ -84,7 +84,7 @@ def ranking(
             "missing": "dropped, but should be kept",
         },
         bars,
-        {n: sum(at < cut for at in places) for n, cut in cuts.items()},
+        {n: sum(at < cutoff for at in places) for n, cutoff in cutoffs.items()},
     )
 
 

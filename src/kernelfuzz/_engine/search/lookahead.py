@@ -24,7 +24,7 @@ from kernelfuzz._engine.search.stream import CaseSpec
 
 _MOST_HELPERS = 8  # each holds a GPU context
 _WORTH_IT_SECONDS = 2  # of compiling
-_QUICK_TO_CUT = 2**21  # elements
+_QUICK_TO_SHRINK = 2**21  # elements
 _QUIET_GROUPS = 32  # after so many without compiling, the helpers rest
 
 
@@ -44,7 +44,7 @@ def looking_ahead(
             if not hasattr(local, "helper"):
                 local.helper = Worker(worker.op, worker.target, worker.device, 1e-300, over)
                 started.append(local.helper)
-            if shrinking() and worker.op.work(spec.shape) <= _QUICK_TO_CUT:
+            if shrinking() and worker.op.work(spec.shape) <= _QUICK_TO_SHRINK:
                 for case in landing_shapes(worker.op, worker.contract, as_case(spec)):
                     if is_legal(worker.op, worker.contract, case):
                         local.helper.run(case, effort=0, patience=HASTY)

@@ -20,7 +20,7 @@ from kernelfuzz._tools.gate.check import Task, require_gpu
 from kernelfuzz._tools.gate.junit import junit
 from kernelfuzz._tools.gate.markdown import markdown
 from kernelfuzz._tools.gate.selection import operations_of, touched
-from kernelfuzz._tools.gate.verdict import REFUSAL_HINT, Verdict, entry_for, mended_in_words
+from kernelfuzz._tools.gate.verdict import REFUSAL_HINT, Verdict, entry_for, fixed_in_words
 
 
 def gate(
@@ -111,7 +111,7 @@ def _print_run(report: Report) -> None:
     for finding in report.findings:
         lead = "known" if finding.known else "new, in replay" if finding.replayed else "new"
         print(f"\n({lead}) {text.finding_text(finding)}")
-    for line in mended_in_words(report):
+    for line in fixed_in_words(report):
         print(text.printable(line))
     print(text.summary(report), flush=True)
     print_errors(report)

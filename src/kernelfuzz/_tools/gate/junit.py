@@ -4,7 +4,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from kernelfuzz._core.report import Report
 from kernelfuzz._report.text import finding_text, printable, summary
-from kernelfuzz._tools.gate.verdict import REFUSAL_HINT, Verdict, mended_in_words, reasons_for_gaps
+from kernelfuzz._tools.gate.verdict import REFUSAL_HINT, Verdict, fixed_in_words, reasons_for_gaps
 
 
 def _test(suite: Element, name: str, outcome: str = "", message: str = "", body: str = "") -> None:
@@ -33,7 +33,7 @@ def _add_run(root: Element, report: Report) -> None:
         _test(suite, f"not checked: {reason}", "skipped", f"{what}: {reason}")
     for error in report.errors + ["interrupted"] * report.interrupted:
         _test(suite, "set-up", "error", error)
-    lines = [*map(printable, mended_in_words(report)), summary(report)]
+    lines = [*map(printable, fixed_in_words(report)), summary(report)]
     lines += [REFUSAL_HINT] if report.refusals else []
     SubElement(suite, "system-out").text = "\n".join(lines)
 

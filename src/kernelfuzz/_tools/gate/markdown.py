@@ -8,8 +8,8 @@ from kernelfuzz._report.matrix import Cell, card, matrix
 from kernelfuzz._tools.gate.verdict import (
     REFUSAL_HINT,
     Verdict,
+    fixed_in_words,
     gaps_in_words,
-    mended_in_words,
     reasons_for_gaps,
 )
 
@@ -65,7 +65,7 @@ def markdown(verdict: Verdict) -> str:
             elif shown <= _MOST_FINDINGS:
                 phase = "replay" if finding.replayed else "fuzzing"
                 parts += [f"### New in {where}, from {phase}", _block(text.finding_text(finding))]
-        parts += [f"In {where}, {_code(line)}" for line in mended_in_words(report) + report.errors]
+        parts += [f"In {where}, {_code(line)}" for line in fixed_in_words(report) + report.errors]
         if gaps := [f"- {what}: {_code(reason)}" for what, reason in reasons_for_gaps(report)]:
             parts += [f"Not checked in {where}:", "\n".join(gaps)]
     if any(report.refusals for report in verdict.reports):

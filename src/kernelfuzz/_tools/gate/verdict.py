@@ -64,7 +64,7 @@ def reasons_for_gaps(report: Report) -> list[tuple[str, str]]:
     ]
 
 
-def mended_in_words(report: Report) -> list[str]:
+def fixed_in_words(report: Report) -> list[str]:
     card = report.environment["device"]
     return [
         f"the known case {case} no longer fails on {card}: remove it, unless it fails elsewhere"

@@ -86,14 +86,15 @@ def _repeats(entries: Sequence[Entry]) -> Iterator[Remark]:
 
 def _buckets(buckets: Sequence[Entry]) -> Iterator[Remark]:
     family = buckets[0].family
-    reach = served(family, [entry.bucket for entry in buckets])
-    if None in reach:
-        why = f"no bucket of this file serves M={reach[None][0]}, so aiter raises KeyError; add any"
+    served_by = served(family, [entry.bucket for entry in buckets])
+    if None in served_by:
+        unserved = served_by[None][0]
+        why = f"no bucket of this file serves M={unserved}, so aiter raises KeyError; add any"
         yield Remark(buckets[-1], "gap", why)
     tried = {f"M_{side}EQ_{bound}" for side in "LG" for bound in bounds(family)}
     for entry in buckets:
-        if entry.bucket in reach:
-            yield from bucket_misfits(entry, reach[str(entry.bucket)])
+        if entry.bucket in served_by:
+            yield from bucket_misfits(entry, served_by[str(entry.bucket)])
         elif entry.bucket in tried or entry.bucket == "any":
             why = "other buckets come first for every M"
             yield Remark(entry, "unreachable", why, masked=entry.bucket == "any")

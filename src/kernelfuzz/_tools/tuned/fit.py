@@ -42,7 +42,9 @@ def _split_misfits(entry: Entry, setting: str, splits: int, tile: int) -> Iterat
         why = f"{setting} makes {splits} splits, but K={k} has tiles of {tile} for {tiles}"
         yield Remark(entry, "split-K", why, masked=splits < 2 * tiles)
     else:
-        why = f"{setting} does not cut K={k} into equal runs of tiles of {tile}; aiter adjusts it"
+        why = (
+            f"{setting} does not divide K={k} into equal runs of tiles of {tile}; aiter adjusts it"
+        )
         yield Remark(entry, "split-K", why, masked=True)
 
 

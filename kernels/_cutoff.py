@@ -1,11 +1,11 @@
-"""Finds each row's cut, the lowest logit that survives top-k and then top-p, without sorting.
+"""Finds each row's cutoff, the lowest logit that survives top-k and then top-p, without sorting.
 
-Both filters ask for the highest cut whose survivors weigh enough: top-k weighs each token as 1,
+Both filters ask for the highest cutoff whose survivors weigh enough: top-k weighs each token as 1,
 top-p by its probability. The search narrows a bracket of integer keys, and ends on an exact float.
 
-One sweep leaves a shortlist in registers. A cut found there is final if it is no lower than the
+One sweep leaves a shortlist in registers. A cutoff found there is final if it is no lower than the
 spill. Otherwise each further sweep weighs three guesses and shortlists what lies just below the
-highest, which ends the search once that guess is within a few hundred tokens of the cut.
+highest, which ends the search once that guess is within a few hundred tokens of the cutoff.
 """
 
 import torch
@@ -25,7 +25,7 @@ _UNKNOWN = tl.constexpr(float("inf"))
 def require_filters(
     logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None
 ) -> tuple[int, int]:
-    """Check the arguments of `find_cut`, and return the number of rows and columns."""
+    """Check the arguments of `find_cutoff`, and return the number of rows and columns."""
     device = logits.device
     require("logits", logits, (None, None), [torch.float32], device)
     batch, width = logits.shape
@@ -42,11 +42,11 @@ def _key(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _listed(shortlist: tl.tuple, weights: tl.tuple, cut: tl.tensor) -> tl.tensor:
+def _listed(shortlist: tl.tuple, weights: tl.tuple, cutoff: tl.tensor) -> tl.tensor:
     return (
-        tl.where(shortlist[0] >= cut, weights[0], 0)
-        + tl.where(shortlist[1] >= cut, weights[1], 0)
-        + tl.where(shortlist[2] >= cut, weights[2], 0)
+        tl.where(shortlist[0] >= cutoff, weights[0], 0)
+        + tl.where(shortlist[1] >= cutoff, weights[1], 0)
+        + tl.where(shortlist[2] >= cutoff, weights[2], 0)
     )
 
 
@@ -69,7 +69,7 @@ def _search_list(
     high: tl.tensor,
     BY_MASS: tl.constexpr,
 ) -> tl.tuple:
-    """Bisect for the cut at which the list supplies the `missing` weight, counted in whole `unit`s.
+    """Bisect for the cutoff at which the list supplies the `missing` weight, in whole `unit`s.
 
     Returns the new bracket, and the weight that the list holds above the spill.
     """
@@ -89,7 +89,7 @@ def _search_list(
     while any_row(top > found):
         probe = midway(found, top)
         weight = row_sum(_listed(shortlist, weights, key_to_float(probe)))
-        # With just enough, no higher cut has other survivors.
+        # With just enough, no higher cutoff has other survivors.
         exactly = (weight == need) & (key_to_float(probe) > spill)
         top = tl.where(weight < need, tl.maximum(probe - 1, found), tl.where(exactly, probe, top))
         found = tl.where(weight < need, found, probe)
@@ -125,36 +125,38 @@ def _within(key: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def raise_cut(
+def raise_cutoff(
     rows: tl.tuple,
     shortlist: tl.tuple,
     scale: tl.tuple,
-    cut: tl.tensor,
+    cutoff: tl.tensor,
     share: tl.tensor,
     active: tl.tensor,
     BY_MASS: tl.constexpr,
 ) -> tl.tensor:
-    """Raise `cut` in the active rows while `share` survives: a count, or a part of the mass."""
+    """Raise `cutoff` in the active rows while `share` survives: a count, or a part of the mass."""
     BLOCK: tl.constexpr = shortlist[0].shape[1]
     goal, unit = share, tl.full(share.shape, 1.0, tl.float32)
     if BY_MASS:
-        total = _tally.add_lanes(_listed(shortlist, _weigh_list(shortlist, scale, True), cut), True)
-        spilled = active & (shortlist[3] >= cut) & (shortlist[3] > -float("inf"))
+        total = _tally.add_lanes(
+            _listed(shortlist, _weigh_list(shortlist, scale, True), cutoff), True
+        )
+        spilled = active & (shortlist[3] >= cutoff) & (shortlist[3] > -float("inf"))
         if any_row(spilled):
-            total = tl.where(spilled, _tally.mass_from(rows, scale, cut, BLOCK), total)
+            total = tl.where(spilled, _tally.mass_from(rows, scale, cutoff, BLOCK), total)
         # Whole units of 2^-30 misplace at most 3·BLOCK·2^-31 of the mass, which is below 6e-6.
         goal, unit = tl.maximum(share * total, 0.5), 2.0**30 / total
 
-    low = _key(cut)
+    low = _key(cutoff)
     high = tl.where(active, tl.maximum(_key(scale[0]), low), low)
     low, high, above = _search_list(shortlist, scale, unit, goal, low, high, BY_MASS)
     from_low, by_keys = tl.full(goal.shape, _UNKNOWN, tl.float32), tl.zeros(goal.shape, tl.int1)
     while any_row(high > low):
         before, was_above = from_low - above, above
         probes = _guess((low, high), (from_low, above), goal, scale[0], by_keys)
-        cuts = key_to_float(probes[0]), key_to_float(probes[1]), key_to_float(probes[2])
+        cutoffs = key_to_float(probes[0]), key_to_float(probes[1]), key_to_float(probes[2])
         bracket = key_to_float(low), key_to_float(high)
-        found, below, ends = _tally.probing_sweep(rows, scale, bracket, cuts, BY_MASS, BLOCK)
+        found, below, ends = _tally.probing_sweep(rows, scale, bracket, cutoffs, BY_MASS, BLOCK)
         for i in tl.static_range(3):
             inside = (low < probes[i]) & (probes[i] <= high)
             enough, short = inside & (found[i] >= goal), inside & ~(found[i] >= goal)
@@ -178,19 +180,19 @@ def raise_cut(
 
 
 @triton.jit
-def find_cut(
+def find_cutoff(
     rows: tl.tuple, k: tl.tensor, p: tl.tensor, sharpness: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """Each row's cut and largest logit. `sharpness` is 1 / temperature."""
+    """Each row's cutoff and largest logit. `sharpness` is 1 / temperature."""
     mask_row, width = rows[1], rows[3]
     shortlist = _tally.first_sweep(rows, mask_row.shape[0], min(BLOCK, _LANES))
     peak = tl.where(mask_row, row_max(shortlist[0]), 0.0)
     scale = (peak, sharpness)
-    cut = tl.full(peak.shape, -float("inf"), tl.float32)
+    cutoff = tl.full(peak.shape, -float("inf"), tl.float32)
     if k is not None:
-        cut = raise_cut(
-            rows, shortlist, scale, cut, k.to(tl.float32), mask_row & (k < width), False
+        cutoff = raise_cutoff(
+            rows, shortlist, scale, cutoff, k.to(tl.float32), mask_row & (k < width), False
         )
     if p is not None:
-        cut = raise_cut(rows, shortlist, scale, cut, p, mask_row & (p < 1.0), True)
-    return cut, peak
+        cutoff = raise_cutoff(rows, shortlist, scale, cutoff, p, mask_row & (p < 1.0), True)
+    return cutoff, peak
