@@ -355,3 +355,12 @@ def test_a_reference_that_can_show_nothing_is_a_set_up_error(cli, body, complain
     words = ["--like", "r.py:e", "--fixed", "x", "--cases", 9, "--device", "cpu"]
     result = cli("run", "r.py:f", "--target", "r.py:f", *words)
     assert (result.exit_code, complaint in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["args", "contract", "outputs"])
+def test_an_argument_may_have_a_name_that_verdicts_use(name):
+    reference = eval(f"lambda {name}: {name} + 1")
+    op = define(reference=reference, like=(randn(3, 5),))
+    assert outcome(op, reference, Case({f"{name}_": randn(3, 5)})).fault is None
+    with pytest.raises(SetupError, match="pass that argument by position"):
+        define(reference=reference, like={name: randn(3, 5)})

@@ -213,4 +213,4 @@ def route(logits):
 
 @reference(one)
 def running_sum(x):
-    return x.float().cumsum(-1), x.float().var(-1), x.sum(-1)
+    return x.float().cumsum(-1), x.float().var(-1), x.sum(-1), x.cumsum(-1), x.cumsum(0)

@@ -1,5 +1,6 @@
 """Faults fall outside the bound, exact steps stay exact, and each term is needed."""
 
+import itertools
 import math
 
 import pytest
@@ -181,3 +182,23 @@ TERMS = [
 def test_each_term_is_needed_and_is_enough(term, reference, kernel, args):
     assert worst(reference, kernel, *args) > 1
     assert worst(reference, kernel, *args, **term) <= 1
+
+
+def test_a_running_sum_in_16_bits_may_round_every_partial_sum_unless_the_reference_widens_it():
+    def stepwise(x):
+        return torch.stack(list(itertools.accumulate(x.unbind(-1))), -1)
+
+    x = randn(8, 40).abs().bfloat16()
+    assert worst(lambda x: x.cumsum(-1), stepwise, x) <= 1
+    assert worst(lambda x: x.cumsum(-1), lambda x: stepwise(x) - x, x) > 5
+    assert worst(lambda x: x.float().cumsum(-1).bfloat16(), stepwise, x) > 1
+
+
+def test_a_cast_to_fp8_has_one_bound_whether_it_is_returned_or_read_again():
+    x = randn(40, 50) * 700  # some overflow
+    returned = bound_of(lambda x: (x / 3).to(FP8), x)
+    read = bound_of(lambda x: (x / 3).to(FP8).clone(), x)
+    assert returned.unjudged.any()
+    assert torch.equal(returned.unjudged, read.unjudged)
+    assert torch.equal(returned.low, read.low)
+    assert torch.equal(returned.high, read.high)

@@ -45,7 +45,7 @@ def add(step: Step, a: Operand, b: Operand, alpha: float = 1) -> Ball:
         step,
         Ball(value, None if radius is None else radius.expand_as(value)),
         slack=terms * STEP,
-        infinite=lambda: (a.spread + b.spread).isfinite(),
+        infinite=lambda: value.isinf() if radius is None else radius < math.inf,
     )
     return counted(step, result, terms) if b.integers and a.integers else result
 

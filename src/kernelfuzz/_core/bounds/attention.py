@@ -49,7 +49,9 @@ def attention(
         else read(attn_mask.view(1, -1) if attn_mask.dim() < 2 else attn_mask)
     )
     if bias is not None and attn_mask is not None and attn_mask.dtype == torch.bool:
+        exact = bias.radius is None
         bias = where(step, bias, 0.0, -math.inf)
+        bias = Ball(bias.value) if exact else bias
     operands = [mul(step.inner, read(query), scale), keys, values, *([bias] if bias else [])]
 
     def by_head(part: Tensor) -> Tensor:

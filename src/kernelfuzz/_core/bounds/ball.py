@@ -85,7 +85,7 @@ def _all(values: Tensor, test: Callable[[Tensor], Tensor]) -> bool:
 
 def largest(values: Tensor) -> float:
     """The largest of values that are not negative, or NaN if there is one."""
-    return values.max().item() if values.numel() else 0.0
+    return values.amax().item() if values.numel() else 0.0
 
 
 def around(one_end: Tensor, other_end: Tensor) -> Ball:

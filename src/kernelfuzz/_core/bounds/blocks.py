@@ -29,6 +29,10 @@ def _blocks(shape: Sequence[int], free: int, size: int, count: int) -> Iterator[
             yield (slice(start, start + rows), *rest)
 
 
+def blocks_of(tensor: Tensor) -> Iterator[tuple[slice, ...]]:
+    return _blocks(tensor.shape, tensor.dim(), block_size(tensor.device), tensor.numel())
+
+
 def in_blocks(compute: Callable[[Part], Ball], whole: Tensor, output: Tensor, free: int) -> Ball:
     """`output` shares its first `free` axes with `whole`, and nothing is mixed along them."""
     size = block_size(whole.device)

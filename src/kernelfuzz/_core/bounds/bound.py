@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from kernelfuzz._core.bounds.ball import Ball, largest
+from kernelfuzz._core.bounds.blocks import blocks_of
 from kernelfuzz._core.bounds.rounding import nearest_fp8, precision
 
 
@@ -79,16 +81,19 @@ def bound_of(tensor: Tensor, ball: Ball | None, written: Tensor | None = None) -
         return Bound(tensor, low, high, dtype, unjudged, written)
     # Rounding is monotone, so rounding the ends to fp32 shuts out no value of `dtype`.
     low, high = (torch.empty_like(tensor, dtype=ends) for _ in range(2))
-    torch.sub(ball.value, ball.radius, out=low)
-    torch.add(ball.value, ball.radius, out=high)
+    for block in blocks_of(tensor):
+        part = ball.moved(itemgetter(block))
+        if dtype.itemsize > 1:
+            torch.sub(part.value, part.spread, out=low[block])
+            torch.add(part.value, part.spread, out=high[block])
+        else:
+            low[block], high[block] = nearest_fp8(part.low, dtype), nearest_fp8(part.high, dtype)
     if not largest(ball.radius) < math.inf:
         unjudged = ~ball.radius.isfinite()
         low.masked_fill_(unjudged, -math.inf)
         high.masked_fill_(unjudged, math.inf)
-    if dtype.itemsize > 1:
-        return Bound(ball.value, low, high, dtype, unjudged, written)
-    low, high = nearest_fp8(low, dtype), nearest_fp8(high, dtype)
-    return Bound(tensor.double(), low, high, dtype, unjudged, written)
+    value = ball.value if dtype.itemsize > 1 else tensor.double()
+    return Bound(value, low, high, dtype, unjudged, written)
 
 
 def _integer_ends(ball: Ball, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -101,7 +101,8 @@ def clamp(step: Step, x: Ball, min: Operand | None = None, max: Operand | None =
 
 def _clamp_to_numbers(x: Ball, least: Ball, most: Ball) -> Ball:
     """Works only on the elements that come near a limit, which in a quantiser are few."""
-    near = (~((x.low >= least.high) & (x.high <= most.low))).flatten().nonzero()[:, 0]
+    inside = (x.low >= least.high).logical_and_(x.high <= most.low)
+    near = inside.logical_not_().flatten().nonzero()[:, 0]
     clamped = monotone(torch.clamp, x.moved(lambda part: part.take(near)), least, most)
     return Ball(x.value.put(near, clamped.value), x.spread.put(near, clamped.spread))
 

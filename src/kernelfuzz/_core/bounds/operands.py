@@ -1,5 +1,6 @@
 """Reads tensors as arithmetic may see them, and follows them through copies and casts."""
 
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
@@ -11,6 +12,11 @@ from kernelfuzz._core.bounds.blocks import Part, in_blocks
 from kernelfuzz._core.bounds.calls import rounds
 from kernelfuzz._core.bounds.rounding import HALVES, TINY, Step, cast, holds
 from kernelfuzz._core.bounds.shadows import Shadows
+
+
+def _cast_in_blocks(step: Step, ball: Ball) -> Ball:
+    whole = ball.value
+    return in_blocks(lambda part: cast(step, ball.moved(part)), whole, whole, whole.dim())
 
 
 class Operands:
@@ -67,6 +73,11 @@ class Operands:
             self._shadows.write(target, None)
             return
         step = Step(target.dtype, target.device, self._allowances)
+        to_fp8 = target.is_floating_point() and target.itemsize == 1 and not lossless
+        if to_fp8 and source.is_floating_point() and source in self._shadows:
+            ball = self._read_on(source, target.device).settled()
+            self._shadows.write_unrounded(target, ball, partial(_cast_in_blocks, step))
+            return
 
         def converted(part: Part) -> Ball:
             ball = self._read_on(part(source), target.device)

@@ -120,7 +120,7 @@ def rounded(
     if slack is not None:
         radius.add_(slack, alpha=1 + form.unit)
     if not fits:
-        radius.masked_fill_(~(size < form.limit), math.nan)
+        radius.masked_fill_((size < form.limit).logical_not_(), math.nan)
         if infinite is not None:
             radius.masked_fill_(ball.value.isinf() & infinite(), 0.0)
     return Ball(ball.value, None if exact and largest(radius) == 0 else radius)
@@ -199,21 +199,30 @@ def nearest_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
     info = torch.finfo(dtype)
     binade.clamp_(info.smallest_normal, 2 * info.max)
     factor = 1.5 * _epsilon(dtype) / torch.finfo(values.dtype).eps
-    return values.add(binade.mul_(factor)).sub_(binade)
+    return values.add(binade, alpha=factor).sub_(binade, alpha=factor)
 
 
 def _to_fp8(dtype: torch.dtype, ball: Ball) -> Ball:
     """Rounding is monotone, so the results lie between those of the two ends.
 
     The ends themselves stay in the range, for a kernel that skips the rounding. That admits no
-    further FP8 value, as none lies between a number and its nearest. Past the largest value some
-    casts saturate and others give NaN, so nothing is known there.
+    further FP8 value, as none lies between a number and its nearest.
     """
     low, high = ball.low, ball.high
     lowest, highest = nearest_fp8(low, dtype), nearest_fp8(high, dtype)
     result = between(lowest.clamp_(max=low), highest.clamp_(min=high))
-    size, limit = ball.magnitude(), precision(dtype).limit
-    return result if largest(size) < limit else result.unknown_at(~(size < limit))
+    return within_fp8(dtype, ball, result)
+
+
+def within_fp8(dtype: torch.dtype, source: Ball, result: Ball) -> Ball:
+    """Past the largest value some casts saturate and others give NaN, so nothing is known there."""
+    if not source.value.numel():
+        return result
+    limit, (least, most) = precision(dtype).limit, source.value.aminmax()
+    if torch.maximum(-least, most) + source.spread.max() < limit:
+        return result
+    fits = source.magnitude() < limit
+    return result if fits.all() else result.unknown_at(~fits)
 
 
 def _to_integer(dtype: torch.dtype, ball: Ball) -> Ball:

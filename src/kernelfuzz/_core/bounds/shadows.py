@@ -5,6 +5,7 @@ A storage without a shadow is exact: it holds what every right evaluation would.
 
 import dataclasses
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -40,6 +41,7 @@ class _Shadow:
     ball: Ball
     geometry: _Geometry  # of the tensor that `ball` describes
     private: bool = False  # `ball` is flat, and no other refers to its memory, so it may change
+    rounding: Callable[[Ball], Ball] | None = None  # still to be applied to `ball`
 
     def view(self, tensor: Tensor) -> Ball:
         shape, strides, offset = _geometry(tensor)
@@ -57,6 +59,26 @@ class Shadows:
     def __contains__(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._shadows
 
+    def _get(self, tensor: Tensor) -> _Shadow | None:
+        shadow = self._shadows.get(tensor.untyped_storage())
+        if shadow is not None and shadow.rounding is not None:
+            shadow.ball = _like(shadow.ball.value, shadow.rounding(shadow.ball))
+            shadow.rounding = None
+        return shadow
+
+    def write_unrounded(self, tensor: Tensor, ball: Ball, rounding: Callable[[Ball], Ball]) -> None:
+        """Puts off `rounding` until a step reads the tensor. None reads a quantiser's result."""
+        if ball.radius is None or ball.value.shape != tensor.shape or not _covers_storage(tensor):
+            self.write(tensor, rounding(ball))
+        elif tensor.numel():
+            self.write(tensor, ball)
+            self._shadows[tensor.untyped_storage()].rounding = rounding
+
+    def unrounded(self, tensor: Tensor) -> Ball | None:
+        shadow = self._shadows.get(tensor.untyped_storage())
+        waits = shadow and shadow.rounding and shadow.dtype == tensor.dtype and tensor.numel()
+        return shadow.view(tensor) if shadow and waits else None
+
     def is_exact(self, tensor: Tensor) -> bool:
         if tensor not in self:
             return True
@@ -66,7 +88,7 @@ class Shadows:
 
     def whole(self, tensor: Tensor) -> Ball | None:
         """The very ball that was stored, if `tensor` shows all of it in the same order."""
-        shadow = self._shadows.get(tensor.untyped_storage())
+        shadow = self._get(tensor)
         if shadow is None or shadow.private or shadow.dtype != tensor.dtype:
             return None
         reshaped = tensor.is_contiguous() and shadow.ball.value.is_contiguous()
@@ -75,7 +97,7 @@ class Shadows:
 
     def read(self, tensor: Tensor, *, borrow: bool = False) -> Ball:
         """A borrowed ball may change at the next write."""
-        shadow = self._shadows.get(tensor.untyped_storage())
+        shadow = self._get(tensor)
         if shadow is None:
             return exact(tensor)
         if tensor.is_complex():
@@ -108,7 +130,7 @@ class Shadows:
             self._shadows[storage] = _Shadow(tensor.dtype, _like(tensor, ball), _geometry(tensor))
 
     def _private(self, tensor: Tensor) -> _Shadow:
-        shadow = self._shadows.get(tensor.untyped_storage())
+        shadow = self._get(tensor)
         if shadow is None or not shadow.private or shadow.dtype != tensor.dtype:
             whole = _whole(tensor, tensor.dtype)
             ball = self.read(whole)

@@ -19,6 +19,11 @@ def _finite(values: Tensor) -> Tensor:
     return values.nan_to_num_(math.nan, 0.0, 0.0)
 
 
+def _exp_(values: Tensor) -> Tensor:
+    """On a CPU, torch's own exp is ten times slower wherever a mask has put -inf."""
+    return values.mul_(math.log2(math.e)).exp2_()
+
+
 def _exponent_error(step: Step, x: Ball, dims: list[int]) -> Tensor:
     """The error of x - max, as a kernel computes it.
 
@@ -28,7 +33,7 @@ def _exponent_error(step: Step, x: Ball, dims: list[int]) -> Tensor:
     """
     peak = _finite(x.high.amax(dims, keepdim=True).abs_())
     share = 2 * STEP + step.inner.precision.unit
-    return _finite(x.magnitude()).add_(peak).mul_(share)
+    return torch.add(peak.mul_(share), _finite(x.magnitude()), alpha=share)
 
 
 def _sum_error(step: Step, x: Ball, dims: list[int]) -> float:
@@ -44,7 +49,7 @@ def _shares(x: Ball, dims: list[int]) -> tuple[Tensor, Tensor]:
     """
     high = x.high
     peak = high.amax(dims, keepdim=True)
-    high, low = high.sub_(peak).exp_(), x.low.sub_(peak).exp_()
+    high, low = _exp_(high.sub_(peak)), _exp_(x.low.sub_(peak))
     most = (high.sum(dims, keepdim=True) * (1 + 2.0**-50) - high).add_(low)
     least = (low.sum(dims, keepdim=True) * (1 - 2.0**-50) - low).clamp_(min=0).add_(high)
     return low.div_(most), high.div_(least.clamp_(min=1e-300))

@@ -9,9 +9,19 @@ import torch
 from torch import Tensor
 
 from kernelfuzz._core.bounds.arithmetic import absolute, add, div, mul, square, sub
-from kernelfuzz._core.bounds.ball import Ball, monotone
+from kernelfuzz._core.bounds.ball import Ball, largest, monotone
 from kernelfuzz._core.bounds.functions import power, rsqrt, sqrt
-from kernelfuzz._core.bounds.rounding import STEP, TINY, UNIT, Step, counted, narrowed, rounded
+from kernelfuzz._core.bounds.rounding import (
+    HALVES,
+    STEP,
+    TINY,
+    UNIT,
+    Step,
+    counted,
+    narrowed,
+    precision,
+    rounded,
+)
 from kernelfuzz._core.bounds.rules import rule
 
 Dims = Sequence[int] | int | None
@@ -69,7 +79,15 @@ def total(step: Step, x: Ball, dim: Dims = None, keepdim: bool = False, **_: Any
 
 @rule("cumsum", by_rows=True)
 def cumsum(step: Step, x: Ball, dim: int, **_: Any) -> Ball:
-    return accumulated(step, x, partial(torch.cumsum, dim=dim), _count(x, dim))
+    """In 16 bits, torch's CUDA kernel rounds every partial sum. Result i has had i additions."""
+    result = accumulated(step, x, partial(torch.cumsum, dim=dim), _count(x, dim))
+    if step.dtype not in HALVES:
+        return result
+    form, size = precision(step.dtype), x.magnitude().cumsum(dim)
+    if result.exact_so_far and largest(size) <= 1 / form.unit:
+        return result
+    error = torch.ones_like(size).cumsum(dim).sub_(1).mul_(size).mul_(form.unit)
+    return result.widened(error).unknown_at(~(size + error < form.limit))
 
 
 @rule("mean", by_rows=True)

@@ -21,7 +21,7 @@ from kernelfuzz._core.bounds.complex_numbers import COMPLEX_RULES
 from kernelfuzz._core.bounds.correlated import correlate
 from kernelfuzz._core.bounds.factories import FACTORIES, made
 from kernelfuzz._core.bounds.operands import Operands
-from kernelfuzz._core.bounds.rounding import Step
+from kernelfuzz._core.bounds.rounding import Step, within_fp8
 from kernelfuzz._core.bounds.rules import RULES, Rule
 from kernelfuzz._core.bounds.shadows import Shadows, exact
 from kernelfuzz._core.bounds.writes import Writes
@@ -44,7 +44,10 @@ class Tracer:
         self._decomposing: list[Any] = []
 
     def bound(self, tensor: Tensor, written: Tensor | None = None) -> Bound:
-        ball = self.shadows.read(tensor, borrow=True) if tensor in self.shadows else None
+        if ball := self.shadows.unrounded(tensor):  # bound_of rounds the ends to FP8 anyway
+            ball = within_fp8(tensor.dtype, ball, ball)
+        elif tensor in self.shadows:
+            ball = self.shadows.read(tensor, borrow=True)
         if self.doubt is not None:
             value = exact(tensor).value
             ball = Ball(value, value * math.nan)
