@@ -86,7 +86,7 @@ def test_a_finding_is_saved_and_its_command_replays_it(cli):
         ("run top_k_top_p mine.py:f", "a target goes after --target"),
         (f"run top_k_top_p --corpus {MASKS}/below", "cannot write into"),
         (f"run top_k_top_p --target {UNRULY}:accepts_nothing --time 1", "nothing was checked"),
-        (f"run top_k_top_p --target {UNRULY}:runs_out_of_memory --cases 3 --seed 0", "of memory"),
+        (f"run top_k_top_p --target {UNRULY}:runs_out_of_memory --cases 9 --seed 0", "of memory"),
         ("replay .", "nothing was checked"),
         ("replay missing.json", "missing.json: cannot read it"),
         ("show missing.json", "missing.json: cannot read it"),
