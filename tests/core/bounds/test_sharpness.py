@@ -202,3 +202,18 @@ def test_a_cast_to_fp8_has_one_bound_whether_it_is_returned_or_read_again():
     assert torch.equal(returned.unjudged, read.unjudged)
     assert torch.equal(returned.low, read.low)
     assert torch.equal(returned.high, read.high)
+
+
+def test_a_group_norm_is_as_sharp_as_a_layer_norm_on_a_common_offset():
+    def one_pass(x):
+        mean = x.mean((1, 2), True)
+        return (x - mean) * (x.square().mean((1, 2), True) - mean.square() + 1e-5).rsqrt()
+
+    def multiplied_out(x):
+        variance, mean = torch.var_mean(x, (1, 2), correction=0, keepdim=True)
+        return x * (scale := (variance + 1e-5).rsqrt()) - mean * scale
+
+    x = randn(16, 2, 10) + 1000
+    assert worst(lambda x: F.group_norm(x, 1), multiplied_out, x) <= 1
+    assert worst(lambda x: F.group_norm(x, 1), one_pass, x) > 5
+    assert worst(lambda x: F.group_norm(x, 1), one_pass, x, one_pass_variance=True) <= 1

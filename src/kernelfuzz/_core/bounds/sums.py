@@ -165,8 +165,30 @@ def layer_norm(
     inner = step.inner
     centre, result, variance = _moments(step, x, range(-len(shape), 0), 0)
     scale = rsqrt(inner, add(inner, variance, eps))
-    result = mul(inner, result, scale)
-    if weight is not None:
-        result = mul(inner, result, weight)
-    result = rounded(step, result) if bias is None else add(step, result, bias)
+    result = _affine(step, mul(inner, result, scale), weight, bias)
     return result, rounded(step, centre), rounded(step, scale)
+
+
+@rule("native_group_norm")
+def group_norm(
+    step: Step, x: Ball, weight: Ball | None, bias: Ball | None, *numbers: Any
+) -> tuple[Ball, ...]:
+    """Torch decomposes it into x·s - mean·s, which would charge the error of s on x and the mean
+    rather than on their difference. Its CUDA kernel rounds the mean and s to the dtype of x."""
+    batch, channels, _, groups, eps = numbers
+    if not x.value.numel():
+        return NotImplemented  # type: ignore[no-any-return]
+    inner, grouped = step.inner, x.moved(lambda part: part.reshape(batch, groups, -1))
+    centre, _, variance = _moments(step, grouped, -1, 0)
+    scale = rsqrt(inner, add(inner, variance, eps))
+    centre, scale = narrowed(step, centre), narrowed(step, scale)
+    result = mul(inner, sub(inner, grouped, centre), scale)
+    result = result.moved(lambda part: part.reshape(batch, channels, -1))
+    weight, bias = (each and each.moved(lambda part: part[:, None]) for each in (weight, bias))
+    return _affine(step, result, weight, bias), centre, scale
+
+
+def _affine(step: Step, x: Ball, weight: Ball | None, bias: Ball | None) -> Ball:
+    if weight is not None:
+        x = mul(step.inner, x, weight)
+    return rounded(step, x) if bias is None else add(step, x, bias)
