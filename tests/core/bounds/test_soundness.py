@@ -4,12 +4,13 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from core.bounds.compositions import check
 from core.bounds.hostile import DTYPES, drawer
 from core.bounds.references import REFERENCES
 from torch.utils._pytree import tree_leaves
 
-from kernelfuzz._core.bounds import blocks
+from kernelfuzz._core.bounds import attention, blocks
 from kernelfuzz._core.bounds.derive import derive
 
 
@@ -39,3 +40,19 @@ def test_a_reference_passes_its_own_bound_whole_and_in_blocks(name, monkeypatch)
                 torch.testing.assert_close(
                     one.value, other.value, rtol=1e-3, atol=0, equal_nan=True
                 )
+
+
+@pytest.mark.parametrize("last_value", [1, torch.inf])
+@pytest.mark.parametrize(("rows", "columns"), [(10, 10), (7, 12), (12, 7)])
+def test_causal_attention_has_the_bound_of_its_mask(rows, columns, last_value, monkeypatch):
+    monkeypatch.setitem(attention._CAUSAL_ROWS, "cpu", 3)
+    generator = torch.Generator().manual_seed(0)
+    args = tuple(torch.randn(1, 2, n, 8, generator=generator) for n in (rows, columns, columns))
+    args[2][..., -1, 0] = last_value
+    causal, masked = (
+        derive(lambda *args, how=how: F.scaled_dot_product_attention(*args, **how), args, {})
+        for how in ({"is_causal": True}, {"attn_mask": torch.ones(rows, columns).tril().bool()})
+    )
+    for end in ("low", "high"):
+        ends = (getattr(each.returned, end) for each in (causal, masked))
+        torch.testing.assert_close(*ends, rtol=2e-7, atol=0)

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from kernelfuzz._core.bounds.arithmetic import add, mul
-from kernelfuzz._core.bounds.ball import Ball
+from kernelfuzz._core.bounds.ball import Ball, largest
 from kernelfuzz._core.bounds.choices import where
-from kernelfuzz._core.bounds.products import matmul
+from kernelfuzz._core.bounds.products import bilinear, matmul
 from kernelfuzz._core.bounds.rounding import Step, rounded
 from kernelfuzz._core.bounds.softmax import softmax
 
 _SCORES = {"cpu": 2**18}  # held at one time; 2^24 on other devices
+_CAUSAL_ROWS = {"cpu": 128}
 
 
 def attention(
@@ -59,17 +60,44 @@ def attention(
 
     operands = [each.moved(by_head) for each in operands]
     heads = max(_SCORES.get(step.device.type, 2**24) // max(rows * columns, 1), 1)
+    attend = _attend_causally if is_causal and _all_fit(step, *operands[:3]) else _attend
     results = [
-        _attend(step, *(each.moved(itemgetter(slice(start, start + heads))) for each in operands))
+        attend(step, *(each.moved(itemgetter(slice(start, start + heads))) for each in operands))
         for start in range(0, max(math.prod(batch), 1), heads)
     ]
-    return Ball(
-        torch.cat([each.value for each in results]), torch.cat([each.spread for each in results])
-    )
+    return _joined(results, 0)
 
 
-def _attend(step: Step, query: Ball, key: Ball, value: Ball, bias: Ball | None = None) -> Ball:
+def _joined(parts: list[Ball], dim: int) -> Ball:
+    values, radii = [each.value for each in parts], [each.spread for each in parts]
+    return Ball(torch.cat(values, dim), torch.cat(radii, dim))
+
+
+def _attend(
+    step: Step, query: Ball, key: Ball, value: Ball, bias: Ball | None = None, hidden: int = 0
+) -> Ball:
+    """`hidden` counts further keys, which are masked for all of these queries."""
     scores = matmul(step.inner, query, key.moved(lambda part: part.mT))
     if bias is not None:
         scores = add(step.inner, scores, bias)
-    return rounded(step, matmul(step.inner, softmax(step, scores, [2]), value))
+    weights, depth = softmax(step, scores, [2], hidden), key.value.shape[1] + hidden
+    return rounded(step, bilinear(step.inner, weights, value, torch.matmul, depth))
+
+
+def _all_fit(step: Step, query: Ball, key: Ball, value: Ball) -> bool:
+    """Otherwise a masked key or value may turn a result into NaN, and cannot be left out."""
+    sizes = [1 + largest(each.magnitude()) for each in (query, key, value)]
+    return 2 * (sizes[0] * sizes[1] * query.value.shape[-1] + sizes[2]) < step.inner.precision.limit
+
+
+def _attend_causally(step: Step, query: Ball, key: Ball, value: Ball, bias: Ball) -> Ball:
+    """The same bound, from a few queries at a time and only the keys that they see."""
+    rows, columns, results = query.value.shape[1], key.value.shape[1], []
+    count = _CAUSAL_ROWS.get(step.device.type, 2**12)
+    for start in range(0, max(rows, 1), count):
+        own, seen = slice(start, start + count), slice(start + count)
+        queries = query.moved(itemgetter((slice(None), own)))
+        keys, values = (each.moved(itemgetter((slice(None), seen))) for each in (key, value))
+        mask = bias.moved(itemgetter((slice(None), own, seen)))
+        results.append(_attend(step, queries, keys, values, mask, max(columns - start - count, 0)))
+    return _joined(results, 1)

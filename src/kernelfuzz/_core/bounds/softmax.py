@@ -36,9 +36,9 @@ def _exponent_error(step: Step, x: Ball, dims: list[int]) -> Tensor:
     return torch.add(peak.mul_(share), _finite(x.magnitude()), alpha=share)
 
 
-def _sum_error(step: Step, x: Ball, dims: list[int]) -> float:
+def _sum_error(step: Step, x: Ball, dims: list[int], hidden: int = 0) -> float:
     """Of the denominator, in which each term may bring a rescaling as well as an addition."""
-    count = math.prod(x.value.shape[each] for each in dims)
+    count = math.prod(x.value.shape[each] for each in dims) + hidden
     return growth(2 * count) + 6 * STEP + 3 * step.inner.precision.unit
 
 
@@ -55,11 +55,11 @@ def _shares(x: Ball, dims: list[int]) -> tuple[Tensor, Tensor]:
     return low.div_(most), high.div_(least.clamp_(min=1e-300))
 
 
-def softmax(step: Step, x: Ball, dims: list[int]) -> Ball:
+def softmax(step: Step, x: Ball, dims: list[int], hidden: int = 0) -> Ball:
     """The scores' errors are common to numerator and denominator. The kernel's own need not be.
 
     Each numerator is off by a factor of exp(±e), and the denominator by the weighted mean of
-    those factors.
+    those factors. `hidden` counts further scores of -inf, which x leaves out.
     """
     if not x.value.numel():
         return x
@@ -73,7 +73,7 @@ def softmax(step: Step, x: Ball, dims: list[int]) -> Ball:
     factor = _exponent_error(step, x, dims).clamp_(max=300).exp_().mul_(high)
     common = factor.sum(dims, keepdim=True).div_(high.sum(dims, keepdim=True))
     common.masked_fill_(common > math.exp(_HOPELESS), math.nan)
-    slack = factor.mul_(common * (1 + _sum_error(step, x, dims))).sub_(high)
+    slack = factor.mul_(common * (1 + _sum_error(step, x, dims, hidden))).sub_(high)
     return rounded(step, image, slack=slack)
 
 
