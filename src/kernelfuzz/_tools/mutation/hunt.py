@@ -43,7 +43,9 @@ class Fate:
     case: str | None = None  # the key of the spec that showed the fault
 
 
-def passing_cases(worker: Worker, seed: int) -> Iterator[Passed]:
+def passing_cases(
+    worker: Worker, seed: int, wanted: Callable[[stream.CaseSpec], bool] | None = None
+) -> Iterator[Passed]:
     """The fuzzer's own stream. A case that launches no kernel has an empty trace."""
     barren = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -51,7 +53,7 @@ def passing_cases(worker: Worker, seed: int) -> Iterator[Passed]:
         for group in stream.specs(worker.op, worker.contract, seed, lambda: stream.INTERPRETER):
             if (barren := barren + 1) > _BARREN:
                 return
-            for spec in group:
+            for spec in filter(wanted, group):
                 file.write_bytes(pickle.dumps(Trace()))
                 outcome = worker.run(Traced(spec, file), effort=spec.effort, patience=PATIENT)
                 if fault := outcome.fault:
