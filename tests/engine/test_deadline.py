@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from kernelfuzz._core.errors import Fault
+from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._core.report import exit_status
 from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.search import campaign as campaigns
@@ -45,6 +47,21 @@ def test_a_failure_in_hand_at_the_deadline_is_reported(stage, tmp_path, monkeypa
         assert (finding.runs, exit_status([report]), report.interrupted) == (0, 1, False)
         assert "not confirmed" in text.finding_text(finding)
         assert run_case(running, load_case(Path(finding.case))[1]).fault.kind == "wrong"
+
+
+def test_a_hang_that_was_not_confirmed_is_an_error_and_keeps_its_case(tmp_path, monkeypatch):
+    with worker("top_k_top_p", "masks:drops_ties") as running:
+
+        def time_is_up(*ignored):
+            running.deadline = 0
+            running.check()
+
+        silence = Outcome(Fault("hang", "does not return", "no answer after 5.1 s"))
+        monkeypatch.setattr(running, "run", lambda *source, **options: silence)
+        monkeypatch.setattr(Shrinker, "shrink", time_is_up)
+        report = campaigns.fuzz(running, 0, Budget(cases=1), tmp_path)
+    assert (report.findings, exit_status([report])) == ([], 2)
+    assert load_case(Path(report.errors[0].rpartition("replay ")[2]))
 
 
 def test_an_internal_error_is_no_finding_and_loses_none(tmp_path, monkeypatch):

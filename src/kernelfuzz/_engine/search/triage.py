@@ -152,8 +152,22 @@ class Triage:
             self.report.notes["a slow case was left unconfirmed, and may be another hang"] += 1
             return
         first = as_case(failed.spec)
+        if failed.fault.kind == "hang":  # the search waits less long than a slow call may take
+            doubt = f"there was no time to tell a hang from a slow call ({failed.fault.message})"
+            self.report.errors.append(f"{doubt}; replay {self._save(first, failed.outcome)}")
+            return
         case, outcome = (best.case, best.outcome) if best else (first, failed.outcome)
         self._file(Confirmed(case, outcome, 0, 0), failed, first)
+
+    def _save(self, case: Case, outcome: Outcome) -> str:
+        """Its path, or nothing if it cannot be written."""
+        assert outcome.fault is not None
+        found = self._found(outcome.fault) | ({"interpreted": True} if outcome.interpreted else {})
+        try:
+            return str(save_case(self.corpus, self.worker.op, case, found))
+        except SetupError as error:
+            self.report.errors.append(f"a finding's case was not saved: {error}")
+            return ""
 
     def _file(self, confirmed: Confirmed, failed: Failed, first: Case) -> None:
         op, case, fault = self.worker.op, confirmed.case, confirmed.outcome.fault
@@ -161,13 +175,7 @@ class Triage:
         finding = finding_of(op, self.worker, case, confirmed.outcome)
         finding.failures, finding.runs = confirmed.failures, confirmed.runs
         finding.source = source_of(failed.spec)
-        found = self._found(fault) | (
-            {"interpreted": True} if confirmed.outcome.interpreted else {}
-        )
-        try:
-            finding.case = str(save_case(self.corpus, op, case, found))
-        except SetupError as error:
-            self.report.errors.append(f"a finding's case was not saved: {error}")
+        finding.case = self._save(case, confirmed.outcome)
         if content_hash(op, first) != content_hash(op, case):
             finding.original = self._original(failed.fault, first)
         self.adopt(finding, case, fault)
