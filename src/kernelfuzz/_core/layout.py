@@ -66,7 +66,7 @@ class Layout:
         present = {
             "offset": self.offset,
             "padded": self.padding or self.align,
-            "inner_padded": any(self.gaps),
+            "inner_padded": any(self.gaps) or self.shared_axes > 1,
             "strided": self.step > 1,
             "transposed": self.transposed,
             "permuted": self.order,

@@ -75,6 +75,8 @@ def draw_layouts(op: Operation, shape: Shape, contract: Contract, rng: Generator
     if "shared" in mix:
         odd = [argument for argument in tensors if "shared" in allowed[argument.name]]
     drawn, depth = {}, pick(rng, (1, 1, 1, 2, 3))
+    if "inner_padded" not in contract.layouts:  # to share an inner axis is to pad it
+        depth = 1
     for argument in tensors:
         fields: dict[str, Any] = {"fill": pick(rng, ("nan", "high", "high", *get_args(Fill)))}
         ndim = len(shape_of(argument.axes, sizes_in(shape)))
