@@ -8,11 +8,15 @@ import time
 
 import psutil
 import pytest
+import torch
 
+from kernelfuzz import tensor
 from kernelfuzz._core.case import Case
-from kernelfuzz._engine.execute.worker import OutOfTime
+from kernelfuzz._engine.execute.targets import name_of
+from kernelfuzz._engine.execute.worker import OutOfTime, Worker
 
 from helpers import campaign, mask_args, worker
+from in_process import define
 
 PLAIN = Case(mask_args([[1, 0]], k=[1]))
 pytestmark = pytest.mark.slow
@@ -45,6 +49,15 @@ def test_a_targets_own_death_is_a_crash(target, cause, monkeypatch):
     with worker("top_k_top_p", f"unruly:{target}") as running:
         fault = running.run(PLAIN).fault
     assert (fault.kind, fault.cause) == ("crash", cause)
+
+
+def test_a_kill_inside_the_reference_is_not_the_targets():
+    def reference(x):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    op = define(arguments={"x": tensor("N")}, reference=reference)
+    with Worker(op, name_of(lambda x: x), "cpu", 1e-6) as running:
+        assert running.run(Case({"x": torch.ones(2)})).skipped == "out of memory"
 
 
 def test_a_kill_does_not_hide_a_fault_that_needs_an_earlier_call():

@@ -80,6 +80,14 @@ def test_a_verdict_may_assert():
     assert first_failure(op, lambda x: x.clone(), 20)[1].message.startswith("it is not sorted")
 
 
+def test_legal_may_take_any_number_of_arguments():
+    arguments = {"x": tensor("N"), "y": tensor("N")}
+    op = define(arguments=arguments, reference=torch.add, legal=lambda *args: args[1].min() > 0)
+    check(op, {"x": torch.zeros(2), "y": torch.ones(2)})
+    with pytest.raises(SetupError, match="`legal` is false"):
+        check(op, {"x": torch.ones(2), "y": torch.zeros(2)})
+
+
 def test_an_assertion_in_a_reference_accuses_no_target():
     def reference(x):
         assert len(x) == 0, "it takes nothing"

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.layout import Layout
 from kernelfuzz._ops._inference.wording import in_brief
 
 from helpers import commit, edit, git, python, read_json
@@ -30,6 +31,17 @@ def inferred(reference, like, **more):
 def write(key, cache, slots):
     live, page = slots >= 0, cache.shape[1]
     cache[slots[live] // page, slots[live] % page] = key[live]
+
+
+def write_in_a_loop(key, cache, slots):
+    cache = cache.clone()
+    for row, slot in zip(key, slots.tolist(), strict=True):
+        cache[slot] = row
+    return cache
+
+
+def doubles_into(x, into):
+    into.data.copy_(x * 2)
 
 
 def rope(x, cos):
@@ -87,6 +99,12 @@ def masked_sum(x, counts):
             },
         ),
         (
+            write_in_a_loop,
+            (randn(3, 8), randn(5, 8), torch.tensor([4, 0, 2])),
+            {"slots": "int64[M], distinct indices into K"},
+        ),
+        (doubles_into, (randn(3, 8), randn(3, 8)), {"into": "float32[M, N], updated in place"}),
+        (
             segment_sums,
             (randn(9, 4), torch.tensor([0, 2, 2, 9])),
             {"starts": "int64[K+1], offsets into M"},
@@ -111,6 +129,52 @@ def test_what_is_inferred(reference, like, lines):
 def test_rows_are_independent_only_if_the_reference_shows_it():
     assert define(reference=lambda x: x.softmax(1), like=randn(4, 6)).batch == "M"
     assert define(reference=lambda x: x.softmax(0), like=randn(4, 6)).batch is None
+    for largest in range(4):
+        x = torch.ones(4, 6).index_fill(0, torch.tensor(largest), 9)
+        assert define(reference=lambda x: x / x.max(), like=x).batch is None
+
+
+def group_maxima(x):
+    return F.pad(x.abs(), (0, -x.shape[1] % 128)).unflatten(1, (-1, 128)).amax(2)
+
+
+@pytest.mark.parametrize("reference", [group_maxima, lambda x: x[:, :8] * 2])
+def test_a_size_that_only_looks_constant_is_left_to_the_reference(reference):
+    op = define(reference=reference, like=randn(4, 200))
+    assert op.outputs is None
+    assert first_failure(op, reference, 12) is None
+
+
+def test_a_wrong_guess_at_a_size_accuses_no_kernel():
+    op = define(reference=group_maxima, like=randn(4, 20))
+    assert "another shape" in outcome(op, group_maxima, Case({"x": randn(4, 200)})).skipped
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.device("meta")])
+def test_the_modes_of_a_test_do_not_matter(mode):
+    x = randn(4, 6)
+    with mode():
+        op = define(reference=lambda x: x + torch.arange(x.shape[1]), like=x.clone())
+    assert op.batch == "M"
+
+
+def test_a_kernel_may_keep_its_own_copy_of_a_fixed_tensor():
+    weight = randn(6)
+    op = define(reference=lambda x, w: x * w, like=(randn(4, 6), weight), fixed=["w"])
+    assert first_failure(op, lambda x, w: x * weight, 24, layouts=[]) is None
+
+
+def test_a_stated_tolerance_judges_hostile_inputs_where_no_bound_can_be_derived():
+    def reference(x):
+        return torch.special.bessel_j0(x.topk(4).values)
+
+    def clamps(x):
+        return reference(x.clamp(-9, 9))
+
+    op = define(reference=reference, like=randn(3, 16), tolerance={"rtol": 1e-3, "atol": 1e-3})
+    assert "refuses" in outcome(op, reference, Case({"x": randn(3, 2)})).skipped
+    assert first_failure(op, reference, 30) is None
+    assert first_failure(op, clamps, 30)
 
 
 @pytest.mark.parametrize("fixed", ["K", "x[-1]", "cos"])
@@ -188,6 +252,20 @@ def test_a_kernels_own_check_narrows_the_guess_but_another_error_is_a_finding():
     op, odd = define(reference=F.relu, like=randn(4, 6)), Case({"input": torch.ones(1, 3)})
     assert "the target refuses" in outcome(op, checks, odd).skipped
     assert outcome(op, lambda x: x.view(-1, 2).relu().view_as(x), odd).fault.kind == "error"
+
+
+def test_a_kernel_may_refuse_neither_the_example_nor_a_required_layout():
+    def packed_and_narrow(x):
+        assert x.is_contiguous()
+        assert x.shape[1] < 8
+        return x.relu()
+
+    padded = Case({"input": randn(4, 6)}, {"input": Layout(padding=2)})
+    op = define(reference=F.relu, like=randn(4, 6))
+    assert outcome(op, packed_and_narrow, padded).refusal
+    assert outcome(op, packed_and_narrow, padded, required_layouts=["padded"]).fault.kind == "error"
+    with pytest.raises(SetupError, match="refuses the example itself"):
+        first_failure(define(reference=F.relu, like=randn(4, 9)), packed_and_narrow, 9)
 
 
 def test_a_term_of_the_contract_widens_the_bound():
@@ -322,6 +400,25 @@ def test_a_test_finds_a_fault_and_replays_it_the_next_time(act):
     assert "gives a wrong value" in first
     assert "pytest act.py::test_inside --fuzz-replay=" in first
     assert ".json fails" in python(*words, cwd=Path.cwd()).stdout
+
+
+ONE_REFERENCE = """
+import pytest, torch
+
+def scaled(x, k):
+    return x * k
+
+@pytest.mark.parametrize("k", [3, 5])
+def test_times_five(fuzz, k):
+    fuzz(scaled, lambda x, k: x * 5, like=(torch.randn(2, 4), k), budget="quick")
+"""
+
+
+@pytest.mark.slow
+def test_a_case_is_not_held_against_a_test_with_another_example():
+    Path("test_k.py").write_text(ONE_REFERENCE)
+    output = python("-m", "pytest", "--fuzz-device=cpu", "--fuzz-seed=0", cwd=Path.cwd()).stdout
+    assert "1 failed, 1 passed" in output
 
 
 @pytest.mark.slow

@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._core import ranges
+from kernelfuzz._core import axes, ranges
 from kernelfuzz._core.callbacks import Callback, blaming, by_name, parameters
 from kernelfuzz._core.case import Args, bits, first_index, wide
 from kernelfuzz._core.contract import Contract
-from kernelfuzz._core.errors import Failure, Fault, SetupError
-from kernelfuzz._core.operation import Operation
+from kernelfuzz._core.errors import Failure, Fault, SetupError, Skip
+from kernelfuzz._core.operation import Operation, sizes
 from kernelfuzz._core.outputs import declared
 from kernelfuzz._core.picture import Picture
 from kernelfuzz._core.typed import build
@@ -52,6 +52,17 @@ def right_ranges(
         frame = traceback.extract_tb(refuted.__traceback__)[-1]
         cause = f"fails the assertion at {Path(frame.filename).name}:{frame.lineno}"
         raise Failure("wrong", cause, str(refuted) or frame.line or cause) from None
+
+
+def ask_reference(op: Operation, args: Args, contract: Contract, **more: Any) -> None:
+    """Raises Skip for an input that it cannot judge, before a target can be blamed for that."""
+    rights = list(right_ranges(op, args, {}, contract, **more))
+    if op.inferred_from is None:
+        return
+    shapes = {one.name: axes.shape_of(one.axes, sizes(op, args)) for one in declared(op, args)}
+    for right in rights:
+        if right.output in shapes and list(shapes[right.output]) != list(right.low.shape):
+            raise Skip(f"the reference gives {right.output} another shape than was inferred")
 
 
 def sees_outputs(op: Operation, args: Args) -> bool:

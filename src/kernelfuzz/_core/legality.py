@@ -8,7 +8,7 @@ import torch
 from kernelfuzz._core import axes
 from kernelfuzz._core.argument import Argument
 from kernelfuzz._core.axes import Sizes
-from kernelfuzz._core.callbacks import blaming, by_name, parameters
+from kernelfuzz._core.callbacks import Callback, blaming, by_name, parameters
 from kernelfuzz._core.case import Args, Case, dtype_name, expect_input, tensors, wide
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import SetupError, unknown
@@ -31,7 +31,7 @@ def check(op: Operation, args: Args) -> None:
     for output in op.outputs or ():
         if math.prod(n or 0 for n in axes.shape_of(output.axes, known)) > _MOST_OUTPUT_ELEMENTS:
             raise SetupError("its output would be over the limit of 4 GiB")
-    if op.legal and "args" in parameters(op.legal) and len(op.arguments) > 1:
+    if op.legal and _asks_for_all(op.legal) and len(op.arguments) > 1:
         legal = by_name(op.legal, args) in (None, True)
     elif op.legal:
         positional, keywords = as_call(op.arguments, copied(args))
@@ -39,6 +39,11 @@ def check(op: Operation, args: Args) -> None:
             legal = bool(op.legal(*positional, **keywords))
     if op.legal and not legal:
         raise SetupError("the operation's `legal` is false for these arguments")
+
+
+def _asks_for_all(function: Callback) -> bool:
+    wanted = parameters(function).get("args")
+    return wanted is not None and wanted.kind != wanted.VAR_POSITIONAL
 
 
 def check_layouts(case: Case) -> None:

@@ -48,7 +48,7 @@ class Operation:
     simpler: Callback | None
 
     bundled: bool = False
-    inferred: bool = False  # from an example, so that it is only a guess at what a target takes
+    inferred_from: Args | None = None  # an example, so it is only a guess at what a target takes
 
     @cached_property
     def tensors(self) -> list[Argument]:

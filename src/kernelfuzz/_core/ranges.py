@@ -155,7 +155,7 @@ def _detail(got: torch.Tensor, due: torch.Tensor, wrong: torch.Tensor, at: tuple
     if not math.isfinite(value) or not math.isfinite(right):
         return f"{value:.3g} in place of {right:.3g}"
     row = _with_a_row(wrong[at[:-1]])
-    where = ", in the last column alone" if len(row) > 1 and not row[:-1].any() else ""
+    where = ", in the last column alone" if len(row) > 2 and not row[:-1].any() else ""
     if value == 0 or right == 0 or not 0.5 <= value / right <= 2:
         return f"{value:.3g} in place of {right:.3g}{where}"
     excess = value / right - 1

@@ -16,7 +16,7 @@ from kernelfuzz._core.roles import Index
 from kernelfuzz._core.verdict import Verdict
 from kernelfuzz._ops import registry
 from kernelfuzz._ops._inference.description import infer
-from kernelfuzz._ops._inference.example import example_of
+from kernelfuzz._ops._inference.example import example_of, plain_torch
 from kernelfuzz._ops._inference.inputs import FromExample
 from kernelfuzz._ops.arguments import resolved
 from kernelfuzz._ops.reference import DERIVED, Reference, ReferenceContract, Tolerance
@@ -64,13 +64,15 @@ def describe(
         raise SetupError(f"the inputs of {name} should be a list of functions")
     if contract and not (isinstance(contract, type) and issubclass(contract, Contract)):
         raise SetupError(f"the contract of {name} should derive from kernelfuzz.Contract")
-    example = None if like is None or reference is None else example_of(reference, like)
+    with plain_torch():
+        example = None if like is None or reference is None else example_of(reference, like)
     if inferred := arguments is None:
         if example is None or reference is None:
             raise SetupError(
                 f"{name} needs its arguments, or else a reference and an example, as like="
             )
-        found = infer(reference, example, [fixed] if isinstance(fixed, str) else fixed)
+        with plain_torch():
+            found = infer(reference, example, [fixed] if isinstance(fixed, str) else fixed)
         arguments, outputs, sizes = found.arguments, found.outputs, {**found.sizes, **(sizes or {})}
         batch, long_axis = found.batch, found.long_axis
     given, returned = resolved(arguments or {}, outputs or {})
@@ -84,7 +86,7 @@ def describe(
         inputs, shapes = [*inputs, own.the_example], shapes or own.shapes
         tolerance = DERIVED if tolerance is None else tolerance
     if reference:
-        device = example.device if example and example.device.type != "cpu" else None
+        device = example.device if example else None
         verdict = Verdict(Reference(reference, tolerance, given, returned, device).judge)
     assert verdict
     judge = verdict.judge if isinstance(verdict, Verdict) else verdict
@@ -109,7 +111,7 @@ def describe(
         shrink=shrink or {},
         priorities=priorities,
         simpler=simpler,
-        inferred=inferred,
+        inferred_from=example.args if example and inferred else None,
     )
     _check(record)
     return replace(record, long_axis=_long_axis(record))

@@ -1,6 +1,7 @@
 """The verdict that follows from a reference: each element within a bound of the reference's."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -11,10 +12,11 @@ from kernelfuzz._core.bounds.derive import Allowances, Bound, ReferenceRaised, d
 from kernelfuzz._core.callbacks import Callback, blaming
 from kernelfuzz._core.case import Args, Case, bits, tensors
 from kernelfuzz._core.contract import Contract
-from kernelfuzz._core.errors import Failure, SetupError, Skip
+from kernelfuzz._core.errors import Failure, SetupError, Skip, one_line
 from kernelfuzz._core.legality import copied
 from kernelfuzz._core.operation import as_call
 from kernelfuzz._core.outputs import by_position, expect_tensor
+from kernelfuzz._core.shortage import is_out_of_memory
 from kernelfuzz._core.verdict import Outputs, Range
 from kernelfuzz._ops.tolerances import around, either, from_bound, numeric_bound
 from kernelfuzz.oracles.formats import INDICES
@@ -22,6 +24,8 @@ from kernelfuzz.oracles.formats import INDICES
 DERIVED = "derived"
 Tolerance = Callback | Mapping[str, float] | str | None
 # The ranges, and the dtype of each output by the reference.
+_REFUSES = "the reference refuses the input"
+
 Answer = list[tuple[Range, torch.dtype]]
 
 
@@ -36,7 +40,7 @@ class Reference:
     tolerance: Tolerance
     arguments: Sequence[Argument]
     outputs: Sequence[Argument]
-    device: torch.device | None = None  # where it has to run, if not wherever its arguments are
+    example_on: torch.device | None = None  # the device of its example call, if it has one
     # The checks of one case ask again and again.
     _last: tuple[Args, tuple[Contract, bool], Answer] | None = field(default=None, init=False)
 
@@ -58,11 +62,8 @@ class Reference:
     ) -> Iterator[Range]:
         terms = (contract, shared_input)
         if self._last is None or self._last[0] is not args or self._last[1] != terms:
-            self._last = (
-                args,
-                terms,
-                self._answer(Case(args).expand(self.device) if self.device else args, *terms),
-            )
+            moved = Case(args).expand(self._gpu) if self._gpu else args
+            self._last = (args, terms, self._answer(moved, *terms))
         answer, updated = self._last[2], self._updated(args)
         due = [right.output for right, _ in answer if right.output not in updated]
         if outputs and not self.outputs:
@@ -81,6 +82,15 @@ class Reference:
             if right.output in (*due, *updated):
                 yield right
 
+    @property
+    def _gpu(self) -> torch.device | None:
+        """Where it has to run, if not wherever its arguments are."""
+        return self.example_on if self.example_on and self.example_on.type != "cpu" else None
+
+    def _call(self, *positional: Any, **keywords: Any) -> Any:
+        with self._gpu or nullcontext():  # it may count on the default device of its test
+            return self.function(*positional, **keywords)
+
     def _updated(self, args: Args) -> list[str]:
         return [a.name for a in self.arguments if a.access == "updated" and a.name in tensors(args)]
 
@@ -94,6 +104,8 @@ class Reference:
         try:
             stated, derived = self._stated(args), self._derived(args, contract)
         except SetupError as error:
+            if self.example_on:  # which has no inputs but these to write a tolerance for
+                return self._stated(args)
             raise Skip(f"the shared inputs cannot be judged: {error}") from error
         others = {right.output: right for right, _ in derived}
         return [(either(one, others.get(one.output, one)), dtype) for one, dtype in stated]
@@ -129,7 +141,12 @@ class Reference:
         after = copied(args)
         positional, keywords = as_call(self.arguments, after)
         with blaming(self.function):
-            returned = self.function(*positional, **keywords)
+            try:
+                returned = self._call(*positional, **keywords)
+            except Exception as error:
+                if not self.example_on or is_out_of_memory(error):
+                    raise
+                raise Skip(f"{_REFUSES}: {one_line(error)}") from error
         expected = self._named(returned, args, torch.Tensor)
         updated = self._updated(args)
         expected |= {name: after[name] for name in updated}
@@ -163,9 +180,9 @@ class Reference:
         }
         positional, keywords = as_call(self.arguments, args)
         try:
-            found = derive(self.function, tuple(positional), keywords, Allowances(**terms))
+            found = derive(self._call, tuple(positional), keywords, Allowances(**terms))
         except ReferenceRaised as error:
-            raise Skip(f"the reference refuses the input: {error}") from error
+            raise Skip(f"{_REFUSES}: {error}") from error
         if found.doubt:
             raise Skip(found.doubt)
         bounds = self._named(found.returned, args, Bound)

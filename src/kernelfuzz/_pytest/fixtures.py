@@ -27,6 +27,7 @@ from kernelfuzz._engine.search.budget import BUDGETS, WHOLE, Shard
 from kernelfuzz._engine.search.campaign import fuzz
 from kernelfuzz._engine.search.replay import Replayer
 from kernelfuzz._ops import registry
+from kernelfuzz._ops._inference.example import plain_torch
 from kernelfuzz._ops._inference.wording import as_code, in_brief
 from kernelfuzz._ops.catalogue import open_operation
 from kernelfuzz._pytest.collector import KEY, RUNS, SETTINGS
@@ -97,7 +98,7 @@ class Fixtures:
         self._runs += 1
         alpha = session.alpha_per_test / (self._runs * (self._runs + 1))
         seed = self._own_seed() if options.fuzz_seed is None else options.fuzz_seed
-        with _as_test_outcome():
+        with _as_test_outcome(), plain_torch():
             if budget not in BUDGETS:
                 raise unknown("budget", budget, BUDGETS)
             name = _name(target)
@@ -108,8 +109,12 @@ class Fixtures:
                 else:  # a later call in this test may be the one that is meant
                     self.item.user_properties.append((KEY, f"{op}: not the case's operation"))
                 return
-            if callable(op):
-                self._replay_corpus(operation, name)
+            corpus = saved_cases(operation.name, session.corpus)
+            if callable(op):  # no other test can replay them, as it exists only inside this one
+                corpus = [path for path in corpus if _is_like_its_example(operation, path)]
+                for path in corpus:
+                    with suppress(pytest.skip.Exception):
+                        self.replay(path, name)
             self.item.config.stash[STOPPER].guard()
             with Worker(operation, name, session.device, alpha) as worker:
                 report = fuzz(
@@ -118,7 +123,7 @@ class Fixtures:
                     BUDGETS[options.fuzz_budget or budget],
                     session.saving_to,
                     shard=self.shard,
-                    seed_cases=saved_cases(worker.op.name, session.corpus),
+                    seed_cases=corpus,
                     extras=["checksums"] if options.fuzz_json else [],
                 )
         self.send(report)
@@ -136,17 +141,6 @@ class Fixtures:
             pytest.skip("it was interrupted")
         if not report.cases:
             pytest.fail(f"nothing was checked\n{text.summary(report)}", pytrace=False)
-
-    def _replay_corpus(self, op: Operation, target: str) -> None:
-        """No other test can, as the operation exists only inside this one."""
-        __tracebackhide__ = True
-        for path in saved_cases(op.name, self.session.corpus):
-            try:
-                load_case(path)
-            except SetupError:  # of another example, or another reference of the same name
-                continue
-            with suppress(pytest.skip.Exception):
-                self.replay(path, target)
 
     def replay(self, case: str | os.PathLike[str], target: Target = "bundled") -> None:
         __tracebackhide__ = True
@@ -216,6 +210,17 @@ def _operation(
 
 def _name(target: Target) -> str:
     return target if isinstance(target, str) else name_of(target)
+
+
+def _is_like_its_example(op: Operation, path: Path) -> bool:
+    """Tests with other examples, or other references of the same name, share its folder."""
+    try:
+        args = load_case(path)[1].args
+    except SetupError:
+        return False
+    single = [one for one in op.arguments if len(one.values) == 1]
+    held = [one for one in single if one.fixed and one.types != (object,)]
+    return all(args.get(one.name) == one.values[0] for one in held)
 
 
 def _fail_on_findings(report: Report, heading: str) -> None:

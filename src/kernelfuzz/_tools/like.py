@@ -52,6 +52,8 @@ def inferred_lines(op: Operation) -> str:
 
 def definition(reference: str, like: str, fixed: Sequence[str]) -> str:
     """As code for a module that can see the reference and the example."""
+    if ":" not in like and Path(like).suffix.lower() not in (".pt", ".pth"):
+        raise SetupError("the printed code has to load the example: give a function or a .pt file")
     example = f"{like.rpartition(':')[2]}()" if ":" in like else f"torch.load({like!r})"
     return as_code(open_any(reference, like, fixed), example)
 

@@ -9,7 +9,7 @@ import torch
 from kernelfuzz._core import judging
 from kernelfuzz._core.callbacks import by_name
 from kernelfuzz._core.case import Args, Case, elements, tensors
-from kernelfuzz._core.errors import Failure, Fault, Skip
+from kernelfuzz._core.errors import Failure, Fault, SetupError, Skip
 from kernelfuzz._core.evidence import describe_outputs
 from kernelfuzz._core.layout import rows_before
 from kernelfuzz._core.outcome import Outcome, Result
@@ -37,9 +37,10 @@ def examine(bench: Bench, job: Job) -> Outcome:
         if reason := trial.why_outside(args):
             return Outcome(skipped=reason)
         outcome = _without_refusal(trial, args, job.extras, _judge(trial, args, job.extras))
-        if bench.op.inferred and outcome.fault and outcome.fault.deliberate:
-            # The description is a guess, and the target's own checks know better what it takes.
+        if outcome.fault and _narrows_the_guess(trial, args, outcome.fault):
             return Outcome(skipped=f"the target refuses the input: it {outcome.fault.cause}")
+    except Failure as failure:
+        return Outcome(failure.fault)
     except Skip as error:
         return Outcome(skipped=str(error))
     except (RuntimeError, MemoryError) as error:
@@ -58,14 +59,41 @@ def _expand(bench: Bench, source: Source) -> Args:
     return args if longest <= _HOST_AXIS else Case(args).expand(bench.device)
 
 
+def _narrows_the_guess(trial: Trial, args: Args, fault: Fault) -> bool:
+    """A target's own checks know better than an inferred description what it takes. But it has to
+    take the example, and the layouts that its contract requires."""
+    example = trial.bench.op.inferred_from
+    if example is None or not fault.deliberate:
+        return False
+    packed = replace(trial, layouts={}, calls=None)
+    if "example" not in trial.bench.tried:
+        trial.bench.tried.add("example")
+        if packed.takes(example) and (refusal := _refusal(packed, example)):
+            raise SetupError(f"the target refuses the example itself: {refusal}")
+    return not _kinds(trial) or _refusal(packed, args) is not None
+
+
+def _refusal(trial: Trial, args: Args) -> str | None:
+    try:
+        trial.call(args)
+    except Failure as failure:
+        if failure.fault.kind == "crash":  # the device cannot be used any more
+            raise
+        return failure.fault.message if failure.fault.deliberate else None
+    return None
+
+
+def _kinds(trial: Trial) -> set[str]:
+    """Of layout, but for the one that a target cannot notice."""
+    return {kind for layout in trial.layouts.values() for kind in layout.kinds()} - {"fenced"}
+
+
 def _without_refusal(
     trial: Trial, args: Args, extras: Collection[Extra], first: Outcome
 ) -> Outcome:
     """A target may refuse a layout by raising, unless its contract requires it."""
-    kinds = {kind for layout in trial.layouts.values() for kind in layout.kinds()} - {"fenced"}
-    if not (first.fault and first.fault.kind == "error") or kinds <= {
-        *trial.contract.required_layouts
-    }:
+    required = _kinds(trial) <= set(trial.contract.required_layouts)
+    if required or not (first.fault and first.fault.kind == "error"):
         return first
     packed = _judge(replace(trial, layouts={}, spent=0), args, extras)
     refused = packed.fault is None or packed.fault.cause != first.fault.cause
@@ -76,8 +104,7 @@ def _judge(trial: Trial, args: Args, extras: Collection[Extra]) -> Outcome:
     op, answer = trial.bench.op, None
     trial.calls = [] if "picture" in extras else None
     if op.reference:
-        # A reference that refuses the input says so now, before the target can be blamed for it.
-        list(judging.right_ranges(op, args, {}, trial.contract, shared_input=trial.shared_input))
+        judging.ask_reference(op, args, trial.contract, shared_input=trial.shared_input)
     try:
         answer = trial.call(args)
         first_call = trial.spent

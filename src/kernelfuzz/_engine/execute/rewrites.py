@@ -47,10 +47,12 @@ def _first_stale(
 
 def _changes(trial: Trial, args: Args) -> Iterator[tuple[str, Args]]:
     """Each differs from the one before in a single tensor. Moving rows keeps values in range."""
+    op = trial.bench.op
+    held = {one.name for one in op.tensors if one.fixed and op.reference}  # as weights may be
     for name, tensor in tensors(args).items():
         rolled = bits(tensor).roll(1, 0) if tensor.ndim else bits(tensor)
         changed = {**args, name: rolled.view(tensor.dtype)}
-        if not rolled.equal(bits(tensor)) and trial.allows(changed):
+        if name not in held and not rolled.equal(bits(tensor)) and trial.allows(changed):
             yield name, (args := changed)
 
 

@@ -48,6 +48,7 @@ class Bench:
     device: torch.device
     heartbeat: np.ndarray
     interpreter: Interpreter | None
+    tried: set[str] = field(default_factory=set)  # the checks that are made only once
 
 
 @dataclass

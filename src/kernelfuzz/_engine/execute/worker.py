@@ -21,6 +21,7 @@ from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.execute import packing
 from kernelfuzz._engine.execute.devices import driver
+from kernelfuzz._engine.execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._engine.execute.frames import innermost_own
 from kernelfuzz._engine.execute.heartbeat import TICK
 from kernelfuzz._engine.execute.messages import BRIEF, Extra, Job, Ready, Source, Start, send
@@ -46,8 +47,8 @@ class OutOfTime(KeyboardInterrupt):
 
 
 class _Lost(Exception):
-    def __init__(self, fault: Fault, killed: bool = False) -> None:
-        self.fault, self.killed = fault, killed
+    def __init__(self, fault: Fault, killed: bool = False, in_target: bool = True) -> None:
+        self.fault, self.killed, self.in_target = fault, killed, in_target
 
 
 class Worker:
@@ -68,7 +69,7 @@ class Worker:
         self._over = over or threading.Event()
         self.op, self.target, self.device = op, target, device
         # An example may be random, so a worker gets the description that was inferred here.
-        made_here = op.name in DEFINED and (op.inferred or not DEFINED[op.name].source)
+        made_here = op.name in DEFINED and (op.inferred_from or not DEFINED[op.name].source)
         self._op_name = packing.pack(op, f"the operation {op.name}") if made_here else op.name
         self.history: deque[Source] = deque(maxlen=_HISTORY_CALLS)  # of the present process
         self.compile_seconds = 0.0
@@ -120,6 +121,8 @@ class Worker:
                 outcome = Outcome(lost.fault)
                 if not lost.killed:
                     break
+                if not lost.in_target:  # as when a reference takes all the host's memory
+                    outcome = Outcome(skipped=OUT_OF_MEMORY)
         return outcome
 
     def check(self) -> None:
@@ -192,8 +195,9 @@ class Worker:
             self._wait(process)
             reply = process.connection.recv()
         except (EOFError, OSError):
+            in_target = bool(process.heartbeat["limit"])
             status, log = self.stop()
-            raise _Lost(_crash(status, log), killed=-status in OUTSIDE_SIGNALS) from None
+            raise _Lost(_crash(status, log), -status in OUTSIDE_SIGNALS, in_target) from None
         except BaseException:  # an answer that is still to come would be taken for the next one's
             process.unwind()
             self.stop()

@@ -21,7 +21,8 @@ def role_of(pointer: Pointer, values: torch.Tensor, into: str, behaviour: Behavi
     if pointer.kind == "index":
         live = values[values >= 0]
         # Where two writes meet, a kernel may let either win.
-        distinct = behaviour.writes_by_index and len(set(live.tolist())) == len(live)
+        written = any(name in behaviour.updated for name, _ in pointer.places)
+        distinct = (written or behaviour.writes_by_index) and len(set(live.tolist())) == len(live)
         return roles.Index(into, distinct=distinct, skip=min(int(values.min()), 0) or None)
     kinds: dict[str, Role] = {"lengths": roles.Lengths(into), "offsets": roles.Offsets(into)}
     return kinds.get(pointer.kind)

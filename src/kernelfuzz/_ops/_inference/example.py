@@ -1,7 +1,8 @@
 """An example call, and calls like it in other sizes."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -28,8 +29,15 @@ class Example:
         """What it returns, and its arguments afterwards."""
         own = {**args, **{n: t.to(self.device, copy=True) for n, t in tensors(args).items()}}
         positional = [value for name, value in own.items() if name not in self.keywords]
-        with torch.no_grad():
+        with torch.no_grad(), self.device:
             return function(*positional, **{name: own[name] for name in self.keywords}), own
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Tests of kernels often set a default device, or run in inference mode."""
+    with torch.inference_mode(False), torch.device("cpu"):
+        yield
 
 
 def example_of(reference: Callback, like: object) -> Example:

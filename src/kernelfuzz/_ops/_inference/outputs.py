@@ -19,20 +19,28 @@ _PRIMES = (3, 5, 7, 11, 13, 2, 17, 19)
 def output_axes(
     probe: Probe, variables: Sequence[Variable], count: int
 ) -> list[tuple[str, ...]] | None:
-    """None, unless a simple expression gives each size in the example and in two other calls."""
+    """None, unless a simple expression gives each size in the example and in other calls."""
     trials = [{variable.name: variable.value for variable in variables}]
     for turn in (0, 1):
         primes = itertools.cycle(_PRIMES[turn:])
         trials.append(
             {v.name: v.value + prime for v, prime in zip(variables, primes, strict=False)}
         )
-    shapes = []
-    for values in trials:
+
+    def shapes_with(values: Mapping[str, int]) -> list[tuple[int, ...]]:
         sizes = {p: n for v in variables for p, n in v.sizes(values[v.name]).items()}
         integers = {v.name: values[v.name] for v in variables if v.is_argument}
-        if (answer := probe.answer(probe.in_sizes(sizes, integers))) is None:
-            return None
-        shapes.append([tuple(part.shape) for part in answer[:count]])
+        answer = probe.answer(probe.in_sizes(sizes, integers)) or []
+        return [tuple(part.shape) for part in answer[:count]]
+
+    if not all(shapes := [shapes_with(values) for values in trials]):
+        return None
+    # A size that rounds to whole groups, or has a cap, looks constant until one is far away.
+    for variable in variables:
+        for far in (2, 2 * variable.value + 1):
+            if seen_far := shapes_with(values := trials[0] | {variable.name: far}):
+                trials.append(values)
+                shapes.append(seen_far)
     found = []
     for seen in zip(*shapes, strict=True):
         labels = [_label(trials, sizes) for sizes in zip(*seen, strict=False)]
@@ -78,13 +86,15 @@ def batch_axis(
         shape = [rows if axis == name else 1 for axis in one.axes]
         scale = torch.linspace(0.5, 1, rows).view(shape)
         whole[one.name] = (whole[one.name].float() * scale).to(whole[one.name].dtype)
-    index = torch.tensor([rows - 1, 0, 0])
     known = axes.solve({a.name: (a.axes, tensors(whole)[a.name].shape) for a in given}, {})
-    part = whole | {a.name: select(a, whole[a.name], name, index, known) for a in given}
-    together, apart = probe.answer(whole), probe.answer(part)
-    if together is None or apart is None:
-        return None
-    described = [*outputs, *given]
-    both = zip(described, together[-len(described) :], strict=True)
-    expected = [select(one, tensor, name, index, known) for one, tensor in both]
-    return name if agree(expected, apart[-len(described) :]) else None
+    together, described = probe.answer(whole), [*outputs, *given]
+    # These have no row in common, so one of them lacks any row that decides for all.
+    for index in (torch.tensor([rows - 1, 0, 0]), torch.tensor([1, 1])):
+        part = whole | {a.name: select(a, whole[a.name], name, index, known) for a in given}
+        if together is None or (apart := probe.answer(part)) is None:
+            return None
+        both = zip(described, together[-len(described) :], strict=True)
+        expected = [select(one, tensor, name, index, known) for one, tensor in both]
+        if not agree(expected, apart[-len(described) :]):
+            return None
+    return name

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from kernelfuzz._core.callbacks import Callback, name_of
-from kernelfuzz._core.case import Args, tensors, wide
+from kernelfuzz._core.case import Args, bits, tensors, wide
 from kernelfuzz._core.errors import SetupError, one_line
 from kernelfuzz._ops._inference.example import Example, resized
 
 Place = tuple[str, int]  # a tensor and one of its axes
-_WRITE_BY_INDEX = ("scatter", "index_put", "index_copy")
+_WRITE_BY_INDEX = ("scatter", "index_put", "index_copy", "aten.copy_")  # the last, in a loop
 
 
 class _Operators(TorchDispatchMode):
@@ -52,8 +52,8 @@ class Probe:
         except Exception as error:
             message = f"{name_of(self.reference)}() raises {one_line(error)} on the example"
             raise SetupError(message) from error
-        # A write may leave the values as they were, so it is told by the version that torch counts.
-        updated = [name for name, tensor in tensors(after).items() if _was_written(tensor)]
+        before = self.example.args
+        updated = [name for name, now in tensors(after).items() if _was_written(before[name], now)]
         parts = [leaf for leaf in tree_leaves(returned) if leaf is not None]
         if not (parts or updated) or not all(map(torch.is_tensor, parts)):
             raise SetupError(f"{name_of(self.reference)}() should return tensors, or update some")
@@ -95,8 +95,9 @@ class Probe:
         return args
 
 
-def _was_written(tensor: torch.Tensor) -> bool:
-    return bool(tensor._version)
+def _was_written(before: torch.Tensor, now: torch.Tensor) -> bool:
+    """A write may leave the values as they were, and one through `.data` leaves the version."""
+    return bool(now._version) or not bits(now).cpu().equal(bits(before))
 
 
 def agree(one: Sequence[torch.Tensor], other: Sequence[torch.Tensor]) -> bool:
