@@ -24,8 +24,7 @@ def merge_attn_states(out, out_lse, a, a_lse, b, b_lse):
 
 
 def merge_attn_states_example():
-    states = [(torch.randn(5, 3, 96).bfloat16(), torch.randn(3, 5)) for _ in range(3)]
-    return *states[0], *states[1], *states[2]
+    return [x for _ in range(3) for x in (torch.randn(5, 3, 96).bfloat16(), torch.randn(3, 5))]
 
 
 def token_logprobs_reference(logits, ids):
