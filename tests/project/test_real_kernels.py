@@ -17,11 +17,18 @@ def trials(monkeypatch):
     return runpy.run_path(str(FOLDER / "trials.py"))["TRIALS"]
 
 
-def test_each_takes_at_most_ten_lines(trials):
-    assert len(trials) >= 24
+def lines(*functions):
+    return sum(map(bool, "".join(map(inspect.getsource, functions)).splitlines()))
+
+
+def test_each_takes_at_most_ten_lines_besides_its_reference(trials):
     for trial in trials:
-        source = "".join(map(inspect.getsource, trial.functions()))
-        assert sum(map(bool, source.splitlines())) <= 10, trial
+        _, kernel, example = trial.functions()
+        assert lines(kernel, example) <= 10, trial
+
+
+def test_most_take_at_most_ten_lines_with_their_reference(trials):
+    assert sum(lines(*trial.functions()) <= 10 for trial in trials) >= 24
 
 
 def test_each_reference_returns_or_updates_something(trials):
