@@ -4,6 +4,7 @@ import itertools
 from dataclasses import replace
 
 import pytest
+import torch
 
 from kernelfuzz._core.case import Case
 from kernelfuzz._core.layout import MOST_ROWS, PACKED, Layout
@@ -17,7 +18,8 @@ from kernelfuzz._inputs.distributions import RAGGED
 from kernelfuzz._ops.catalogue import NAMES, find_operation
 from kernelfuzz._report.script import script
 
-from helpers import DEVICE, mask_args, needs_gpu, python, specs, worker
+from helpers import CPU, DEVICE, mask_args, needs_gpu, python, specs, worker
+from targets import masks
 from targets.catalogue import correct_targets
 
 WITH_HUGE_BATCHES = [name for name in NAMES if find_operation(name).long_axis]
@@ -41,6 +43,17 @@ def test_a_gpu_gets_rows_past_every_32_bit_offset():
     taken = huge_batches("top_k_top_p", 48)
     assert {(n * spec.shape["V"]).bit_length() - 1 for spec, n in taken} == {30, 31, 32}
     assert all(n + spec.shape["B"] <= MOST_ROWS for spec, n in taken)
+
+
+def test_a_huge_batch_leaves_no_filter_out():
+    assert all(s.shape["k"] and s.shape["p"] for s, _ in huge_batches("top_k_top_p", 640))
+
+
+def test_a_search_for_rare_draws_has_rows_that_sum_short_of_one():
+    cases = [spec.expand(CPU) for spec in itertools.islice(narrow_tests("sample", "rare draws"), 4)]
+    kept = [masks.reference(args["logits"], args["k"], args["p"]) for args in cases]
+    short = torch.cat([logits.softmax(1).double().sum(1).float() < 1 for logits in kept])
+    assert short.float().mean() > 0.4  # of rows taken as they come, a quarter do
 
 
 @pytest.mark.parametrize("terms", [{"layouts": ("huge_stride",)}, {"sizes": {"B": range(4096)}}])

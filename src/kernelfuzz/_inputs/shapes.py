@@ -96,7 +96,9 @@ def _draw_argument(
         shape[argument.dtype_variable] = pick(rng, usual or argument.values or argument.types)
     # An option is passed in half of the calls, and an optional argument in two of three.
     chance = 1 / 2 * (name in contract.options) if argument.keyword else 1 - argument.optional / 3
-    if rng.random() >= chance:
+    # A huge batch is too rare to spend on a call that leaves its work out, as with neither k nor p.
+    needed = ROWS_BEFORE in shape and not argument.keyword
+    if rng.random() >= chance and not needed:
         shape[name] = None
     elif argument.is_tensor:
         shape |= {name: True} if argument.keyword or argument.optional else {}

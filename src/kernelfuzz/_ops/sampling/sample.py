@@ -33,6 +33,8 @@ _PER_ROW: dict[str, Any] = {
     # The ends, which a generator gives once in 2^24 draws. fp32 holds these too.
     "uniforms": (0, 0, 2**-24, 0.25, 0.5, 1 - 2**-23, 1 - 2**-24, 1 - 2**-24),
 }
+# A search for rare draws with at most so many logits chooses each row from so many candidates.
+_MOST_TO_CHOOSE, _CANDIDATES = 2**11, 32
 
 
 def shapes(
@@ -66,13 +68,39 @@ def filtered_rows(
     rng: Generator, shape: Shape, contract: oracle.SampleContract, device: torch.device
 ) -> Args:
     test = shape.get("test")
+    if test == "rare draws" and shape["B"] * shape["V"] <= _MOST_TO_CHOOSE:
+        return _rows_that_sum_short(rng, shape, contract, device) | _options(rng, shape)
     count = range(min(shape["B"], UNLIKE_ROWS)) if test else _filters.distinct_rows(rng, shape)
     args = filter_args(rng, [_row(rng, test, contract) for _ in count], shape, device)
     if shape["temperature"]:  # a peak that overflows on division has no softmax
         logits = args["logits"]
         bounded = logits.float().clamp(-1e35, 1e35).to(logits.dtype)
         args["logits"] = torch.where(logits.isfinite(), bounded, logits)
-    return args | {name: rng.choice(values, shape["B"]) for name, values in _PER_ROW.items()}
+    return args | _options(rng, shape)
+
+
+def _options(rng: Generator, shape: Shape) -> Args:
+    return {name: rng.choice(values, shape["B"]) for name, values in _PER_ROW.items()}
+
+
+def _rows_that_sum_short(
+    rng: Generator, shape: Shape, contract: oracle.SampleContract, device: torch.device
+) -> Args:
+    """Of many rows, those whose fp32 probabilities add up to the least.
+
+    A draw can then lie above the whole sum. This ranks by the roundings that every kernel shares,
+    which makes that two to three times as likely under any order of summing.
+    """
+    count = _CANDIDATES * shape["B"]
+    rows = [_row(rng, "rare draws", contract) for _ in range(count)]
+    args = filter_args(rng, rows, {**shape, "B": count}, torch.device("cpu"))
+    passed = args | {name: None for name in ("k", "p") if not shape[name]}
+    logits = args["logits"].double()
+    weights = (logits - logits.amax(1, keepdim=True)).exp().float()
+    weights *= oracle.support(passed, contract).allowed
+    total = (weights / weights.double().sum(1, keepdim=True).float()).double().sum(1)
+    chosen = total.argsort(stable=True)[: shape["B"]]
+    return {name: value[chosen].to(device) for name, value in args.items()}
 
 
 def canonical(logits: torch.Tensor, out: torch.Tensor) -> Outputs:
