@@ -37,6 +37,7 @@ class Argument:
     readable: Callback | None = None
     layouts: Sequence[str] | None = None
     buffer: str = ""
+    cache: bool = False
     decode: Callback | None = None
     when: str = ""
 

@@ -16,6 +16,7 @@ UsualKind = Literal[
     "strided",
     "transposed",
     "permuted",
+    "heads_first",
     "shared",
     "huge_stride",
     "huge_batch",
@@ -32,6 +33,7 @@ FIELD_ALIASES = {"reach": "span", "preceded": "rows_before"}
 MOST_DISTANT_ROWS = 64  # each takes a page of its own, so `span` is ignored for more
 _MOST_DISTANT_COLUMNS = 2**14  # on a CPU, whose pages are small
 MOST_ROWS = 2**16 - 1  # that a batch is grown to: every axis of a CUDA grid takes as many
+_HEADS_FIRST = (0, 2, 1, 3)
 
 Count = Annotated[int, Interval(ge=0, le=2**40)]
 
@@ -55,6 +57,7 @@ class Layout:
     gaps: tuple[Count, ...] = ()  # for each axis, the unused positions after its last one
     # It shares so many outer axes with the other tensors of its buffer, and lies beside them there.
     shared_axes: Count = 0
+    heads_first: bool = False  # a cache [blocks, P, G, D] lies as [blocks, G, P, D]
 
     def changes(self) -> dict[str, Any]:
         """The fields that differ from a packed tensor's."""
@@ -70,6 +73,7 @@ class Layout:
             "strided": self.step > 1,
             "transposed": self.transposed,
             "permuted": self.order,
+            "heads_first": self.heads_first,
             "shared": self.shared_axes,
             "huge_stride": self.span and not self.transposed,
             "huge_column_stride": self.span and self.transposed,
@@ -80,10 +84,13 @@ class Layout:
 
     def fits(self, ndim: int) -> bool:
         permutes = sorted(self.order) in ([], list(range(ndim)))
+        if self.heads_first and (self.order or ndim != len(_HEADS_FIRST)):
+            return False
         return permutes and len(self.gaps) in (0, ndim) and self.shared_axes <= ndim
 
     def memory_order(self, ndim: int) -> list[int]:
-        return list(self.order or range(ndim))[:: -1 if self.transposed else 1]
+        order = _HEADS_FIRST if self.heads_first else self.order or range(ndim)
+        return list(order)[:: -1 if self.transposed else 1]
 
     def outermost_first(self, values: Sequence[int]) -> list[int]:
         """Puts a shape or its strides in the order of memory."""

@@ -149,6 +149,8 @@ def layout_kinds(op: Operation, argument: Argument, contract: Contract) -> set[s
         kinds &= {*argument.layouts, "huge_batch"}
     if not argument.buffer:
         kinds -= {"shared"}
+    if not (argument.cache and len(argument.axes) == 4):
+        kinds -= {"heads_first"}
     return kinds if op.long_axis and argument is op.tensors[0] else kinds - {"huge_batch"}
 
 

@@ -62,5 +62,5 @@ def _joined(group: Mapping[str, torch.Tensor], layouts: Layouts) -> Allocation:
         back = tuple(order.index(axis) for axis in range(tensor.ndim))
         members[name] = Member(slice(start, start := start + math.prod(inner)), tuple(inner), back)
         parts.append(bits(tensor).permute(order).reshape(*outer, -1))
-    whole = replace(layout, order=(), gaps=(), transposed=False, shared_axes=0)
+    whole = replace(layout, order=(), gaps=(), transposed=False, shared_axes=0, heads_first=False)
     return Allocation(torch.cat(parts, -1).view(group[first].dtype), whole, members)

@@ -1,6 +1,6 @@
 """Draws how each tensor lies in memory."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 from numpy.random import Generator
@@ -20,6 +20,7 @@ _FIELDS: dict[str, Sequence[dict[str, Any]]] = {
     + [{"padding": 1, "align": n} for n in (16, 256, 1024)],
     "strided": [{"step": 2}, {"step": 3}],
     "transposed": [{"transposed": True}],
+    "heads_first": [{"heads_first": True}],
     # Beyond signed and unsigned 32-bit offsets, counted in elements and so in bytes too.
     "huge_stride": [{"span": 2**31, "align": 256}, {"span": 2**32, "align": 256}],
     # Further, so that an early tile's start wraps too.
@@ -32,6 +33,12 @@ _MIXES = (
     *(("offset",), ("offset", "padded"), ("strided",), ("strided", "padded")),
     *(("shared",), ("shared",), ("shared",), ("shared", "padded")),
     ("fenced", "offset", "padded"),
+)
+# What servers do to a KV cache, and to its keys and values alike.
+_CACHE_MIXES = (
+    *(("heads_first",), ("shared",), ("heads_first", "shared")) * 2,
+    *(("huge_stride",),) * 3,
+    *(("huge_stride", "heads_first"), ("huge_stride", "shared"), ("padded",), ("inner_padded",)),
 )
 
 
@@ -56,13 +63,13 @@ def _fields(rng: Generator, kind: str, ndim: int) -> dict[str, Any]:
     return dict(pick(rng, _FIELDS[kind]))
 
 
-def draw_layouts(op: Operation, shape: Shape, contract: Contract, rng: Generator) -> Layouts:
-    """Some draws are all packed, and some give every tensor the same oddity. In the rest only one
+def _oddity(
+    rng: Generator, tensors: list[Argument], allowed: Mapping[str, set[str]]
+) -> tuple[list[Argument], Sequence[str]]:
+    """The tensors that are not packed, and their kinds of layout.
+
+    Some draws are all packed, and some give every tensor the same oddity. In the rest only one
     or two are odd, so that a target which refuses one tensor's layout still meets the others'."""
-    tensors = op.tensors
-    if not tensors:
-        return {}
-    allowed = {argument.name: _kinds(op, argument, shape, contract) for argument in tensors}
     matrices = [argument for argument in tensors if argument.is_matrix]
     few = [pick(rng, 3 * matrices + tensors) for _ in some(rng, 2)]
     odd = pick(rng, ([], [], few, few, tensors))
@@ -74,6 +81,18 @@ def draw_layouts(op: Operation, shape: Shape, contract: Contract, rng: Generator
         odd = [*odd, *(argument for argument in tensors if not argument.is_matrix)]
     if "shared" in mix:
         odd = [argument for argument in tensors if "shared" in allowed[argument.name]]
+    return odd, mix
+
+
+def draw_layouts(op: Operation, shape: Shape, contract: Contract, rng: Generator) -> Layouts:
+    tensors = op.tensors
+    if not tensors:
+        return {}
+    allowed = {argument.name: _kinds(op, argument, shape, contract) for argument in tensors}
+    caches = [argument for argument in tensors if argument.cache]
+    usual = [m for m in _CACHE_MIXES if caches and all({*m} <= allowed[a.name] for a in caches)]
+    as_served = bool(usual) and len({len(a.axes) for a in caches}) == 1 and rng.random() < 1 / 3
+    odd, mix = (caches, pick(rng, usual)) if as_served else _oddity(rng, tensors, allowed)
     drawn, depth = {}, pick(rng, (1, 1, 1, 2, 3))
     if "inner_padded" not in contract.layouts:  # to share an inner axis is to pad it
         depth = 1
@@ -88,4 +107,4 @@ def draw_layouts(op: Operation, shape: Shape, contract: Contract, rng: Generator
         if "padded" not in allowed[argument.name]:  # to align distant rows is to pad them
             fields.pop("align", None)
         drawn[argument.name] = Layout(**fields)
-    return drawn
+    return drawn | {argument.name: drawn[caches[0].name] for argument in caches if as_served}

@@ -10,7 +10,7 @@ from kernelfuzz._core.layout import Count, Layout
 # Format 2 adds `shared_inputs` and three layout keys. A case that needs none of them is still
 # written in format 1, which older releases open too.
 FORMAT = 2
-FORMAT_2_KEYS = frozenset({"order", "gaps", "shared_axes"})
+FORMAT_2_KEYS = frozenset({"order", "gaps", "shared_axes", "heads_first"})
 
 
 @dataclass(frozen=True)

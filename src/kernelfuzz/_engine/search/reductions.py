@@ -20,7 +20,7 @@ from kernelfuzz._core.slicing import lengths, nearest_length, variants
 # The first sizes to try. They are few, and the same for every finding, as each may cost a compile.
 _LADDER = (8, 64, 512, 4096, 32768)
 _PIECES = 8  # of an axis or tensor, tried at each scale
-_SCATTERED = {"strided", "transposed", "permuted", "inner_padded", "shared"}
+_SCATTERED = {"strided", "transposed", "permuted", "heads_first", "inner_padded", "shared"}
 
 Reduction = Callable[[Operation, Contract, Case, Fault], Iterable[Case]]
 
