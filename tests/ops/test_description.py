@@ -35,7 +35,7 @@ def cache_case():
 
 
 def test_an_argument_has_to_be_updated_and_only_where_it_should():
-    module, op = example("cache_write.py", "cache_write")
+    module, op = example("store_keys.py", "store_keys")
 
     def strays(key, cache, slots):
         module["one_by_one"](key, cache, slots)
@@ -106,7 +106,7 @@ def test_an_assertion_in_a_reference_accuses_no_target():
 @pytest.mark.parametrize(
     ("op", "right", "faulty", "largest"),
     [
-        ("cache_write.py:cache_write", "one_by_one", "keeps_padding", 300),
+        ("store_keys.py:store_keys", "one_by_one", "keeps_padding", 300),
         ("quantize.py:int8_groups", "rounds", "truncates", 4),
     ],
 )

@@ -119,7 +119,6 @@ def test_a_case_cannot_name_a_module(cli):
         (', "eps": 1e-6', ', "epsilon": 1e-6', "should return a dict of x, weight, eps"),
         ("x = x.double()", "x = x.dobule()", "reference() raises AttributeError"),
         ('"eps": float', '"eps": 1e-6', "should be kernelfuzz.tensor(), kernelfuzz.scalar()"),
-        ('"rms_norm"', '"sample"', "has an operation sample already"),
     ],
 )
 def test_a_mistake_in_the_definition_is_not_the_kernels(run, old, new, complaint):

@@ -17,9 +17,9 @@ def list_everything() -> None:
     if devices == ["cpu"]:
         print("  cuda cannot run here: torch sees no GPU")
     registry.import_configured()
-    for op in map(find_operation, (*NAMES, *registry.DEFINED)):
+    for op in map(find_operation, dict.fromkeys((*NAMES, *registry.DEFINED))):
         rows = {}
-        for name, adapter in adapters(op.name).items():
+        for name, adapter in adapters(op.name).items() if op.bundled else ():
             reason = adapter.why_unavailable(devices[0])
             state = f"cannot run here: {reason}" if reason else "installed"
             rows[name] = f"{state} ({adapter.verified})"

@@ -32,6 +32,11 @@ class _Saved:
     path: Path
     op: str = ""  # none, if the file does not open
     found_with: str = ""  # only ever printed: a name in a file is no reason to run its code
+    bundled: bool = False
+
+    @property
+    def whose(self) -> tuple[str, bool]:
+        return self.op, self.bundled
 
 
 def replay(
@@ -52,7 +57,7 @@ def replay(
     cases = [_survey(file) for file in dict.fromkeys(files)]
     plan: dict[str, list[_Saved]] = {}
     for case in cases:
-        for name in configured.get(case.op, [target]):
+        for name in configured.get(case.whose, [target]):
             plan.setdefault(name, []).append(case)
 
     reports = []
@@ -65,7 +70,7 @@ def replay(
     outputs.write(reports if len(plan) > 1 else reports[0])
     if not target_given:
         own = [c for c in cases if paths or not c.path.resolve().is_relative_to(folders.BUNDLED)]
-        missed = [case for case in own if _missed(case, root, configured.get(case.op, [target]))]
+        missed = [case for case in own if _missed(case, root, configured.get(case.whose, [target]))]
         _say_what_was_not_run(missed, reports, paths)
     return exit_status(reports)
 
@@ -90,10 +95,11 @@ def _from_here(root: Path, name: str) -> str:
     return f"{root / source}:{function}" if source.endswith(".py") else name
 
 
-def _configured_targets(root: Path, project: Project) -> dict[str, list[str]]:
-    """The project's targets, by operation."""
-    targets: dict[str, list[str]] = {}
-    for name, entry in project.targets.items():
+def _configured_targets(root: Path, project: Project) -> dict[tuple[str, bool], list[str]]:
+    """The project's targets, by their operation's name and whether it is bundled."""
+    targets: dict[tuple[str, bool], list[str]] = {}
+    # Inferred operations come last, as opening a namesake would withdraw them.
+    for name, entry in sorted(project.targets.items(), key=lambda item: bool(item[1].like)):
         target = _from_here(root, entry.target)
         try:
             like = (
@@ -101,15 +107,17 @@ def _configured_targets(root: Path, project: Project) -> dict[str, list[str]]:
                 if ":" in entry.like
                 else entry.like and str(root / entry.like)
             )
-            op = open_any(_from_here(root, entry.op or name), like, entry.fixed, target).name
+            op = open_any(_from_here(root, entry.op or name), like, entry.fixed, target)
         except SetupError as error:
             raise SetupError(f"tool.kernelfuzz.targets.{name}: {error}") from error
-        targets[op] = [*dict.fromkeys([*targets.get(op, []), target])]
+        whose = op.name, op.bundled
+        targets[whose] = [*dict.fromkeys([*targets.get(whose, []), target])]
     return targets
 
 
 def _whole_corpus(projects_corpus: Path) -> list[Path]:
-    shipped = [file for op in NAMES for file in folders.case_files(folders.BUNDLED / op)]
+    bundled = [op for op in NAMES if not registry.look_up(op)]
+    shipped = [file for op in bundled for file in folders.case_files(folders.BUNDLED / op)]
     corpora = [*folders.own_corpora(), projects_corpus]
     own = {file.resolve(): file for corpus in corpora for file in folders.case_files(corpus)}
     names = {file.name for file in own.values()}
@@ -120,7 +128,7 @@ def _whole_corpus(projects_corpus: Path) -> list[Path]:
 def _survey(path: Path) -> _Saved:
     with contextlib.suppress(SetupError):  # it is reported in its turn
         op, _, found = load_case(path)
-        return _Saved(path, op.name, str(found.get("target", "")))
+        return _Saved(path, op.name, str(found.get("target", "")), op.bundled)
     return _Saved(path)
 
 
@@ -162,7 +170,9 @@ def _say_what_was_not_run(
         print(f"Cases name {text.counted(more, 'more target')} than those below, also not run.")
     for target, cases in list(by_target.items())[:_MOST_NAMED]:
         files = [case.path for case in cases] if len(cases) <= _MOST_NAMED else paths
-        command = _command(files, target, reports[0].device, {case.op for case in cases})
+        command = _command(
+            files, target, reports[0].device, {case.op for case in cases if not case.bundled}
+        )
         line = f"Only {ran} {outcome}. To replay the kernel that failed: {command}"
         print(text.printable(line), flush=True)
 

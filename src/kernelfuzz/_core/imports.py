@@ -7,12 +7,14 @@ import importlib.util
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from kernelfuzz._core.errors import SetupError, one_line, unknown
+
+_NEARBY_FILES = 100  # a library has thousands, which would take seconds to parse
 
 
 def import_source(source: str) -> ModuleType:
@@ -69,6 +71,36 @@ def imports_in(path: Path) -> list[ast.Import | ast.ImportFrom]:
         nodes = ast.walk(ast.parse(path.read_bytes()))
         return [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     return []
+
+
+def nearby_sources(source: str) -> Iterator[str]:
+    """The texts of a module and of the nearest that it imports from its project. Runs nothing."""
+    folders, name = locate(source)
+    if source.endswith(".py"):
+        found = [Path(source).absolute()]
+    else:
+        top = name.partition(".")[0]
+        with contextlib.suppress(ImportError, ValueError):
+            spec = importlib.util.find_spec(top)  # of a top-level name, which imports nothing
+            places = (spec.submodule_search_locations or [spec.origin or top]) if spec else []
+            folders += [Path(place).parent for place in places]
+        found = [file for folder in folders for file in _files_run_by(folder, name)]
+    for file in itertools.islice(found, _NEARBY_FILES):  # the list grows on the way
+        with contextlib.suppress(OSError):
+            yield file.read_text(errors="replace")
+        for node in imports_in(file):
+            level, package = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for root in file.parents[level - 1 : level] if level else folders:
+                names = (f"{package}.{alias.name}" for alias in node.names)
+                files = {one: None for name in names for one in _files_run_by(root, name)}
+                found += [one for one in files if one not in found]
+
+
+def _files_run_by(root: Path, module: str) -> list[Path]:
+    parts = module.strip(".").split(".")
+    paths = [root.absolute().joinpath(*parts[: depth + 1]) for depth in range(len(parts))]
+    files = (file for path in paths for file in (Path(f"{path}.py"), path / "__init__.py"))
+    return [file for file in files if file.is_file() and parts[0] != "kernelfuzz"]
 
 
 def _import_alone(path: Path, folders: list[Path]) -> ModuleType:

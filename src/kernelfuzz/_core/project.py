@@ -66,15 +66,24 @@ def find_project() -> tuple[Path, Project] | None:
 
 
 def configured_corpus(start: Path) -> Path | None:
-    """The `corpus` key, as a path from the working folder.
+    """The `corpus` key, as a path from the working folder."""
+    folder, corpus = _setting(start, "corpus", str)
+    return None if corpus is None else Path(os.path.relpath(folder / corpus))
 
-    Every run of pytest asks, so a file is held to account only if it may set that key.
-    """
+
+def configured_operations(start: Path) -> list[str]:
+    """The `operations` key, with whole paths for its files."""
+    folder, sources = _setting(start, "operations", list[str])
+    return [str(folder / source) if source.endswith(".py") else source for source in sources or ()]
+
+
+def _setting(start: Path, key: str, kind: Any) -> tuple[Path, Any]:
+    """Every run asks, so a file is held to account only if it may set that key."""
     files = [folder / PYPROJECT for folder in (start, *start.parents)]
     texts = [file.read_bytes() for file in files if os.access(file, os.R_OK) and file.is_file()]
-    if not any(b"kernelfuzz" in text and b"corpus" in text for text in texts):
-        return None
+    if not any(b"kernelfuzz" in text and key.encode() in text for text in texts):
+        return start, None
     folder, table = _find_table(start) or (start, {})
-    if not isinstance(table, dict) or "corpus" not in table:
-        return None
-    return Path(os.path.relpath(folder / build(str, table["corpus"], "tool.kernelfuzz.corpus")))
+    if not isinstance(table, dict) or key not in table:
+        return folder, None
+    return folder, build(kind, table[key], f"tool.kernelfuzz.{key}")

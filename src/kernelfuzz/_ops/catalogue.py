@@ -11,15 +11,27 @@ from kernelfuzz._ops.registry import FAMILIES
 NAMES = tuple(FAMILIES)
 
 
+def bundled_operation(name: str) -> Operation:
+    if name not in FAMILIES:
+        raise unknown("bundled operation", name, NAMES)
+    if name not in registry.BUNDLED:
+        importlib.import_module(f"{FAMILIES[name]}.{name}")
+    return registry.BUNDLED[name]
+
+
 def find_operation(name: object) -> Operation:
-    if isinstance(name, str) and name in FAMILIES:
-        if name not in registry.BUNDLED:
-            importlib.import_module(f"{FAMILIES[name]}.{name}")
-        return registry.BUNDLED[name]
+    """For a name that has been opened. Every case asks, so it seeks no new namesake."""
+    if isinstance(name, str) and name in FAMILIES and name not in registry.DEFINED:
+        return bundled_operation(name)
     if own := registry.look_up(name):
         return own
     error = unknown("operation", name, [*NAMES, *registry.DEFINED])
     raise SetupError(f"{error} (list the file that defines your own in tool.kernelfuzz.operations)")
+
+
+def named_operation(name: object) -> Operation:
+    """For a name from a user, who may have defined one with the name of a bundled operation."""
+    return registry.look_up(name) or find_operation(name)
 
 
 def open_operation(op: str, *targets: str) -> Operation:
@@ -28,4 +40,4 @@ def open_operation(op: str, *targets: str) -> Operation:
     if source:
         import_source(source)
     registry.offer(*targets)
-    return find_operation(name)
+    return named_operation(name)

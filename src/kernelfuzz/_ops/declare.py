@@ -1,5 +1,6 @@
 """The decorator that gives a function its contract."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -9,7 +10,8 @@ from kernelfuzz._core.callbacks import name_of
 from kernelfuzz._core.contract import Contract, overlap
 from kernelfuzz._core.errors import SetupError, unknown
 from kernelfuzz._core.operation import Operation
-from kernelfuzz._ops.catalogue import NAMES, find_operation
+from kernelfuzz._ops.catalogue import bundled_operation, named_operation
+from kernelfuzz._ops.registry import FIRST_RELEASE
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _ATTRIBUTE = "_kernelfuzz_declaration"
@@ -33,7 +35,9 @@ def target(
     `accepts` is called like the target, and narrows the inputs to those for which it is true.
     """
     if isinstance(op, str):
-        declared = Declaration(op, terms, accepts, contract_of(find_operation(op), terms))
+        is_adapter = sys._getframe(1).f_globals.get("__name__", "").startswith(f"{__package__}.")
+        operation = bundled_operation(op) if is_adapter else named_operation(op)
+        declared = Declaration(op, terms, accepts, contract_of(operation, terms))
     else:
         declared = Declaration(operation_name(op), terms, accepts)
 
@@ -47,10 +51,10 @@ def target(
 
 
 def operation_name(reference: Callable[..., Any]) -> str:
-    """That of the operation which is inferred from it."""
+    """That of the operation which is inferred from it. It stays, whatever is bundled later."""
     name = name_of(reference)
     name = name if name.isidentifier() else "reference"
-    return f"{name}_reference" if name in NAMES else name
+    return f"{name}_reference" if name in FIRST_RELEASE else name
 
 
 def contract_of(op: Operation, terms: Mapping[str, Any]) -> Contract:

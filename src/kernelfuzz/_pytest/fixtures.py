@@ -29,12 +29,11 @@ from kernelfuzz._engine.search.replay import Replayer
 from kernelfuzz._ops import registry
 from kernelfuzz._ops._inference.example import plain_torch
 from kernelfuzz._ops._inference.wording import as_code, in_brief
-from kernelfuzz._ops.catalogue import open_operation
 from kernelfuzz._pytest.collector import KEY, RUNS, SETTINGS
 from kernelfuzz._pytest.stopping import STOPPER
 from kernelfuzz._report import text
 from kernelfuzz._report.documents import document
-from kernelfuzz._tools.like import from_example
+from kernelfuzz._tools.like import from_example, open_any
 
 Target = str | Callable[..., Any]
 
@@ -73,6 +72,7 @@ class Session(ExitStack):
 
     def for_test(self, item: pytest.Item) -> "Fixtures":
         item.stash[RUNS] = []
+        item.addfinalizer(_withdraw_inferred)
         return Fixtures(self, item)
 
 
@@ -104,7 +104,7 @@ class Fixtures:
             name = _name(target)
             operation = _operation(op, name, like, fixed, tolerance)
             if case := options.fuzz_replay:
-                if load_case(Path(case))[0].name == operation.name:
+                if load_case(Path(case))[0] is operation:
                     self.replay(case, name)
                 else:  # a later call in this test may be the one that is meant
                     self.item.user_properties.append((KEY, f"{op}: not the case's operation"))
@@ -200,12 +200,18 @@ def _operation(
     if isinstance(op, str):
         if like is not None or fixed or tolerance is not None:
             raise SetupError(f"like=, fixed= and tolerance= go with a reference, not with {op!r}")
-        return open_operation(op, target)
+        return open_any(op, None, (), target)
     if like is None:
         raise SetupError(
             "a reference needs an example call: fuzz(reference, kernel, like=(x, ...))"
         )
     return from_example(op, like, fixed, tolerance)
+
+
+def _withdraw_inferred() -> None:
+    """An operation that a test infers must not stand in for its namesake in the next."""
+    for name in list(registry.DEFINED):
+        registry.withdraw(name)
 
 
 def _name(target: Target) -> str:

@@ -31,11 +31,11 @@ def capture(
 
     from kernelfuzz._core.writing import prepare_folder
     from kernelfuzz._engine.corpus.files import save_case
-    from kernelfuzz._ops.catalogue import find_operation
+    from kernelfuzz._ops.catalogue import named_operation
     from kernelfuzz._tools.like import from_example
     from kernelfuzz._tools.real.fitting import case_of, check_values
 
-    known, corpus = [find_operation(op)] if isinstance(op, str) else [], Path(folder).absolute()
+    known, corpus = [named_operation(op)] if isinstance(op, str) else [], Path(folder).absolute()
     if not all(type(number) is int and number > 0 for number in (limit, every)):
         raise SetupError(f"limit={limit!r} and every={every!r} should be whole numbers from 1")
     prepare_folder(corpus)

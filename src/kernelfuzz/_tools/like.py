@@ -26,6 +26,7 @@ def open_any(op: str, like: str | None, fixed: Sequence[str], *targets: str) -> 
     if not like:
         if fixed:
             raise SetupError("--fixed goes with --like")
+        registry.withdraw(op.rpartition(":")[2])
         return open_operation(op, *targets)
     reference = import_function(op)
     options = ["--reference", op, "--like", like, *(w for one in fixed for w in ("--fixed", one))]

@@ -7,7 +7,7 @@ from annotated_types import Interval, MaxLen
 
 from kernelfuzz._core.layout import Count, Layout
 
-# Format 2 adds `shared_inputs` and three layout keys. A case that needs none of them is still
+# Format 2 adds `shared_inputs`, `bundled` and layout keys. A case that needs none of them is still
 # written in format 1, which older releases open too.
 FORMAT = 2
 FORMAT_2_KEYS = frozenset({"order", "gaps", "shared_axes", "heads_first"})
@@ -35,5 +35,6 @@ class Document:
     after: Annotated[list[Call], MaxLen(1000)] = field(default_factory=list)
     repeats: Annotated[int, Interval(ge=1, le=10_000)] = 1
     shared_inputs: bool = False
+    bundled: bool | None = None  # which operation is meant, where two may have its name
     found: dict[str, Any] = field(default_factory=dict)
     note: Any = None

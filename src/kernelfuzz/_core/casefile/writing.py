@@ -57,7 +57,7 @@ def content_hash(op: Operation, case: Case) -> str:
 
 
 def contents_of(
-    op: Operation, case: Case, found: Mapping[str, object]
+    op: Operation, case: Case, found: Mapping[str, object], say_whose: bool = False
 ) -> tuple[str, dict[str, torch.Tensor]]:
     stored = {}
 
@@ -74,9 +74,11 @@ def contents_of(
         for key in one.changes()
     }
     document = {
-        "format": FORMAT if keys & FORMAT_2_KEYS or case.shared else 1,
+        "format": FORMAT if keys & FORMAT_2_KEYS or case.shared or say_whose else 1,
         "found": dict(found),
     } | _document(op, case, contents)
+    if say_whose:
+        document["bundled"] = op.bundled
     if case.shared:
         document["shared_inputs"] = True
     if case.repeats > 1:

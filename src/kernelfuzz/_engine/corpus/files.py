@@ -14,7 +14,9 @@ from kernelfuzz._core.casefile.writing import content_hash, contents_of
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.writing import write_atomically
-from kernelfuzz._ops.catalogue import find_operation
+from kernelfuzz._engine.corpus.folders import is_bundled
+from kernelfuzz._ops.catalogue import NAMES, bundled_operation, named_operation
+from kernelfuzz._ops.registry import FIRST_RELEASE
 
 
 def save_case(corpus: Path, op: Operation, case: Case, found: Mapping[str, object]) -> Path:
@@ -22,7 +24,8 @@ def save_case(corpus: Path, op: Operation, case: Case, found: Mapping[str, objec
     path = corpus / op.name / f"{content_hash(op, case)}.json"
     if _opens(path):
         return path
-    text, stored = contents_of(op, case, found)
+    say_whose = op.name in NAMES and not (op.bundled and op.name in FIRST_RELEASE)
+    text, stored = contents_of(op, case, found, say_whose)
     if stored:  # first, so that the JSON file never names a file that is not there
         write_atomically(path.with_suffix(".safetensors"), safetensors.torch.save(stored))
     write_atomically(path, text.encode())
@@ -37,11 +40,23 @@ def _opens(path: Path) -> bool:
     return True
 
 
+def _operation_of(name: str, bundled: bool | None) -> Operation:
+    if bundled and name in NAMES:
+        return bundled_operation(name)
+    op = named_operation(name)
+    if op.bundled and bundled is False:
+        raise SetupError(
+            f"it is a case of your own {name}, not of the bundled one"
+            " (list the file that defines it in tool.kernelfuzz.operations)"
+        )
+    return op
+
+
 def load_case(path: Path) -> tuple[Operation, Case, dict[str, Any]]:
     """The operation, the case, and the notes on where it was found."""
     try:
         document = read_document(parse(path))
-        op = find_operation(document.op)
+        op = _operation_of(document.op, is_bundled(path, document.bundled))
         case = read_case(op, document, partial(fetch, path))
     except SetupError as error:
         raise SetupError(f"{path}: {error}") from error

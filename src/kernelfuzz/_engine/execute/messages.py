@@ -45,6 +45,7 @@ class Start:
     rivals: tuple[str, ...] = ()  # other operations that the target might be meant for
     definitions: tuple[str, ...] = ()  # the modules that define those of them that are a user's
     pickles: Mapping[str, bytes] = field(default_factory=dict)  # of a packed target or operation
+    bundled: bool = False  # `op` is the bundled one, even if a definition takes its name
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from kernelfuzz._engine.execute.targets import load_target
 from kernelfuzz._engine.execute.trial import Bench
 from kernelfuzz._engine.execute.variants import Variants
 from kernelfuzz._ops import registry
-from kernelfuzz._ops.catalogue import find_operation
+from kernelfuzz._ops.catalogue import bundled_operation, find_operation
 
 
 def serve(device: str, channel: int, heartbeat: int, log: int) -> None:
@@ -82,6 +82,6 @@ def _set_up(start: Start, device: torch.device, heartbeat: np.ndarray) -> Bench:
     if packing.is_packed(start.op):
         registry.adopt(op := packing.unpack(start.op))
     else:
-        op = find_operation(start.op)
+        op = (bundled_operation if start.bundled else find_operation)(start.op)
     target = load_target(op, start.target, str(device), [*map(find_operation, start.rivals)])
     return Bench(op, target, device, heartbeat, interpreter)

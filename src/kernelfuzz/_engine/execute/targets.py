@@ -15,6 +15,7 @@ from kernelfuzz._core.operation import Operation
 from kernelfuzz._engine.execute import packing
 from kernelfuzz._ops.adapter import Adapter, adapters
 from kernelfuzz._ops.declare import Declaration, contract_of, declaration
+from kernelfuzz._ops.registry import DEFINED, FAMILIES
 
 
 class Unavailable(SetupError):
@@ -48,7 +49,7 @@ def load_target(op: Operation, name: str, device: str, rivals: Sequence[Operatio
 
 def _fits(op: Operation, name: str) -> bool:
     if ":" not in name:
-        return name in adapters(op.name)
+        return op.bundled and name in adapters(op.name)
     function = _import_function(name)
     if declared := _declaration(function):
         return declared.op == op.name
@@ -59,6 +60,12 @@ def _load(op: Operation, name: str, device: str, rivals: Sequence[Operation]) ->
     library = ""
     if ":" in name:
         function = _import_function(name)
+        if op.bundled and op.name in DEFINED:
+            source = DEFINED[op.name].source
+            raise OtherOperation(
+                f"{name} goes with the {op.name} of {source}, not with the bundled one"
+                f" (name that as {source}:{op.name}, or after --operations)"
+            )
     else:
         adapter = find_adapter(op, name)
         if reason := adapter.why_unavailable(device) or adapter.import_library():
@@ -78,9 +85,10 @@ def _load(op: Operation, name: str, device: str, rivals: Sequence[Operation]) ->
 
 
 def find_adapter(op: Operation, name: str) -> Adapter:
-    known = adapters(op.name)
+    known = adapters(op.name) if op.bundled else {}
     if not known:
-        raise OtherOperation(f"{op.name} has no bundled kernel: give a target, as file.py:function")
+        own = f"your own {op.name}" if op.name in FAMILIES else op.name
+        raise OtherOperation(f"{own} has no bundled kernel: give a target, as file.py:function")
     if name not in known:
         error = unknown(f"{op.name} target", name, known)
         raise OtherOperation(f"{error} (yours is module:function or file.py:function)")

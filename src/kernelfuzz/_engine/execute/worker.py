@@ -26,7 +26,7 @@ from kernelfuzz._engine.execute.frames import innermost_own
 from kernelfuzz._engine.execute.heartbeat import TICK
 from kernelfuzz._engine.execute.messages import BRIEF, Extra, Job, Ready, Source, Start, send
 from kernelfuzz._engine.execute.process import OUTSIDE_SIGNALS, Process, ServerLost
-from kernelfuzz._ops.registry import DEFINED
+from kernelfuzz._ops.registry import DEFINED, definition_of
 
 # How long an import, a compiler or our own checks may take. FlashInfer's first build takes minutes.
 SETUP_SECONDS = 1200
@@ -69,7 +69,7 @@ class Worker:
         self._over = over or threading.Event()
         self.op, self.target, self.device = op, target, device
         # An example may be random, so a worker gets the description that was inferred here.
-        made_here = op.name in DEFINED and (op.inferred_from or not DEFINED[op.name].source)
+        made_here = (defined := definition_of(op)) and (op.inferred_from or not defined.source)
         self._op_name = packing.pack(op, f"the operation {op.name}") if made_here else op.name
         self.history: deque[Source] = deque(maxlen=_HISTORY_CALLS)  # of the present process
         self.compile_seconds = 0.0
@@ -170,7 +170,9 @@ class Worker:
         own = tuple(filter(None, sources))
         where = (sys.path, str(Path.cwd()), variables)
         pickles = packing.pickles_of(self._op_name, self.target)
-        start = Start(self._op_name, self.target, *where, self._rivals, own, pickles)
+        start = Start(
+            self._op_name, self.target, *where, self._rivals, own, pickles, self.op.bundled
+        )
         for kills in range(_KILLS):
             self.check()
             try:

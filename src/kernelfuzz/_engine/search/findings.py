@@ -10,11 +10,11 @@ from kernelfuzz._core.report import Finding
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search.layout_picture import layout_picture
 from kernelfuzz._engine.search.offsets import offsets_hint
-from kernelfuzz._ops.registry import DEFINED
+from kernelfuzz._ops.registry import definition_of
 
 
 def finding_of(op: Operation, worker: Worker, case: Case, outcome: Outcome) -> Finding:
-    fault, defined = outcome.fault, DEFINED.get(op.name)
+    fault, defined = outcome.fault, definition_of(op)
     assert fault is not None
     return Finding(
         kind=fault.kind,

@@ -27,7 +27,7 @@ class Replayer:
         self._device, self._alpha = device, alpha
         self._worker: Worker | None = None
         self._workers = 0
-        self._refused: dict[tuple[str, str], SetupError] = {}
+        self._refused: dict[tuple[Operation, str], SetupError] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -37,8 +37,8 @@ class Replayer:
             self._worker.stop()
 
     def _worker_for(self, op: Operation, target: str) -> Worker:
-        if (op.name, target) in self._refused:
-            raise self._refused[op.name, target]
+        if (op, target) in self._refused:
+            raise self._refused[op, target]
         if self._worker is None or (self._worker.op, self._worker.target) != (op, target):
             self.__exit__()
             self._workers += 1
@@ -47,7 +47,7 @@ class Replayer:
             try:
                 self._worker = Worker(op, target, self._device, alpha, rivals=rivals)
             except SetupError as error:
-                self._refused[op.name, target] = error
+                self._refused[op, target] = error
                 raise
         return self._worker
 

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from kernelfuzz._core.errors import SetupError
@@ -55,11 +56,10 @@ def known_causes(op: Operation, entry: Entry) -> dict[Path, tuple[Known, str]]:
 def _replay(triage: Triage, entry: Entry, corpus: Path) -> None:
     worker, report = triage.worker, triage.report
     listed = known_causes(worker.op, entry)
-    own = [Path(known.case) for known in entry.known] + folders.case_files(corpus / worker.op.name)
+    saved = partial(folders.cases_of, worker.op.name, worker.op.bundled)
+    own = [Path(known.case) for known in entry.known] + saved(corpus)
     names = {path.name for path in own}
-    shipped = [
-        p for p in folders.case_files(folders.BUNDLED / worker.op.name) if p.name not in names
-    ]
+    shipped = [path for path in saved(folders.BUNDLED) if path.name not in names]
 
     def marked(finding: Finding) -> Finding:
         known, cause = listed.get(real(finding.case), (None, ""))

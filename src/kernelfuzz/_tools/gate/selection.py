@@ -7,7 +7,7 @@ from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.project import PYPROJECT, Entry, Project
 from kernelfuzz._engine.execute.targets import find_adapter
-from kernelfuzz._ops.registry import DEFINED
+from kernelfuzz._ops.registry import definition_of
 from kernelfuzz._tools.gate.changes import Change
 from kernelfuzz._tools.gate.check import known_causes
 from kernelfuzz._tools.gate.dependencies import Repository, real
@@ -70,8 +70,8 @@ def touched(project: Project, operations: dict[str, Operation], change: Change) 
             files |= _module(repository, entry.op.rpartition(":")[0])
             source = entry.like.rpartition(":")[0]
             files |= _module(repository, source) if source else {real(entry.like)}
-        elif op in DEFINED:
-            files |= _module(repository, DEFINED[op].source)
+        elif defined := definition_of(operations[name]):
+            files |= _module(repository, defined.source)
         needed = repository.closure(files | shared)
         needed |= {real(known.case) for known in entry.known}
         submodules = {folder for file in needed for folder in file.parents}

@@ -1,6 +1,6 @@
 """An operation that works in place: each token goes to its slot of a paged cache.
 
-kernelfuzz run examples/cache_write.py:cache_write --target examples/cache_write.py:keeps_padding
+kernelfuzz run examples/store_keys.py:store_keys --target examples/store_keys.py:keeps_padding
 """
 
 import torch
@@ -22,7 +22,7 @@ def in_use(cache, slots):
 
 
 kernelfuzz.operation(
-    "cache_write",
+    "store_keys",
     arguments={
         "key": tensor("T", "H", "D", dtypes=[torch.bfloat16, torch.float16]),
         "cache": tensor("blocks", "P", "H", "D", dtypes="key", updated=in_use),
