@@ -1,3 +1,4 @@
+import gc
 import sys
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from kernelfuzz._cli.main import main
 from kernelfuzz._ops import registry
 
 torch.set_num_threads(1)  # the other cores belong to the other tests
+gc.freeze()  # so that no collection has to search torch's objects
 
 
 @pytest.fixture

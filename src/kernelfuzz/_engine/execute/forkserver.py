@@ -6,6 +6,7 @@ asks or dies, so that not even a hung worker outlives a run. If it dies itself, 
 
 import contextlib
 import ctypes
+import gc
 import importlib
 import os
 import select
@@ -14,6 +15,7 @@ import socket
 import struct
 import sys
 import traceback
+from collections.abc import Callable
 
 START, STOP = b"s", b"x"
 NUMBER = struct.Struct("i")  # the worker's id, and later its exit status
@@ -23,11 +25,7 @@ _PR_SET_PDEATHSIG = 1
 def main(device: str, descriptor: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # whatever the parent does with them
         signal.signal(number, signal.SIG_DFL)
-    serve = importlib.import_module("kernelfuzz._engine.execute.serve").serve
-    if device != "cpu":
-        with contextlib.suppress(ImportError, AttributeError):
-            # Triton hashes its own library once per process, which takes most of a second.
-            importlib.import_module("triton.runtime.cache").triton_key()
+    serve = _preload(device)
     control, server = socket.socket(fileno=descriptor), os.getpid()
     while True:
         request, descriptors, _, _ = socket.recv_fds(control, 1, 3)
@@ -60,6 +58,22 @@ def main(device: str, descriptor: int) -> None:
             os.killpg(worker, signal.SIGKILL)  # with any compiler that it started
             status = os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1])
         control.send(NUMBER.pack(status))
+
+
+def _preload(device: str) -> Callable[..., None]:
+    """Do once what every worker would otherwise repeat. Returns the worker's main function."""
+    gc.disable()  # collecting takes a quarter of the time to import torch, and finds nothing
+    worker = importlib.import_module("kernelfuzz._engine.execute.serve")
+    with contextlib.suppress(ImportError, AttributeError):
+        importlib.import_module("triton.experimental.gluon")  # the first launch imports it
+        if device == "cpu":
+            importlib.import_module("kernelfuzz._engine.execute.interpreter")
+        else:  # Triton hashes its own library once per process, which takes most of a second
+            importlib.import_module("triton.runtime.cache").triton_key()
+    gc.freeze()  # or a worker's first collection would copy the pages of all these objects
+    gc.enable()
+    serve: Callable[..., None] = worker.serve
+    return serve
 
 
 def _die_with(server: int) -> None:
