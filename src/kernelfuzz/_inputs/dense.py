@@ -1,7 +1,8 @@
 """Hostile values for a tensor of which nothing is known but its shape and dtype.
 
 Rounding hides a lost term among random ones, so many of these make one term decisive, or every sum
-exact. Magnitudes stay where fp32 holds their squares and sums, as kernels take for granted.
+exact. Magnitudes stay where fp32 holds the square of a product of two, and a sum of those, as
+kernels take for granted.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,8 @@ from kernelfuzz._inputs.choices import choose, pick
 from kernelfuzz._inputs.rows import draw_row
 
 Shape = tuple[int, int]  # a row is the last axis
-_LARGEST = 3e4
+_LARGEST = 3e4  # fp16 holds the sum of two
+_WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
 _POOL = 127  # distinct rows: a prime, so that no tile size sees the same row twice
 
 
@@ -35,6 +37,10 @@ def _by_row(rng: Generator, shape: Shape, lowest: float, highest: float) -> np.n
 
 def _signs(rng: Generator, shape: Shape) -> np.ndarray:
     return rng.choice([-1.0, 1.0], shape)
+
+
+def _between_powers(rng: Generator, shape: Shape, lowest: int, highest: int) -> np.ndarray:
+    return np.asarray(_signs(rng, shape) * 2 ** rng.uniform(lowest, highest, shape))
 
 
 def _scores(rng: Generator, shape: Shape) -> np.ndarray:
@@ -77,6 +83,15 @@ FAMILIES: dict[str, Callable[[Generator, Shape], np.ndarray]] = {
     "scores": _scores,
     "midpoints": _midpoints,
 }
+# For the formats with fp32's range. A step through fp16 is finer than bf16's own rounding, and so
+# shows only where it overflows or underflows.
+BEYOND_FP16: dict[str, Callable[[Generator, Shape], np.ndarray]] = {
+    "too large for fp16": lambda rng, shape: _between_powers(rng, shape, 15, 20),
+    "too small for fp16": lambda rng, shape: _between_powers(rng, shape, -30, -20),
+    "a few too large for fp16": lambda rng, shape: np.where(
+        _edges(rng, shape), _between_powers(rng, shape, 16, 20), rng.standard_normal(shape)
+    ),
+}
 # Beside a hostile tensor, the others mostly let its terms through as they are.
 QUIET = ("normal", "normal", "ones", "small integers", "positive integers", "powers of two")
 
@@ -90,9 +105,10 @@ def values(
         return wide(torch.zeros(shape, dtype=dtype))
     size = (min(count, _POOL), width)
     if dtype.is_floating_point:
-        family = choose(rng, f"values of {name}", FAMILIES if hostile else QUIET)
-        limit = min(torch.finfo(dtype).max, _LARGEST)
-        pool = np.clip(FAMILIES[family](rng, size).astype(float), -limit, limit)
+        families = FAMILIES | (BEYOND_FP16 if dtype in _WIDE_RANGE else {})
+        family = choose(rng, f"values of {name}", families if hostile else QUIET)
+        limit = np.inf if family in BEYOND_FP16 else min(torch.finfo(dtype).max, _LARGEST)
+        pool = np.clip(families[family](rng, size).astype(float), -limit, limit)
     else:
         low, high = integer_limits(dtype)
         ranges = {"small": (-4, 4), "any": (-(2**15), 2**15), "zero": (0, 0), "one": (1, 1)}
