@@ -5,12 +5,14 @@ A case's key means the same input on every device; a slower device only takes fe
 """
 
 import itertools
+import math
 import random
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 import torch
 
+from kernelfuzz._core.axes import shape_of
 from kernelfuzz._core.case import Args, Case
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.layout import Layout, Layouts
@@ -20,7 +22,7 @@ from kernelfuzz._engine.search.budget import WHOLE, Shard
 from kernelfuzz._inputs.choices import generator
 from kernelfuzz._inputs.layouts import draw_layouts
 from kernelfuzz._inputs.making import make
-from kernelfuzz._inputs.shapes import EFFORT, ROWS_BEFORE, draw_shape
+from kernelfuzz._inputs.shapes import EFFORT, ROWS_BEFORE, draw_shape, sizes_in
 from kernelfuzz._ops.catalogue import find_operation
 
 _REPEATED_COST = 3  # a group has this many times fewer cases if each takes many calls
@@ -122,7 +124,17 @@ def _usual_cases(op: Operation, pace: Pace) -> int:
 
 
 def _cost(op: Operation, shape: Shape, work: int, pace: Pace) -> int:
-    return max(work + pace.row_cost * int(shape.get(op.rows, 0)), 1)
+    return max(work + pace.row_cost * _programs(op, shape), 1)
+
+
+def _programs(op: Operation, shape: Shape) -> int:
+    """About how many a kernel launches: one for each row, or for each head of each row."""
+    rows = int(shape.get(op.rows, 0))
+    # A stated cost has counted the heads, and a distribution test stops when its steps are spent.
+    if op.cost or op.verdict.repeated or not op.tensors:
+        return rows
+    leading = shape_of(op.tensors[0].axes, sizes_in(shape))[:-1]
+    return max(rows, math.prod(size or 1 for size in leading)) if leading[1:] else rows
 
 
 def share(op: Operation, shape: Shape, work: int, pace: Pace, group: str) -> int:
