@@ -5,6 +5,9 @@ symptom and all those traits is taken for the same fault; any other waits to be 
 
 Of a wrong value only the size is known, and one fault gives all sizes. So a gross error
 stands for every other, and a subtle one for the other subtle ones.
+
+A kernel that takes a tensor for contiguous fails on most of its layouts, and in whatever way the
+stray elements decide. Those failures are one fault.
 """
 
 from dataclasses import dataclass, replace
@@ -20,6 +23,10 @@ from kernelfuzz._engine.search.stream import CaseSpec, axis_sizes
 
 _SMALL = 8  # an axis that shrinks to this is not what the fault needs
 _GROSS = 2**-5  # of its row's largest value: several times what any format's rounding explains
+# The layouts that differ from a packed one in their strides, and what misreading one leads to.
+_STRIDED = {"padded", "inner_padded", "strided", "transposed", "permuted", "shared"}
+_HUGE = {"huge_stride", "huge_column_stride"}
+_MISREAD = ("memory", "crash", "invalid", "wrong")
 
 Symptom = tuple[str, str]
 
@@ -85,6 +92,8 @@ class Group:
             return False
         if failed.fault.kind == "hang" and not self.finding.known:
             return True  # telling two apart would cost minutes
+        if self._has_its_strides(failed.fault.kind, layout_traits(failed.spec.layouts)):
+            return True
         if needs.layouts:
             return needs.layouts <= layout_traits(failed.spec.layouts)
         if needs.error is not None and failed.fault.error is not None and not self.finding.known:
@@ -102,13 +111,27 @@ class Group:
             alike = _stands_for(ours.error, needs.error)
         # A misread layout has many symptoms; otherwise the symptom is part of the fault.
         same = kind == self.finding.kind if needs.layouts else symptom in self.symptoms and alike
-        if not same or needs.layouts != ours.layouts:
+        same = same and needs.layouts == ours.layouts
+        if not (same or self._has_its_strides(kind, needs.layouts)):
             return False
         self.symptoms.add(symptom)
         smallest = {a: min(n, needs.sizes[a]) for a, n in ours.sizes.items() if a in needs.sizes}
         self.needs = replace(ours, sizes=smallest)
         self.finding.count += 1
         return True
+
+    def _has_its_strides(self, kind: str, layouts: frozenset[str]) -> bool:
+        """Whether this finding ignores strides, and these layouts give those tensors odd ones."""
+        ours = self.needs.layouts
+        if self.finding.known or not {kind, self.finding.kind} <= {*_MISREAD}:
+            return False
+        # One that needs a huge stride or an offset has another fault.
+        plain = all(trait.split()[0] in _STRIDED for trait in ours)
+        return bool(ours) and plain and _with_strides(ours) <= _with_strides(layouts)
+
+
+def _with_strides(traits: frozenset[str]) -> set[str]:
+    return {name for kind, name in map(str.split, traits) if kind in _STRIDED | _HUGE}
 
 
 def layout_traits(layouts: Layouts) -> frozenset[str]:
