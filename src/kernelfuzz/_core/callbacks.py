@@ -38,8 +38,14 @@ def blaming(function: Callback) -> Iterator[None]:
         raise SetupError(message) from error
 
 
-def by_name(function: Callback, args: Mapping[str, Any], **others: Any) -> Any:
-    """It may name any of the `others`, any argument, or `args` for all arguments at once."""
-    available = {"args": args, **others, **args}
+def by_name(function: Callback, args: Mapping[str, Any], /, **others: Any) -> Any:
+    """It may name any argument, any of the `others`, or `args` for all arguments at once.
+
+    Those names keep their meaning if an argument has one too, which is then to be had from `args`.
+    But the name of an updated argument stands for the input, and not for the output.
+    """
+    outputs = others.get("outputs", {})
+    own = {n: value for n, value in others.items() if n not in outputs or value is not outputs[n]}
+    available = {**outputs, **args, "args": args, **own}
     with blaming(function):
         return function(**{n: available[n] for n in parameters(function) if n in available})
