@@ -10,7 +10,8 @@ import torch
 from kernelfuzz._core import roles
 from kernelfuzz._core.argument import Argument, Role
 from kernelfuzz._core.case import bits, tensors
-from kernelfuzz._ops._inference.example import Example
+from kernelfuzz._core.errors import SetupError
+from kernelfuzz._ops._inference.example import STORABLE, Example
 from kernelfuzz._ops._inference.pointers import Pointer
 from kernelfuzz._ops._inference.probing import Behaviour
 from kernelfuzz._ops.arguments import scalar, tensor
@@ -45,6 +46,7 @@ def tensor_like(
         other_dtypes=others,
         role=role,
         updated=updated,
+        optional=any(call[name] is None for call in example.calls),
         least=1 if isinstance(role, roles.Lengths) and values.min() > 0 else None,
         # A kernel may count on an output that starts at zero.
         fixed=updated and not bits(values).any(),
@@ -59,17 +61,28 @@ def with_buffers(arguments: Mapping[str, Argument]) -> dict[str, Argument]:
     return {name: replace(one, buffer=shared.get(name, "")) for name, one in arguments.items()}
 
 
-def scalar_like(value: object, fixed: bool, is_axis: bool) -> Argument:
-    """A smaller float keeps its sign, and stays within any range that starts at 0."""
+def scalar_like(name: str, given: Sequence[Any], fixed: bool, is_axis: bool) -> Argument:
+    """`given` are the examples' values."""
     if is_axis:
         return scalar(int)
-    if type(value) not in (int, float, bool, str, torch.dtype):
-        return scalar(object, [value], optional=value is None, fixed=True)
-    if isinstance(value, float) and not math.isfinite(value):
-        return scalar(object, [value], fixed=True)
-    values = [value]
-    if not fixed and isinstance(value, float) and value:
-        values += [value, value / 2, value / 8]
-    if not fixed and isinstance(value, bool):
-        values += [value, not value]
-    return scalar(type(value), values, fixed=True)
+    optional, present = any(v is None for v in given), [v for v in given if v is not None]
+    kinds = {type(value) for value in present}
+    if not (kinds and kinds <= {*STORABLE} and all(map(_is_finite, present))):
+        if given[1:]:
+            raise SetupError(f"a case cannot store {name}, so every example needs the same one")
+        return scalar(object, given, optional=optional, fixed=True)
+    if len(kinds) > 1:
+        raise SetupError(f"{name} should have one type in all examples, but is {present}")
+    values = present if fixed else [near for value in present for near in values_near(value)]
+    return scalar(kinds.pop(), values, optional=optional, fixed=True)
+
+
+def values_near(value: Any) -> list[Any]:
+    """Its own is the likeliest. A smaller float stays within any range that starts at 0."""
+    if type(value) is float and value and math.isfinite(value):
+        return [value, value, value / 2, value / 8]
+    return [value, value, not value] if type(value) is bool else [value]
+
+
+def _is_finite(value: object) -> bool:
+    return not isinstance(value, float) or math.isfinite(value)

@@ -1,15 +1,16 @@
 """Puts together what the reference's answers say of each argument."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
 
+from kernelfuzz._core import axes
 from kernelfuzz._core.argument import Argument
 from kernelfuzz._core.callbacks import Callback
 from kernelfuzz._core.case import tensors
-from kernelfuzz._core.errors import unknown
+from kernelfuzz._core.errors import SetupError, unknown
 from kernelfuzz._ops._inference.arguments import role_of, scalar_like, tensor_like, with_buffers
 from kernelfuzz._ops._inference.example import Example
 from kernelfuzz._ops._inference.fixed import held_places, place_of, repeats_a_half
@@ -35,7 +36,7 @@ class Description:
 def infer(reference: Callback, example: Example, fixed: Collection[str]) -> Description:
     """`fixed` names arguments and axes to hold as the example has them."""
     probe = Probe(reference, example)
-    behaviour, every_pointer = probe.behaviour(), pointers(probe)
+    behaviour, every_pointer = probe.behaviour(fixed), pointers(probe)
     found = {name: one for name, one in every_pointer.items() if name not in fixed}
     probe.limits = {name: one.places for name, one in found.items() if one.places}
     probe.cumulative = {name for name, one in found.items() if one.kind == "offsets"}
@@ -50,6 +51,7 @@ def infer(reference: Callback, example: Example, fixed: Collection[str]) -> Desc
         raise unknown("argument or axis to hold fixed:", name, names)
 
     arguments = _arguments(example, behaviour, varying, found, [*fixed, *tables])
+    _check_left_out(example, arguments)
     outputs = _outputs(probe, behaviour, varying)
     moving = [variable for variable in varying if variable.name not in fixed]
     first, leading = next(iter(tensors(example.args).items()))
@@ -86,13 +88,27 @@ def _arguments(
             pointer = found.get(name)
             into = "*".join(map(axis, pointer.places)) if pointer else ""
             role = role_of(pointer, value, into, behaviour) if pointer else None
-            axes = [axis((name, dim)) for dim in range(value.ndim)]
-            one = tensor_like(example, name, axes, role, name in behaviour.updated)
+            labelled = [axis((name, dim)) for dim in range(value.ndim)]
+            one = tensor_like(example, name, labelled, role, name in behaviour.updated)
             one = replace(one, fixed=True) if name in fixed or (pointer and not role) else one
         else:
-            one = scalar_like(value, name in fixed, any(v.name == name for v in varying))
+            is_axis = any(variable.name == name for variable in varying)
+            one = scalar_like(name, example.values_of(name), name in fixed, is_axis)
         arguments[name] = replace(one, name=name, by_name=name in example.keywords)
     return arguments
+
+
+def _check_left_out(example: Example, arguments: Mapping[str, Argument]) -> None:
+    for call in example.calls[1:]:
+        given = [arguments[name] for name in tensors(call)]
+        known = axes.variables_of(label for one in given for label in one.axes)
+        for one in (one for one in given if one.role):
+            assert one.role
+            if not set(axes.variables_of([str(astuple(one.role)[0])])) <= {*known, *call}:
+                raise SetupError(
+                    f"{one.name} points into a tensor that an example leaves out; "
+                    "fuzz that example apart from the others"
+                )
 
 
 def _least(example: Example, variable: Variable, found: Mapping[str, Pointer]) -> int:
@@ -110,6 +126,8 @@ def _outputs(
     returned = behaviour.returned
     if behaviour.returns_its_updates:
         return {}
+    if not behaviour.same_outputs:
+        return None
     parts = returned if isinstance(returned, tuple | list) and len(returned) > 1 else [returned]
     if not all(torch.is_tensor(part) and not part.is_complex() for part in parts):
         return None

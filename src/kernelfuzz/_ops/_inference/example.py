@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -11,12 +11,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from kernelfuzz._core.callbacks import Callback, name_of, parameters
-from kernelfuzz._core.case import Args, bits, tensors
+from kernelfuzz._core.case import Args, bits, dtype_name, tensors
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._ops.arguments import RESERVED
 
 # A verdict asks for these by name, as it does for an argument.
 _TAKEN = (*RESERVED, "args", "contract", "outputs", "shared_input")
+STORABLE = (int, float, bool, str, torch.dtype)  # in a case file
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +25,20 @@ class Example:
     args: Args  # by name; tensors are packed copies, on the CPU
     keywords: frozenset[str]  # the arguments that are passed by name
     device: torch.device  # where the reference is known to work
+    # Of each further example: its scalars, and None for the tensors that it leaves out.
+    others: Sequence[Args] = ()
+
+    @property
+    def calls(self) -> list[Args]:
+        """The first example, and then the same tensors with the options of each other one."""
+        return [self.args, *({**self.args, **other} for other in self.others)]
+
+    def values_of(self, name: str) -> list[Any]:
+        """The different ones that the examples give an argument."""
+        values: list[Any] = []
+        for value in (call[name] for call in self.calls):
+            values += [value] * (not any(value is one or _same(value, one) for one in values))
+        return values
 
     def call(self, function: Callback, args: Args) -> tuple[Any, Args]:
         """What it returns, and its arguments afterwards."""
@@ -31,6 +46,10 @@ class Example:
         positional = [value for name, value in own.items() if name not in self.keywords]
         with torch.no_grad(), self.device:
             return function(*positional, **{name: own[name] for name in self.keywords}), own
+
+
+def _same(one: object, other: object) -> bool:
+    return type(one) is type(other) and type(one) in STORABLE and one == other
 
 
 @contextmanager
@@ -41,6 +60,50 @@ def plain_torch() -> Iterator[None]:
 
 
 def example_of(reference: Callback, like: object) -> Example:
+    """`like` is one call, or a list of calls that differ in their options."""
+    first, *others = (_one(reference, call) for call in _calls_in(like))
+    return replace(first, others=[_options(first, other) for other in others])
+
+
+def _calls_in(like: object) -> Sequence[object]:
+    """No single call looks like several, as none of its arguments may be a tuple of tensors."""
+    if isinstance(like, list) and like and all(isinstance(call, tuple) for call in like):
+        return like
+    return [like]
+
+
+def _options(first: Example, other: Example) -> Args:
+    if list(other.args) != list(first.args) or other.keywords != first.keywords:
+        raise SetupError(f"every example should pass {', '.join(first.args)}, in the same way")
+    leading = next(iter(tensors(first.args)))
+    for name, value in other.args.items():
+        own = first.args[name]
+        if value is None and name == leading:
+            raise SetupError(f"no example may leave out the first tensor, {name}")
+        if value is None and (torch.is_tensor(own) or own is None or type(own) in STORABLE):
+            continue
+        if torch.is_tensor(value) or torch.is_tensor(own):
+            if _kind(value) != _kind(own):
+                raise SetupError(
+                    f"the first example should have every tensor, and the others the same one or "
+                    f"None; but {name} is {_kind(own)} and then {_kind(value)}"
+                )
+        elif type(value) not in STORABLE and (value is not own and repr(value) != repr(own)):
+            raise SetupError(f"a case cannot store {name}, so every example needs the same one")
+    return {
+        name: value
+        for name, value in other.args.items()
+        if value is None or type(value) in STORABLE
+    }
+
+
+def _kind(value: Any) -> str:
+    return (
+        f"{dtype_name(value.dtype)}{list(value.shape)}" if torch.is_tensor(value) else repr(value)
+    )
+
+
+def _one(reference: Callback, like: object) -> Example:
     positional, keywords = _as_call(like)
     names = _names(reference, len(positional))
     try:

@@ -1,6 +1,6 @@
 """Asks a reference which calls it takes, and what it does to them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -35,6 +35,13 @@ class Behaviour:
     updated: list[str]
     returns_its_updates: bool  # and nothing else
     writes_by_index: bool
+    same_outputs: bool = True  # in number, shape and dtype, whatever its options
+
+
+def _form(behaviour: Behaviour) -> list[object]:
+    parts = tree_leaves(behaviour.returned)
+    forms = [part if part is None else (part.shape, part.dtype) for part in parts]
+    return [behaviour.returns_its_updates, *forms]
 
 
 @dataclass(eq=False)
@@ -45,14 +52,32 @@ class Probe:
     limits: dict[str, Sequence[Place]] = field(default_factory=dict)
     cumulative: set[str] = field(default_factory=set)
 
-    def behaviour(self) -> Behaviour:
+    def behaviour(self, fixed: Collection[str]) -> Behaviour:
+        """Over all examples, each also with a flag negated, as one may make it work in place."""
+        calls = self.example.calls
+        flipped = [
+            {**call, name: not value}
+            for call in calls
+            for name, value in call.items()
+            if type(value) is bool and name not in fixed
+        ]
+        first, *others = map(self._behaviour, calls + [c for c in flipped if self.answer(c)])
+        updated = {name for one in (first, *others) for name in one.updated}
+        return Behaviour(
+            first.returned,
+            [name for name in self.example.args if name in updated],
+            all(one.returns_its_updates for one in (first, *others)),
+            any(one.writes_by_index for one in (first, *others)),
+            all(_form(one) == _form(first) for one in others),
+        )
+
+    def _behaviour(self, before: Args) -> Behaviour:
         try:
             with _Operators() as operators:
-                returned, after = self.example.call(self.reference, self.example.args)
+                returned, after = self.example.call(self.reference, before)
         except Exception as error:
             message = f"{name_of(self.reference)}() raises {one_line(error)} on the example"
             raise SetupError(message) from error
-        before = self.example.args
         updated = [name for name, now in tensors(after).items() if _was_written(before[name], now)]
         parts = [leaf for leaf in tree_leaves(returned) if leaf is not None]
         if not (parts or updated) or not all(map(torch.is_tensor, parts)):

@@ -70,7 +70,8 @@ def _varying(
 ) -> Variable | None:
     value, taken = min(classes) // step, [variable.name for variable in earlier]
     # An integer that equals the size is likely to be that size, even if the reference ignores it.
-    integers = (name for name, one in probe.example.args.items() if type(one) is int)
+    integers = [name for name, one in probe.example.args.items() if type(one) is int]
+    integers = [name for name in integers if len(probe.example.values_of(name)) == 1]
     equal = [n for n in integers if probe.example.args[n] == value > 1 == step and n not in taken]
     for name in [*equal[:1], ""]:
         places = {

@@ -29,9 +29,8 @@ def in_brief(op: Operation) -> dict[str, str]:
 
 def _brief(one: Argument) -> str:
     if not one.is_tensor:
-        return (
-            " or ".join(map(repr, dict.fromkeys(one.values))) or f"the size of the axis {one.name}"
-        )
+        values = dict.fromkeys(map(repr, [*one.values, *[None] * one.optional]))
+        return " or ".join(values) or f"the size of the axis {one.name}"
     words = [f"{dtype_name(one.types[0])}[{', '.join(one.axes)}]"]
     match one.role:
         case roles.Index(into, distinct=distinct, skip=skip):
@@ -42,7 +41,8 @@ def _brief(one: Argument) -> str:
         case roles.Offsets(into):
             words += [f"offsets into {into}"]
     words += ["updated in place"] * (one.access == "updated")
-    return ", ".join(words + ["with the example's values"] * one.fixed)
+    words += ["with the example's values"] * one.fixed
+    return ", ".join(words + ["or None"] * one.optional)
 
 
 def as_code(op: Operation, example: str) -> str:
