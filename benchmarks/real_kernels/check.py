@@ -4,7 +4,7 @@
     python benchmarks/real_kernels/check.py --compile sm_90         # compiles them, without a GPU
 
 They run on a GPU if there is one, and otherwise in the interpreter as a worker has it, with every
-address checked. This is the one call that an ordinary test makes, and it is no verdict on a kernel.
+address checked. An ordinary test makes these calls. They are no verdict on a kernel.
 """
 
 import argparse
@@ -21,18 +21,24 @@ from trials import HERE, TRIALS, Trial
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def results(function, example) -> list[torch.Tensor]:
-    """What it returns, and then its tensor arguments, which it may have updated."""
-    args = [x.to(DEVICE, copy=True) if torch.is_tensor(x) else x for x in example]
-    returned = function(*args)
-    returned = returned if isinstance(returned, tuple) else (returned,)
-    return [x for x in (*returned, *args) if torch.is_tensor(x)]
+def results(function, examples) -> list[torch.Tensor]:
+    """For each example, what it returns, and then its arguments, which it may have updated."""
+    found = []
+    for example in examples:
+        args = [x.to(DEVICE, copy=True) if torch.is_tensor(x) else x for x in example]
+        returned = function(*args)
+        found += [*(returned if isinstance(returned, tuple) else [returned]), *args]
+    return [x for x in found if torch.is_tensor(x)]
 
 
 def agree(trial: Trial) -> None:
-    reference, kernel, example = trial.functions()
-    args = example()
-    for actual, expected in zip(results(kernel, args), results(reference, args), strict=True):
+    reference, kernel, _ = trial.functions()
+    examples = trial.examples()
+    assert_alike(results(kernel, examples), results(reference, examples))
+
+
+def assert_alike(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> None:
+    for actual, expected in zip(ours, theirs, strict=True):
         assert actual.dtype == expected.dtype, f"{actual.dtype} should be {expected.dtype}"
         if actual.itemsize == 1:  # a quantiser may round a tie either way, to the next code
             codes = (x.view(torch.int8).int() for x in (actual, expected))
@@ -42,9 +48,9 @@ def agree(trial: Trial) -> None:
 
 
 def compiles(trial: Trial, compiled: dict) -> None:
-    _, kernel, example = trial.functions()
     compiled.clear()
-    kernel(*example())
+    for example in trial.examples():
+        trial.functions()[1](*example)
     assert compiled, "it launches no Triton kernel"
 
 

@@ -1,8 +1,9 @@
-"""What an ordinary test makes of a mutant: one call on the example, and `assert_close`.
+"""What an ordinary test makes of a mutant: one call on each example, and `assert_close`.
 
 No address is checked, so a mutant may write anywhere. Each therefore runs in a process of its own.
 """
 
+import contextlib
 import functools
 import multiprocessing
 import os
@@ -14,7 +15,7 @@ from pathlib import Path
 import torch
 
 from kernelfuzz._core.case import Case
-from kernelfuzz._core.errors import SetupError, one_line
+from kernelfuzz._core.errors import SetupError
 from kernelfuzz._engine.execute.interpreter import install
 from kernelfuzz._tools.mutation.planting import Mutated, Traced
 
@@ -34,11 +35,11 @@ def start_interpreter():
 class ExampleCall:
     def __init__(self, trial):
         start_interpreter()
-        from check import results  # it asks for the device as it is imported
+        from check import assert_alike, results  # it asks for the device as it is imported
 
-        reference, kernel, example = trial.functions()
+        reference, kernel, _ = trial.functions()
         torch.manual_seed(0)
-        args = example()
+        args = trial.examples()
         self._call, self._expected = (
             functools.partial(results, kernel, args),
             results(reference, args),
@@ -48,10 +49,12 @@ class ExampleCall:
             # Kept, so that a mutant's `torch.empty` cannot come upon the right answer.
             self._unmutated = self._call()
             self._trace = pickle.loads(file.read_bytes())
-        try:
-            torch.testing.assert_close(self._unmutated, self._expected)
-        except AssertionError as error:
-            raise SetupError(f"it fails assert_close unmutated: {one_line(error)}") from error
+        # The stricter one, unless a quantiser fails it unmutated, by rounding a tie the other way.
+        for self._compare in (torch.testing.assert_close, assert_alike):
+            with contextlib.suppress(AssertionError):
+                self._compare(self._unmutated, self._expected)
+                return
+        raise SetupError("it fails assert_close unmutated")
 
     def outcome(self, mutant):
         process = multiprocessing.get_context("fork").Process(target=self._try, args=[mutant])
@@ -67,7 +70,7 @@ class ExampleCall:
             Mutated(Case({}), mutant, self._trace).expand(CPU)
             actual = self._call()
             outcome = "differs"
-            torch.testing.assert_close(actual, self._expected)
+            self._compare(actual, self._expected)
             outcome = "passes"
         finally:
             os._exit(OUTCOMES.index(outcome))

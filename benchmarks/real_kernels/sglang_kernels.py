@@ -5,24 +5,34 @@ Unless a comment says otherwise, they compute offsets in 32 bits, and do not che
 
 import torch
 import torch.nn.functional as F
-from limits import ANY_STRIDES, CONTIGUOUS, HUGE_BATCH, ONE_BLOCK
+from limits import (
+    ANY_STRIDES,
+    CONTIGUOUS,
+    FLOATS,
+    HALVES,
+    HUGE_BATCH,
+    ONE_BLOCK,
+    POWERS_OF_TWO,
+    ROW_STRIDES,
+)
 
 import kernelfuzz
 
 
-def softcap_reference(logits, cap):
-    logits[:] = cap * torch.tanh(logits.float() / cap)
+def softcap_reference(logits, cap, out):
+    (logits if out is None else out)[:] = logits if cap is None else cap * torch.tanh(logits / cap)
 
 
 # It asserts that the columns are contiguous. Offsets are 64 bits wide. Unchecked: cap is not 0.
-def softcap(logits, cap):
-    from sglang.kernels.ops.activation.softcap import softcap_inplace_logits
+def softcap(logits, cap, out):
+    from sglang.kernels.ops.activation.softcap import _softcap_logits
 
-    softcap_inplace_logits(logits, cap)
+    _softcap_logits(logits, cap, out)
 
 
 def softcap_example():
-    return 20 * torch.randn(4, 1500), 30.0
+    logits, out = 20 * torch.randn(2, 4, 1500)
+    return [(logits, 30.0, out), (logits, 30.0, None), (logits, None, out)]
 
 
 def gelu_and_mul_reference(x):
@@ -31,7 +41,9 @@ def gelu_and_mul_reference(x):
 
 
 # Unchecked: x is contiguous, its width is even, and half a row fits one block (2**20 columns).
-@kernelfuzz.target(gelu_and_mul_reference, layouts=CONTIGUOUS, sizes={"N": ONE_BLOCK})
+@kernelfuzz.target(
+    gelu_and_mul_reference, dtypes=FLOATS, layouts=CONTIGUOUS, sizes={"N": ONE_BLOCK}
+)
 def gelu_and_mul(x):
     from sglang.kernels.ops.activation.gelu_and_mul_triton import gelu_and_mul_triton
 
@@ -44,12 +56,12 @@ def gelu_and_mul_example():
 
 def swiglu_oai_reference(x, alpha, beta, limit):
     gate, up = x.float().chunk(2, -1)
-    gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    gate, up = (gate, up) if limit is None else (gate.clamp(max=limit), up.clamp(-limit, limit))
     return (gate * torch.sigmoid(alpha * gate) * (up + beta)).to(x.dtype)
 
 
 # It takes any strides. Unchecked: the width is even.
-@kernelfuzz.target(swiglu_oai_reference, layouts=ANY_STRIDES)
+@kernelfuzz.target(swiglu_oai_reference, dtypes=FLOATS, layouts=ANY_STRIDES)
 def swiglu_oai(x, alpha, beta, limit):
     from sglang.kernels.ops.activation.minimax_m3_swiglu import swiglu_oai_split
 
@@ -57,7 +69,8 @@ def swiglu_oai(x, alpha, beta, limit):
 
 
 def swiglu_oai_example():
-    return 4 * torch.randn(4, 768).bfloat16(), 1.702, 1.0, 7.0
+    x = 4 * torch.randn(4, 768).bfloat16()
+    return [(x, 1.702, 1.0, 7.0), (x, 1.702, 1.0, None)]
 
 
 def rms_norm_reference(x, weight, eps):
@@ -66,7 +79,9 @@ def rms_norm_reference(x, weight, eps):
 
 
 # Offsets are 64 bits wide. Unchecked: both are contiguous, and a row fits one block.
-@kernelfuzz.target(rms_norm_reference, layouts=(*CONTIGUOUS, HUGE_BATCH), sizes={"N": ONE_BLOCK})
+@kernelfuzz.target(
+    rms_norm_reference, dtypes=FLOATS, layouts=(*CONTIGUOUS, HUGE_BATCH), sizes={"N": ONE_BLOCK}
+)
 def rms_norm(x, weight, eps):
     from sglang.kernels.ops.layernorm.fused_rmsnorm import fused_rmsnorm
 
@@ -83,7 +98,9 @@ def gemma_add_rms_norm_reference(x, residual, weight, eps):
 
 
 # x and the residual take any strides. Unchecked: the weight is contiguous, a row fits one block.
-@kernelfuzz.target(gemma_add_rms_norm_reference, layouts=ANY_STRIDES, sizes={"N": ONE_BLOCK})
+@kernelfuzz.target(
+    gemma_add_rms_norm_reference, dtypes=FLOATS, layouts=ANY_STRIDES, sizes={"N": ONE_BLOCK}
+)
 def gemma_add_rms_norm(x, residual, weight, eps):
     from sglang.kernels.ops.layernorm.minimax_m3_rmsnorm import gemma_fused_add_rmsnorm
 
@@ -103,7 +120,7 @@ def merge_state_reference(a, a_lse, b, b_lse):
 
 
 # Unchecked: all four are contiguous, and for each head at least one side has keys.
-@kernelfuzz.target(merge_state_reference, layouts=CONTIGUOUS, sizes={"K": ONE_BLOCK})
+@kernelfuzz.target(merge_state_reference, dtypes=FLOATS, layouts=CONTIGUOUS, sizes={"K": ONE_BLOCK})
 def merge_state(a, a_lse, b, b_lse):
     from sglang.kernels.ops.attention.merge_state import merge_state_triton
 
@@ -111,26 +128,29 @@ def merge_state(a, a_lse, b, b_lse):
 
 
 def merge_state_example():
-    a, b = torch.randn(5, 3, 96).half(), torch.randn(5, 3, 96).half()
-    return a, torch.randn(5, 3), b, torch.randn(5, 3)
+    (a, b), (a_lse, b_lse) = torch.randn(2, 5, 3, 96).half(), torch.randn(2, 5, 3)
+    a_lse[0, 0] = b_lse[1, 2] = torch.inf
+    return a, a_lse, b, b_lse
 
 
-def act_quant_reference(x):
+def act_quant_reference(x, scale_format):
     groups = x.float().unflatten(-1, (-1, 128))
     scales = groups.abs().amax(-1).clamp(min=1e-4) / 448
+    scales = scales if scale_format is None else scales.log2().ceil().exp2()
     return (groups / scales[..., None]).clamp(-448, 448).flatten(-2).to(torch.float8_e4m3fn), scales
 
 
 # It asserts that x is contiguous, and that its width is a multiple of 128.
-@kernelfuzz.target(act_quant_reference, layouts=ANY_STRIDES)
-def act_quant(x):
+@kernelfuzz.target(act_quant_reference, dtypes=FLOATS, layouts=ANY_STRIDES)
+def act_quant(x, scale_format):
     from sglang.kernels.ops.quantization.act_quant_triton import act_quant
 
-    return act_quant(x, 128)
+    return act_quant(x, 128, scale_format)
 
 
 def act_quant_example():
-    return (torch.randn(5, 384).bfloat16(),)
+    x = torch.randn(5, 384).bfloat16()
+    return [(x, None), (x, "ue8m0")]
 
 
 def fp8_quantize_reference(x, inverse_scale):
@@ -140,7 +160,7 @@ def fp8_quantize_reference(x, inverse_scale):
 # It asserts bf16 or fp16, and contiguous columns. Unchecked: the width is a power of two, and the
 # GPU is Hopper or later, as the programmatic dependent launch needs.
 @kernelfuzz.target(
-    fp8_quantize_reference, layouts=ANY_STRIDES, sizes={"N": [2**n for n in range(13)]}
+    fp8_quantize_reference, dtypes=HALVES, layouts=ANY_STRIDES, sizes={"N": POWERS_OF_TWO}
 )
 def fp8_quantize(x, inverse_scale):
     from sglang.kernels.ops.quantization.fp8_quantize import fp8_quantize
@@ -160,10 +180,11 @@ def reshape_and_cache_reference(key, value, key_cache, value_cache, slots):
 
 # A negative slot is padding. Unchecked: the other slots are distinct and within the cache, `slots`
 # and each token's heads are contiguous, and so is each head of a cache.
-@kernelfuzz.target(reshape_and_cache_reference, layouts=(*CONTIGUOUS, "padded"))
+@kernelfuzz.target(reshape_and_cache_reference, layouts=(*ROW_STRIDES, "inner_padded"))
 def reshape_and_cache(key, value, key_cache, value_cache, slots):
     from sglang.kernels.ops.kvcache.cache_ops import launch_reshape_and_cache_flash
 
+    key, value = (x if x[0].is_contiguous() else x.contiguous() for x in (key, value))
     launch_reshape_and_cache_flash(key, value, key_cache, value_cache, slots)
 
 

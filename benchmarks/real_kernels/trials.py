@@ -26,6 +26,11 @@ class Trial:
         module = importlib.import_module(FILES[self.library])
         return [getattr(module, self.name + end) for end in ("_reference", "", "_example")]
 
+    def examples(self) -> list[tuple]:
+        """The arguments of each example call."""
+        made = self.functions()[2]()
+        return made if isinstance(made, list) else [made]
+
     def operation(self):
         from kernelfuzz._tools.like import open_any
 

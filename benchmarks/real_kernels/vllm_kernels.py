@@ -2,29 +2,33 @@
 
 import torch
 import torch.nn.functional as F
-from limits import ANY_STRIDES, CONTIGUOUS, HUGE_BATCH, HUGE_STRIDE, ONE_BLOCK, ROW_STRIDES
+from limits import ANY_STRIDES, CONTIGUOUS, FLOATS, HUGE_ROW_STRIDES, ONE_BLOCK, contiguous
 
 import kernelfuzz
 
 
 # FlashAttention 2 marks a side without keys by an lse of +inf.
-def merge_attn_states_reference(out, out_lse, a, a_lse, b, b_lse):
+def merge_attn_states_reference(out, a, b, out_lse, a_lse, b_lse, merged):
     lse = torch.stack([x.masked_fill(x == torch.inf, -torch.inf) for x in (a_lse, b_lse)])
-    shares = lse.softmax(0).nan_to_num(0).mT[..., None]
-    out[:], out_lse[:] = a * shares[0] + b * shares[1], lse.logsumexp(0)
+    shares, both = lse.softmax(0).nan_to_num(0).mT[..., None], torch.arange(len(out)) < merged
+    out[:] = (a * shares[0] + b * shares[1]).where(both.to(a.device)[:, None, None], b)
+    if out_lse is not None:
+        out_lse[:] = lse.logsumexp(0).where(both.to(a.device), b_lse)
 
 
 # Unchecked: each head is contiguous, the token stride is the heads times the head stride, and b has
 # the strides of a. Offsets are 32 bits wide. The three lse tensors may have any strides.
-@kernelfuzz.target(merge_attn_states_reference, layouts=CONTIGUOUS, sizes={"K": ONE_BLOCK})
-def merge_attn_states(out, out_lse, a, a_lse, b, b_lse):
+@kernelfuzz.target(merge_attn_states_reference, layouts=ANY_STRIDES, accepts=contiguous(0, 1, 2))
+def merge_attn_states(out, a, b, out_lse, a_lse, b_lse, merged):
     from vllm.v1.attention.ops.triton_merge_attn_states import merge_attn_states
 
-    merge_attn_states(out, a, a_lse, b, b_lse, out_lse)
+    merge_attn_states(out, a, a_lse, b, b_lse, out_lse, merged)
 
 
 def merge_attn_states_example():
-    return [x for _ in range(3) for x in (torch.randn(5, 3, 96).bfloat16(), torch.randn(3, 5))]
+    heads = torch.randn(3, 5, 3, 96).bfloat16()
+    out_lse, *lse = torch.randn(3, 3, 5).masked_fill(torch.rand(3, 3, 5) < 0.2, torch.inf)
+    return [(*heads, out_lse, *lse, 999), *((*heads, one, *lse, 2) for one in (out_lse, None))]
 
 
 def token_logprobs_reference(logits, ids):
@@ -32,7 +36,7 @@ def token_logprobs_reference(logits, ids):
 
 
 # Unchecked: the columns of both are contiguous, and each id is a column.
-@kernelfuzz.target(token_logprobs_reference, layouts=(*ROW_STRIDES, HUGE_BATCH, HUGE_STRIDE))
+@kernelfuzz.target(token_logprobs_reference, dtypes=FLOATS, layouts=HUGE_ROW_STRIDES)
 def token_logprobs(logits, ids):
     from vllm.v1.worker.gpu.sample.logprob import compute_token_logprobs
 
@@ -49,7 +53,7 @@ def min_p_reference(logits, requests, share):
 
 
 # Unchecked: the columns and both vectors are contiguous, and each request is an index into `share`.
-@kernelfuzz.target(min_p_reference, layouts=(*ROW_STRIDES, HUGE_BATCH, HUGE_STRIDE))
+@kernelfuzz.target(min_p_reference, layouts=HUGE_ROW_STRIDES)
 def min_p(logits, requests, share):
     from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 
@@ -57,7 +61,8 @@ def min_p(logits, requests, share):
 
 
 def min_p_example():
-    return 3 * torch.randn(4, 2500), torch.tensor([6, 0, 0, 3]).int(), torch.rand(7) / 5
+    shares = torch.tensor([0.1, 0.02, 0.3, 0.0, 1.0, 0.05, 0.2])
+    return 3 * torch.randn(4, 2500), torch.tensor([6, 0, 0, 3]).int(), shares
 
 
 def per_token_quant_int8_reference(x):
@@ -67,7 +72,9 @@ def per_token_quant_int8_reference(x):
 
 # The kernel rounds ties away from zero, and torch to even. Unchecked: a row fits one block (2**20
 # columns), and offsets fit 32 bits.
-@kernelfuzz.target(per_token_quant_int8_reference, layouts=ANY_STRIDES, sizes={"N": ONE_BLOCK})
+@kernelfuzz.target(
+    per_token_quant_int8_reference, dtypes=FLOATS, layouts=ANY_STRIDES, sizes={"N": ONE_BLOCK}
+)
 def per_token_quant_int8(x):
     from vllm.model_executor.layers.quantization.utils import int8_utils
 
@@ -78,24 +85,27 @@ def per_token_quant_int8_example():
     return (torch.randn(4, 512).bfloat16(),)
 
 
-def scaled_mm_reference(a, b, a_scale, b_scale, bias):
-    return (a_scale * (a.float() @ b.float()) * b_scale.T + bias).to(bias.dtype)
+def scaled_mm_reference(a, b, a_scale, b_scale, bias, sums, zeros):
+    offset = 0 if sums is None else sums * (1 if zeros is None else zeros[:, None])
+    y = a_scale * (a.float() @ b.float() - offset) * b_scale.T
+    return (y if bias is None else y + bias).bfloat16()
 
 
-# It asserts that no size is 0, and that each matrix has a stride of 1. Unchecked: the scales and
-# the bias are contiguous.
-@kernelfuzz.target(
-    scaled_mm_reference, accepts=lambda a, b, *rest: all(x.is_contiguous() for x in rest)
-)
-def scaled_mm(a, b, a_scale, b_scale, bias):
+# It asserts that no size is 0, and that each matrix has a stride of 1. Unchecked: the other
+# arguments are contiguous.
+@kernelfuzz.target(scaled_mm_reference, accepts=contiguous(2, 3, 4, 5, 6))
+def scaled_mm(a, b, a_scale, b_scale, bias, sums, zeros):
     from vllm.model_executor.layers.quantization.compressed_tensors import triton_scaled_mm
 
-    return triton_scaled_mm.triton_scaled_mm(a, b, a_scale, b_scale, bias.dtype, bias)
+    launch = triton_scaled_mm.triton_scaled_mm
+    return launch(a, b, a_scale, b_scale, torch.bfloat16, bias, azp_adj=sums, azp=zeros)
 
 
 def scaled_mm_example():
-    a, b = (torch.randint(-127, 128, shape).char() for shape in [(5, 320), (320, 96)])
-    return a, b, torch.rand(5, 1) / 127, torch.rand(96, 1) / 127, torch.randn(96).bfloat16()
+    a, b, sums, zeros = (torch.randint(-999, 999, s) for s in [(5, 320), (320, 96), (96,), (5,)])
+    usual = a.char(), b.char(), torch.rand(5, 1) / 127, torch.rand(96, 1) / 127
+    more = [(torch.randn(96), sums.int(), zeros.int()), (None, sums.int(), None), [None] * 3]
+    return [(*usual, *some) for some in more]
 
 
 def awq_dequantize_reference(weights, scales, zeros):
@@ -117,21 +127,28 @@ def awq_dequantize_example():
     return weights, torch.rand(2, 96).half(), zeros
 
 
-def rms_norm_gated_reference(x, gate, weight, eps):
-    gated = x.float() * F.silu(gate.float())
-    return (gated * torch.rsqrt(gated.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+def rms_norm_gated_reference(x, weight, bias, eps, gate, groups, norm_first, rms):
+    gate = 1 if gate is None else F.silu(gate.float())
+    parts = (x.float() * (1 if norm_first else gate)).unflatten(-1, (groups, -1))
+    parts, mean = (parts, None) if rms else (parts - parts.mean(-1, True), parts.mean(-1).T.ravel())
+    scale = torch.rsqrt(parts.square().mean(-1) + eps)
+    y = (parts * scale[..., None]).flatten(1) * weight + (0 if bias is None else bias)
+    return (y * (gate if norm_first else 1)).to(x.dtype), mean, scale.T.ravel()
 
 
-# It raises RuntimeError for a row of more than 64 KiB. Offsets are 64 bits wide.
-def rms_norm_gated(x, gate, weight, eps):
-    from vllm.model_executor.layers.mamba.ops.layernorm_gated import rms_norm_gated
+# It asserts contiguous columns, and raises RuntimeError for a group of more than 64 KiB. Offsets
+# are 64 bits wide.
+@kernelfuzz.target(rms_norm_gated_reference, dtypes=FLOATS)
+def rms_norm_gated(x, weight, bias, eps, gate, groups, norm_first, rms):
+    from vllm.model_executor.layers.mamba.ops.layernorm_gated import _layer_norm_fwd
 
-    return rms_norm_gated(x, weight, None, gate, eps, norm_before_gate=False)
+    return _layer_norm_fwd(x, weight, bias, eps, gate, None, x.shape[1] // groups, norm_first, rms)
 
 
 def rms_norm_gated_example():
-    x, gate = torch.randn(4, 384).bfloat16(), torch.randn(4, 384).bfloat16()
-    return x, gate, torch.randn(384).bfloat16(), 1e-5
+    x, gate, weight, bias = (torch.randn(s).bfloat16() for s in [(4, 384), (4, 384), 384, 384])
+    options = [(bias, 1e-5, gate, 3), (None, 1e-5, gate, 1), (None, 1e-5, None, 3)]
+    return [(x, weight, *some, False, True) for some in options]
 
 
 def packed_qk_rope_reference(qkv, table):
@@ -142,7 +159,7 @@ def packed_qk_rope_reference(qkv, table):
 
 # It asserts that both are contiguous, that qkv's second axis has 3 entries, and that the table is
 # float32. Unchecked: offsets fit 32 bits.
-@kernelfuzz.target(packed_qk_rope_reference, layouts=ANY_STRIDES)
+@kernelfuzz.target(packed_qk_rope_reference, dtypes=FLOATS, layouts=ANY_STRIDES)
 def packed_qk_rope(qkv, table):
     from vllm.model_executor.layers.rotary_embedding.packed_qk_rope import packed_qk_rope_
 
@@ -154,17 +171,23 @@ def packed_qk_rope_example():
     return torch.randn(7, 3, 4, 72).bfloat16(), torch.stack([angles.cos(), angles.sin()], -1)
 
 
-def moe_mul_sum_reference(outputs, weights):
+def moe_mul_sum_reference(outputs, weights, ids, local_ids):
+    weights = weights if ids is None else weights * ((ids >= 0) & (local_ids[ids] >= 0))
     return (outputs.float() * weights.float()[..., None]).sum(1).to(outputs.dtype)
 
 
-# It asserts that both are contiguous. The loop over a token's experts is unrolled, so they are few.
-@kernelfuzz.target(moe_mul_sum_reference, sizes={"N": range(1, 17)})
-def moe_mul_sum(outputs, weights):
+# It asserts that all are contiguous, and leaves a token with no expert unwritten. The loop over a
+# token's experts is unrolled, so they are few.
+@kernelfuzz.target(moe_mul_sum_reference, dtypes=FLOATS, sizes={"N": range(1, 17)})
+def moe_mul_sum(outputs, weights, ids, local_ids):
     from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
 
-    return moe_fused_mul_sum(outputs, weights)
+    return moe_fused_mul_sum(
+        outputs, weights, outputs.new_zeros(outputs.shape[::2]), ids, local_ids
+    )
 
 
 def moe_mul_sum_example():
-    return torch.randn(5, 4, 640).bfloat16(), torch.randn(5, 4).softmax(-1)
+    both = torch.randn(5, 4, 640).bfloat16(), torch.randn(5, 4).softmax(-1)
+    ids, local_ids = torch.randint(-1, 7, (5, 4)), torch.tensor([-1, 0, 1, -1, 0, -1, 1])
+    return [(*both, ids.int(), local_ids.int()), (*both, None, None)]

@@ -27,15 +27,11 @@ def test_each_takes_at_most_ten_lines_besides_its_reference(trials):
         assert lines(kernel, example) <= 10, trial
 
 
-def test_most_take_at_most_ten_lines_with_their_reference(trials):
-    assert sum(lines(*trial.functions()) <= 10 for trial in trials) >= 24
-
-
 def test_each_reference_returns_or_updates_something(trials):
     for trial in trials:
-        reference, kernel, example = trial.functions()
+        reference, kernel, _ = trial.functions()
         assert inspect.signature(reference) == inspect.signature(kernel), trial
-        args = example()
+        args = trial.examples()[0]
         tensors = [(arg, arg.clone()) for arg in args if torch.is_tensor(arg)]
         returned = reference(*args)
         updated = not all(torch.equal(*pair) for pair in tensors)

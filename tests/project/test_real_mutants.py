@@ -31,7 +31,9 @@ def double(x):
     kernel[(1,)](x, out := torch.empty_like(x), len(x))
     return out
 
-trial = types.SimpleNamespace(functions=lambda: (lambda x: 2 * x, double, lambda: [torch.randn(8)]))
+trial = types.SimpleNamespace(
+    functions=lambda: (lambda x: 2 * x, double, None), examples=lambda: [[torch.randn(8)]]
+)
 call = ExampleCall(trial)
 for mutant in mutants_of(filter(is_jitted, functions_in(pathlib.Path(__file__).resolve()))):
     print(mutant.after, call.outcome(mutant))
@@ -44,15 +46,16 @@ def script(monkeypatch):
     return runpy.run_path(str(FOLDER / "mutate.py"))["score"].callback.__globals__
 
 
-def test_the_halves_share_no_mutant_and_take_only_lines_that_ran(script):
+def test_a_sample_has_only_lines_that_ran_and_no_guide(script, tmp_path, monkeypatch):
     kernels = [*filter(is_jitted, functions_in(ROOT / "tests" / "targets" / "mutable.py"))]
     ran = [site for kernel in kernels for site in (kernel.entry, *[*kernel.sites()][::2])]
     passed = [SimpleNamespace(trace=Trace({*ran}))]
-    first, second = (script["sample_of"](passed, half, 1000) for half in (1, 2))
-    assert first
-    assert second
-    assert not {one.id for one in first} & {one.id for one in second}
-    assert all(one.site in ran for one in (*first, *second))
+    (guide, *rest), counts = script["sample_of"](passed, 1000)
+    assert all(one.site in ran for one in rest)
+    assert len(rest) + 1 == counts["reached"] < counts["all_mutants"]
+    (tmp_path / "guides").write_text(guide.id)
+    monkeypatch.setitem(script, "GUIDES", tmp_path / "guides")
+    assert [one.id for one in script["sample_of"](passed, 3)[0]] == [one.id for one in rest[:3]]
 
 
 def test_the_score_counts_both_sides_and_refuses_a_wrong_label(script, tmp_path, monkeypatch):
@@ -60,27 +63,28 @@ def test_the_score_counts_both_sides_and_refuses_a_wrong_label(script, tmp_path,
         "both": ("killed", "differs"),
         "ours": ("killed", "passes"),
         "raises": ("invalid", "raises"),
-        **dict.fromkeys(("missed", "outside", "equivalent"), ("survived", "passes")),
+        **dict.fromkeys(("missed", "internal", "equivalent"), ("survived", "passes")),
     }
-    usual = {"trial": "a.b", "half": 2, "line": 1, "before": "x", "after": "y"}
+    usual = {"trial": "a.b", "reached": 7, "all_mutants": 9, "line": 1, "before": "x", "after": "y"}
     results = [
         {**usual, "id": name, "status": ours, "fault": ours != "survived", "assert_close": theirs}
         for name, (ours, theirs) in fates.items()
     ]
-    results.append({**results[0], "id": "of the other half", "half": 1})
     (tmp_path / "a.b.jsonl").write_text("\n".join(map(json.dumps, results)))
-    labels = {name: name for name in ("missed", "outside", "equivalent")}
+    labels = {name: name for name in ("missed", "internal", "equivalent")}
     monkeypatch.setitem(script, "read_labels", lambda: labels)
 
-    result = CliRunner().invoke(script["score"], [str(tmp_path), "--half", "2"])
+    result = CliRunner().invoke(script["score"], [str(tmp_path)])
     assert result.exit_code == 0
     assert "5 that are not equivalent: kernelfuzz kills 3 (60.0%" in result.stdout
-    assert "4 that the trial's call can tell apart: kernelfuzz kills 3 (75.0%" in result.stdout
-    assert "3 of those that do not raise: kernelfuzz kills 2 (66.7%" in result.stdout
+    assert (
+        "4 that a caller of the launcher can tell apart: kernelfuzz kills 3 (75.0%" in result.stdout
+    )
+    assert "4 of those that do not raise: kernelfuzz kills 2 (50.0%" in result.stdout
     assert "assert_close 2 (40.0%" in result.stdout
 
     labels["ours"] = labels.pop("equivalent")
-    result = CliRunner().invoke(script["score"], [str(tmp_path), "--half", "2"])
+    result = CliRunner().invoke(script["score"], [str(tmp_path)])
     assert result.exit_code == 1
     assert "unexplained: equivalent" in result.stderr
     assert "killed, though labelled equivalent: ours" in result.stderr

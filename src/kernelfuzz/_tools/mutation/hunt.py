@@ -43,27 +43,35 @@ class Fate:
     case: str | None = None  # the key of the spec that showed the fault
 
 
-def passing_cases(
-    worker: Worker, seed: int, wanted: Callable[[stream.CaseSpec], bool] | None = None
-) -> Iterator[Passed]:
+def passing_cases(worker: Worker, seed: int) -> Iterator[Passed]:
     """The fuzzer's own stream. A case that launches no kernel has an empty trace."""
-    barren = 0
+    barren, warm = 0, False
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "trace")
         for group in stream.specs(worker.op, worker.contract, seed, lambda: stream.INTERPRETER):
             if (barren := barren + 1) > _BARREN:
                 return
-            for spec in filter(wanted, group):
-                file.write_bytes(pickle.dumps(Trace()))
-                outcome = worker.run(Traced(spec, file), effort=spec.effort, patience=PATIENT)
-                if fault := outcome.fault:
-                    raise SetupError(
-                        f"{worker.target} fails unmutated, as `kernelfuzz run` shows with "
-                        f"--device cpu --seed {seed}: {fault.kind}: {fault.message}"
-                    )
-                if not outcome.skipped:
+            for spec in group:
+                passed = _traced(worker, spec, file, seed)
+                if passed and passed.trace.sites and not warm:
+                    # Its time was mostly that of the imports which the target had put off.
+                    passed, warm = _traced(worker, spec, file, seed), True
+                if passed:
                     barren = 0
-                    yield Passed(spec, pickle.loads(file.read_bytes()), outcome.families)
+                    yield passed
+
+
+def _traced(worker: Worker, spec: stream.CaseSpec, file: Path, seed: int) -> Passed | None:
+    file.write_bytes(pickle.dumps(Trace()))
+    outcome = worker.run(Traced(spec, file), effort=spec.effort, patience=PATIENT)
+    if fault := outcome.fault:
+        raise SetupError(
+            f"{worker.target} fails unmutated, as `kernelfuzz run` shows with "
+            f"--device cpu --seed {seed}: {fault.kind}: {fault.message}"
+        )
+    if outcome.skipped:
+        return None
+    return Passed(spec, pickle.loads(file.read_bytes()), outcome.families)
 
 
 class Hunt:
