@@ -36,6 +36,8 @@ FAULTS = {
     "grouped_moe_gate": ("grouped_routers:ranks_groups_by_their_best", "best groups"),
     "w8a8_gemm": ("w8a8:flushes_subnormals", "error map"),
     "mxfp4_gemm": ("mxfp4:swaps_the_weights_nibbles", "error map"),
+    "merge_states": ("merges:gives_base_2_to_a_natural_merge", "error map"),
+    "cache_write": ("writes:writes_padding_to_the_last_slot", "The slots of"),
     "tuned_lookup": ("lookups:assumes_80_units", None),  # it has no tensors to draw
 }
 OTHER_PICTURES = [
@@ -57,6 +59,8 @@ SHRUNK = {
     "grouped_moe_gate": {"T": 1, "E": 6},
     "w8a8_gemm": {"M": 1, "N": 1, "K": 1},
     "mxfp4_gemm": {"M": 1, "N": 1, "K": 32},
+    "merge_states": {"T": 1, "H": 1, "D": 1},
+    "cache_write": {"T": 1, "blocks": 1, "P": 1, "G": 1, "D": 1},
 }
 WIDENING = ("nan_rows", "negative_lengths", "wild_unused_ids")
 WITH_TENSORS = [name for name in NAMES if find_operation(name).tensors]
@@ -215,8 +219,10 @@ def test_any_choice_of_rows_is_legal_whatever_the_options(name):
     contract = widest(op)
     for case in cases(name, contract, 20, largest=2**16):
         if rows := sizes(op, case.args)[op.rows]:
-            kept = slicing.keep(op, case.args, op.rows, torch.tensor([rows - 1, 0, 0]))
-            assert sizes(op, kept)[op.rows] == 3
+            # Two tokens cannot be written to one slot.
+            index = sorted({rows - 1, 0}, reverse=True) if op.updated else [rows - 1, 0, 0]
+            kept = slicing.keep(op, case.args, op.rows, torch.tensor(index))
+            assert sizes(op, kept)[op.rows] == len(index)
             assert_legal(op, contract, Case(kept))
 
 

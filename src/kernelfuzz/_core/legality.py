@@ -122,8 +122,9 @@ def outside(op: Operation, contract: Contract, args: Args, layouts: Layouts) -> 
     for axis, size in known.items():
         if not contract.allows(axis.partition("[")[0], size):
             return f"the contract narrows {axis}"
-    if (filler := rows_before(layouts)) and not contract.allows(op.rows, filler + known[op.rows]):
-        return f"the contract narrows {op.rows}"
+    filler, filled = rows_before(layouts), op.filled_axis
+    if filler and not contract.allows(filled, filler + known[filled]):
+        return f"the contract narrows {filled}"
     first = args[op.tensors[0].name] if op.tensors else None
     if first is not None and contract.dtypes and first.dtype not in contract.dtypes:
         return f"the contract does not take {dtype_name(first.dtype)}"

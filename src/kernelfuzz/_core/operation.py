@@ -75,6 +75,12 @@ class Operation:
         leading = any(argument.axes[:1] == (f"*{name}",) for argument in self.tensors)
         return f"{name}[0]" if leading else name
 
+    @cached_property
+    def filled_axis(self) -> str:
+        """The axis on which a huge batch has its filler: the rows, or else a cache's blocks."""
+        caches = [argument for argument in self.tensors if argument.cache]
+        return next((one.axes[0] for one in caches if one.axes[0] == self.long_axis), self.rows)
+
     @property
     def positional(self) -> list[str]:
         return [

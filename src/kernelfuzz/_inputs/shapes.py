@@ -31,11 +31,13 @@ _LONG = (131072, 151936, 163840)
 
 def draw_shape(op: Operation, contract: Contract, rng: Generator, turn: int) -> Shape:
     """Costly shapes would come too seldom by chance, so they have fixed turns."""
+    has_long_rows = op.long_axis not in (None, op.filled_axis)
     place, rest = divmod(turn % _HUGE_EVERY - 11, 3)
     if op.long_axis and "huge_batch" in contract.layouts and not rest and 0 <= place < len(_HUGE):
-        if shape := _huge_batch(op, contract, rng, _HUGE[place]):
+        grow = _huge_batch if has_long_rows else _huge_along_long_axis
+        if shape := grow(op, contract, rng, _HUGE[place]):
             return shape
-    elif op.batch and not op.long_axis and turn % _TALL_EVERY == _TALL_EVERY // 2:
+    elif op.batch and not has_long_rows and turn % _TALL_EVERY == _TALL_EVERY // 2:
         # A CPU takes large shapes only now and then, so many rows would come with few columns only.
         tall = _fixed(contract, {op.batch: contract.nearest(op.batch, 2**16 + 1)})
         return _draw(op, tall, rng, None) | {EFFORT: math.inf}
@@ -59,6 +61,20 @@ def _huge_batch(op: Operation, contract: Contract, rng: Generator, elements: int
     shape = _draw(op, _fixed(contract, fixed), rng, None, {ROWS_BEFORE: filler, EFFORT: math.inf})
     fits = elements <= filler * length * unit and filler + few <= MOST_ROWS
     return shape if fits and fixed.items() <= shape.items() else None
+
+
+def _huge_along_long_axis(
+    op: Operation, contract: Contract, rng: Generator, elements: int
+) -> Shape | None:
+    """A row has several axes, which the operation's `shapes` has to make wide enough together."""
+    axis = op.filled_axis
+    fixed = {name: contract.nearest(name, 3) for name in (op.rows, axis)}
+    shape = _draw(op, _fixed(contract, fixed), rng, None, {ROWS_BEFORE: 1, EFFORT: math.inf})
+    grown = next(argument for argument in op.tensors if argument.axes[:1] == (axis,))
+    row = math.prod(size or 1 for size in axes.shape_of(grown.axes[1:], sizes_in(shape)))
+    filler = contract.nearest(axis, elements // row + 1 + shape[axis]) - shape[axis]
+    fits = elements <= filler * row and filler + shape[axis] <= MOST_ROWS
+    return shape | {ROWS_BEFORE: filler} if fits else None
 
 
 def _draw(

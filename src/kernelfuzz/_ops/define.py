@@ -160,6 +160,8 @@ def _check(op: Operation) -> None:
 
 def _long_axis(op: Operation) -> str | None:
     """None, if copies of one row cannot make a batch of gigabytes."""
+    if op.filled_axis != op.rows:
+        return op.long_axis
     repeatable = all(op.batch in axes.variables_of(one.axes) for one in op.updated) and not any(
         one.is_cumulative or (isinstance(one.role, Index) and one.role.distinct)
         for one in op.tensors

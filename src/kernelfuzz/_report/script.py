@@ -20,9 +20,10 @@ from kernelfuzz._core.operation import Operation, sizes
 from kernelfuzz._core.outputs import declared
 from kernelfuzz._core.sharing import allocations
 from kernelfuzz._core.values import literal, rows_repeat
+from kernelfuzz._engine.execute.huge_batch import pointers_to_blocks
 from kernelfuzz._engine.execute.targets import find_adapter
 from kernelfuzz._report.script_checks import checks
-from kernelfuzz._report.script_layouts import HUGE_BATCH, LAY_OUT, distant_rows, placing
+from kernelfuzz._report.script_layouts import HUGE_BATCH, HUGE_CACHE, LAY_OUT, distant_rows, placing
 
 _INLINE_ELEMENTS = 2**16
 _PATCHED_INTERPRETER = """\
@@ -61,7 +62,7 @@ def script(
         parts.append("guards = []\n\n" + LAY_OUT)
         parts += distant_rows(op, calls)
     if any(layout.rows_before for layout in layouts):
-        parts.append(HUGE_BATCH)
+        parts += [HUGE_BATCH] if op.filled_axis == op.rows else [HUGE_BATCH, HUGE_CACHE]
     if op.updated:
         parts.append("before, after = {}, {}  # the arguments that it has to update")
     if any(layout.fence != "none" for layout in case.layouts.values()):
@@ -128,10 +129,11 @@ def _callee(op: Operation) -> str:
 def _call(op: Operation, case: Case, watch: bool) -> str:
     given = [argument for argument in op.arguments if argument.name in case.args]
     updated = [argument for argument in op.updated if argument.name in tensors(case.args)]
-    filler, rows = rows_before(case.layouts), sizes(op, case.args).get(op.rows)
+    filler, rows = rows_before(case.layouts), sizes(op, case.args).get(op.filled_axis)
+    own = "own_rows" if op.filled_axis == op.rows else "own_blocks"
 
     def on_the_batch_axis(function: str, one: Argument, value: str) -> str:
-        dims = [d for d, axis in enumerate(one.axes) if op.rows in axes.variables_of([axis])]
+        dims = [d for d, axis in enumerate(one.axes) if op.filled_axis in axes.variables_of([axis])]
         return f"{function}({value}, {dims[0]}, {rows}, {filler})" if filler and dims else value
 
     lines = [f"before[{argument.name!r}] = {argument.name}" for argument in updated]
@@ -140,18 +142,20 @@ def _call(op: Operation, case: Case, watch: bool) -> str:
         lines += [
             f"{a.name} = {on_the_batch_axis('with_filler', a, f'{a.name}.clone()')}" for a in grown
         ]
+        pointers = pointers_to_blocks(op, case.args).items()
+        lines += [f"{name} = past_filler({name}, {block}, {filler})" for name, block in pointers]
     else:
         lines += [
             line for one in allocations(op, case.args, case.layouts) for line in placing(one, watch)
         ]
     arguments = ", ".join(f"{a.name}={a.name}" if a.keyword or a.by_name else a.name for a in given)
     lines.append(f"returned = {_callee(op)}({arguments})")
-    lines += [f"after[{a.name!r}] = {on_the_batch_axis('own_rows', a, a.name)}" for a in updated]
+    lines += [f"after[{a.name!r}] = {on_the_batch_axis(own, a, a.name)}" for a in updated]
     outputs, returned = declared(op, case.args), "returned"
     if filler and outputs:
         values = [f"returned[{n}]" for n in range(len(outputs))] if outputs[1:] else [returned]
         pairs = zip(outputs, values, strict=True)
-        returned = ", ".join(on_the_batch_axis("own_rows", *pair) for pair in pairs)
+        returned = ", ".join(on_the_batch_axis(own, *pair) for pair in pairs)
     parameters = ", ".join(f"{argument.name}={argument.name}" for argument in given)
     return (
         f"\ndef call({parameters}):\n" + _indented("\n".join([*lines, f"return {returned}"])) + "\n"

@@ -95,6 +95,15 @@ def own_rows(values, dim, rows, filler):
     length = values.shape[dim] * rows // (filler + rows)
     return values.narrow(dim, -length, length).clone()
 '''
+HUGE_CACHE = '''
+def past_filler(pointers, block, filler):
+    """The cache's first block stays ahead of the filler, and the others come after it."""
+    return torch.where(pointers < block, pointers, pointers + filler * block)
+
+
+def own_blocks(values, dim, rows, filler):
+    return torch.cat([values.narrow(dim, 0, 1), values.narrow(dim, filler + 1, rows - 1)], dim)
+'''
 
 
 def placing(one: Allocation, watch: bool) -> list[str]:

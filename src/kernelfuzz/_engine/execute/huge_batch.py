@@ -2,6 +2,9 @@
 
 A huge stride gets there too, but many kernels take packed rows only, and no stride reaches an
 output. Only the case's own rows are judged.
+
+A cache grows by blocks instead. Its first block stays ahead of the filler, since servers give slot
+0 a meaning of its own, and whatever points to a later block moves with it.
 """
 
 import math
@@ -15,6 +18,7 @@ from kernelfuzz._core.case import Args, Case
 from kernelfuzz._core.errors import Skip
 from kernelfuzz._core.operation import Operation, sizes
 from kernelfuzz._core.outputs import described
+from kernelfuzz._core.roles import BlockTable, Index
 from kernelfuzz._core.slicing import keep, select
 from kernelfuzz._core.verdict import Outputs
 
@@ -26,11 +30,27 @@ SLOWER = 4  # the time limit is this many times longer, so that a wrong forecast
 
 
 def after_filler(op: Operation, args: Args, filler: int, device: torch.device) -> Args:
-    rows = sizes(op, args)[op.rows]
+    rows = sizes(op, args)[op.filled_axis]
     if rows == 0 or (device.type == "cpu" and filler * row_bytes(op, args) > _MOST_HOST_BYTES):
         raise Skip("a huge batch needs a row to repeat, and a GPU")
     index = (torch.arange(filler + rows, device=device) - filler).clamp(min=0)
-    return keep(op, Case(args).expand(device), op.rows, index)
+    own = Case(args).expand(device)
+    moved = {
+        name: own[name] + filler * block * (own[name] >= block).to(own[name].dtype)
+        for name, block in pointers_to_blocks(op, args).items()
+    }
+    return {**keep(op, own, op.filled_axis, index), **moved}
+
+
+def pointers_to_blocks(op: Operation, args: Args) -> dict[str, int]:
+    """The arguments that point into a cache which grows, each with the positions of one block."""
+    known, blocks = sizes(op, args), op.filled_axis
+    return {
+        one.name: known[one.role.into] // max(known[blocks], 1)
+        for one in op.tensors
+        if blocks != op.rows and args.get(one.name) is not None
+        if isinstance(one.role, Index | BlockTable) and parse(one.role.into).factors[0] == blocks
+    }
 
 
 def row_bytes(op: Operation, args: Args) -> int:
@@ -41,10 +61,10 @@ def row_bytes(op: Operation, args: Args) -> int:
     batched = [
         one
         for one in (*op.tensors, *(op.outputs or ()))
-        if args.get(one.name, True) is not None and op.batch in variables_of(one.axes)
+        if args.get(one.name, True) is not None and op.filled_axis in variables_of(one.axes)
     ]
     rows = [
-        math.prod(size or 1 for size in shape_of(one.axes, known | {op.rows: 1}))
+        math.prod(size or 1 for size in shape_of(one.axes, known | {op.filled_axis: 1}))
         * int(args[one.name].itemsize if one.name in args else max(t.itemsize for t in one.types))
         for one in batched
     ]
@@ -54,15 +74,17 @@ def row_bytes(op: Operation, args: Args) -> int:
 
 
 def own_rows(op: Operation, batch: Args, filler: int, answer: Outputs) -> Outputs:
-    known = sizes(op, batch)
-    return rows_of(op, batch, answer, torch.arange(filler, known[op.rows]))
+    index = torch.arange(filler, sizes(op, batch)[op.filled_axis])
+    if op.filled_axis != op.rows:
+        index[0] = 0
+    return rows_of(op, batch, answer, index, op.filled_axis)
 
 
-def rows_of(op: Operation, args: Args, answer: Outputs, index: torch.Tensor) -> Outputs:
+def rows_of(op: Operation, args: Args, answer: Outputs, index: torch.Tensor, axis: str) -> Outputs:
     """Of those outputs that are described."""
     known = sizes(op, args)
     return {
-        name: select(one, tensor, op.rows, index, known) if (one := described(op, name)) else tensor
+        name: select(one, tensor, axis, index, known) if (one := described(op, name)) else tensor
         for name, tensor in answer.items()
     }
 

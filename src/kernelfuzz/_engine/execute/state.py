@@ -93,7 +93,7 @@ def _check_row_alone(trial: Trial, args: Args, answer: Outputs, passed: Passed, 
     def its_row(batch: Outputs) -> Outputs:
         """An output without the batch axis depends on all the rows, so it is not compared."""
         parts = {}
-        for name, tensor in rows_of(op, args, tensors(batch), torch.tensor([row])).items():
+        for name, tensor in rows_of(op, args, tensors(batch), torch.tensor([row]), op.rows).items():
             if described(op, name) is None and torch.is_tensor(single.get(name)):
                 pairs = enumerate(zip(tensor.shape, single[name].shape, strict=False))
                 for dim in [dim for dim, (whole, one) in pairs if whole == one * rows > 0][:1]:

@@ -94,8 +94,8 @@ class Trial:
     def _call_after(self, args: Args, filler: int) -> Outputs:
         """There is no room for a copy to compare with, so this batch has no poison around it."""
         op, accepts = self.bench.op, self.bench.target.accepts
-        rows = sizes(op, args)[op.rows]
-        filler = self.contract.nearest(op.rows, filler + rows) - rows
+        rows = sizes(op, args)[op.filled_axis]
+        filler = self.contract.nearest(op.filled_axis, filler + rows) - rows
         batch = after_filler(op, args, filler, self.bench.device)
         if accepts and not self.bind(accepts, batch, [])():
             raise Skip(_DECLINED)

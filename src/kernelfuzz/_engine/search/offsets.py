@@ -5,6 +5,7 @@ from kernelfuzz._core.operation import Operation
 from kernelfuzz._engine.execute.huge_batch import row_bytes
 
 _WRAP = 2**31  # bytes, which are the first offsets to wrap
+_AMONG_BLOCKS = "more blocks lie after the cache's first"
 
 
 def offsets_hint(op: Operation, case: Case) -> str:
@@ -12,7 +13,8 @@ def offsets_hint(op: Operation, case: Case) -> str:
         if (layout := case.layouts.get(name)) is None:
             continue
         if layout.rows_before and layout.rows_before * row_bytes(op, case.args) >= _WRAP:
-            return _hint(f"{layout.rows_before:,} rows come before these", "huge_batch")
+            where = "rows come before these" if op.filled_axis == op.rows else _AMONG_BLOCKS
+            return _hint(f"{layout.rows_before:,} {where}", "huge_batch")
         if layout.mappable(tensor.shape).span:
             rows, *_ = layout.outermost_first(tensor.shape)
             stride, *_ = layout.outermost_first(layout.strides(tensor.shape, tensor.itemsize))

@@ -1,0 +1,1 @@
+"""Attention, and the operations on its KV cache."""
