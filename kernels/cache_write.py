@@ -9,8 +9,6 @@ from kernelfuzz.kernels._heads import tile, tiling
 
 __all__ = ["cache_write"]
 
-Strides = tuple[int, ...]
-
 
 @triton.jit
 def _to_e4m3_bytes(values: tl.tensor) -> tl.tensor:
@@ -42,11 +40,11 @@ def _write(
     k_cache_ptr: tl.tensor,
     v_cache_ptr: tl.tensor,
     slots_ptr: tl.tensor,
-    k_strides: Strides,
-    v_strides: Strides,
-    k_cache_strides: Strides,
-    v_cache_strides: Strides,
-    slots_strides: Strides,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
+    k_cache_strides: tl.tuple,
+    v_cache_strides: tl.tuple,
+    slots_strides: tl.tuple,
     k_scale: float,
     v_scale: float,
     BLOCK_SIZE: tl.constexpr,

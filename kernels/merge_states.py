@@ -9,8 +9,6 @@ from kernelfuzz.kernels._heads import tile, tiling
 
 __all__ = ["merge_states"]
 
-Strides = tuple[int, ...]
-
 
 @triton.jit
 def _merge(
@@ -20,10 +18,10 @@ def _merge(
     b_lse_ptr: tl.tensor,
     out_ptr: tl.tensor,
     lse_ptr: tl.tensor,
-    a_strides: Strides,
-    a_lse_strides: Strides,
-    b_strides: Strides,
-    b_lse_strides: Strides,
+    a_strides: tl.tuple,
+    a_lse_strides: tl.tuple,
+    b_strides: tl.tuple,
+    b_lse_strides: tl.tuple,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
     ROWS: tl.constexpr,

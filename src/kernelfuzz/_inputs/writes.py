@@ -63,9 +63,10 @@ def slots(
 def _requests(rng: Generator, blocks: int, block_size: int, longest: int) -> np.ndarray:
     """Each goes on from within its last block, into blocks from anywhere in the cache."""
     ordered = (rng.permutation(blocks)[:, None] * block_size + np.arange(block_size)).flatten()
-    free, runs, start = np.ones(len(ordered), dtype=bool), [], 0
+    free, start = np.ones(len(ordered), dtype=bool), 0
+    runs: list[slice] = []
     while start < len(ordered) and len(runs) < 512:
-        start += pick(rng, (0, block_size - 1, rng.integers(block_size), rng.integers(block_size)))
+        start += pick(rng, (0, block_size - 1, *rng.integers(block_size, size=2).tolist()))
         runs.append(run := slice(start, start + int(rng.integers(max(longest, 1))) + 1))
         free[run], start = False, -(-run.stop // block_size) * block_size
     return np.concatenate([*(ordered[run] for run in runs), ordered[free]])
@@ -80,7 +81,7 @@ def _padded(rng: Generator, tokens: int, kind: str) -> np.ndarray:
         "first": number == 0,
         "all": number >= 0,
     }
-    return masks[kind]
+    return np.asarray(masks[kind])
 
 
 def repeated(pool: torch.Tensor, shape: Sequence[int], device: torch.device) -> torch.Tensor:

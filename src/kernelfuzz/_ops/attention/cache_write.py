@@ -47,7 +47,7 @@ def tokens_and_slots(
     rng: Generator, shape: Shape, dtype: torch.dtype, contract: WriteContract, device: torch.device
 ) -> Args:
     tokens, cache = [shape[axis] for axis in ("T", "G", "D")], [shape[axis] for axis in _CACHE]
-    slots = writes.slots(rng, shape["T"], *cache[:2], contract.padding_slot, "far" in shape)
+    slots = writes.slots(rng, tokens[0], cache[0], cache[1], contract.padding_slot, "far" in shape)
     args: dict[str, Any] = {"slots": torch.from_numpy(slots).to(device)}
     with_nan = contract.nan_padding and rng.random() < 1 / 2
     for name in ("k", "v"):

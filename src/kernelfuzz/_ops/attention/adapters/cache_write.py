@@ -26,7 +26,7 @@ _TOKENS = range(1, 2**31)  # CUDA refuses an empty grid
     deterministic=True,
     graph_capture=True,
 )
-def bundled(*args: Any, **scales: float) -> None:
+def bundled(*args: Any, **scales: Any) -> None:
     from kernelfuzz.kernels.cache_write import cache_write
 
     cache_write(*args, **scales)
