@@ -151,7 +151,7 @@ def _follow(
             roles = [one.role for one in op.arguments if one.name == counts]
             limits = [r.within for r in roles if isinstance(r, Lengths) and r.within in args]
             longest = {limit: int(shortened(torch.tensor(args[limit]))) for limit in limits}
-            return {counts: shortened(kept[counts]), **longest}
+            return {counts: shortened(args[counts]), **longest}
     return {}
 
 

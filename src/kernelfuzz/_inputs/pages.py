@@ -1,5 +1,7 @@
 """Contexts and block tables, as a server's paged cache has them."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.random import Generator
@@ -33,11 +35,16 @@ def context_lengths(rng: Generator, count: int, longest: int, block: int) -> tor
 
 
 def block_table(
-    rng: Generator, lengths: torch.Tensor, entries: int, block: int, wild: bool
+    rng: Generator,
+    lengths: torch.Tensor,
+    entries: int,
+    block: int,
+    wild: bool,
+    kinds: Sequence[str] = _TABLES,
 ) -> tuple[torch.Tensor, int]:
     """With the number of blocks. Unused entries name one that is in no sequence, or with `wild`,
     now and then no block at all."""
-    kind = choose(rng, "table", _TABLES)
+    kind = choose(rng, "table", kinds)
     live = np.arange(entries) * block < lengths.numpy()[:, None]
     needed, most = int(live.sum()), _MOST_TOKENS // block
     distinct = max(min(needed // 2 if kind == "shared" else needed, most), 1)

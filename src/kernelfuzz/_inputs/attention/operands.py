@@ -1,0 +1,111 @@
+"""Turns a family's numbers into a call's tensors: in their formats, with poison in unused slots."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from kernelfuzz._core.case import Args
+from kernelfuzz._core.operation import Shape
+from kernelfuzz._inputs.attention import families
+from kernelfuzz._inputs.attention.batches import Batch
+from kernelfuzz._inputs.choices import choose, note, pick
+from kernelfuzz.oracles._attention_terms import (
+    FP8_CACHE,
+    LARGEST,
+    LATENT,
+    AttentionContract,
+)
+
+# Powers of two for keys and for values, which reach subnormals and leave narrower formats' ranges.
+_EXPONENTS = {
+    torch.bfloat16: (0, 0, 0, 0, 0, 6, -6, 20, -26),
+    torch.float16: (0, 0, 0, 0, 0, 5, -5, 10, -10),
+    FP8_CACHE: (0, 0, 0, 3, 6, -4, -7),
+}
+_POISON = 2**12  # times the largest value that is in use
+
+
+def operands(
+    rng: Generator,
+    shape: Shape,
+    contract: AttentionContract,
+    batch: Batch,
+    device: torch.device,
+    latent_size: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """q[T,H,D], and k and v [slots,G,D]. With `latent_size`, both are MLA's one cache."""
+    family = pick(rng, families.FAMILIES)
+    note("attention", family.__name__)
+    size, kv_heads = (latent_size, 1) if latent_size else (shape["D"], shape["G"])
+    channels = LATENT if latent_size else size
+    canvas = families.Canvas(rng, batch, shape["H"], kv_heads, size, channels, device)
+    q, k, v = family(canvas)
+    dtype, scored = shape["q.dtype"], (q != 0).flatten(0, 1).any(0)
+    stored, k_scale = shape.get("k_cache.dtype", dtype), shape.get("k_scale") or 1
+    # Half of what is legal leaves room for rounding, and for poison that is larger.
+    k_limit = min(LARGEST[stored], LARGEST[dtype] / 2 / k_scale)
+    v_limit = min(LARGEST[stored], LARGEST[dtype] / 2 / (shape.get("v_scale") or 1))
+    q_limit = LARGEST[dtype] / 2 / max(1, shape["scale"], shape["scale"] * k_scale)
+    factor = _fitting(2.0 ** pick(rng, _EXPONENTS[stored]), k, k_limit)
+    q, k = q * (1 / (factor * shape["scale"] * k_scale)), k.mul_(factor)
+    if (excess := 1 / _fitting(1, q, q_limit)) > 1:  # the keys take as much of that as they can
+        q, k = q / excess, k.mul_(_fitting(excess, k, k_limit))
+    v = v.mul_(_fitting(2.0 ** pick(rng, _EXPONENTS[stored]), v, v_limit))
+    _poison(canvas, contract, k, v, k_limit, v_limit)
+    if latent_size:  # a lane that some query scores by has to hold the keys
+        cache = torch.where(scored, k, v).to(dtype)
+        return q.to(dtype), cache, cache
+    return q.to(dtype), k.to(stored), v.to(stored)
+
+
+def _peak(values: Tensor) -> float:
+    return float(max(-values.min(), values.max())) if values.numel() else 0
+
+
+def _fitting(factor: float, values: Tensor, limit: float) -> float:
+    """`factor`, or the largest power of two that keeps the values within the limit."""
+    peak = _peak(values)
+    return min(factor, 2.0 ** math.floor(math.log2(limit / peak))) if peak else factor
+
+
+def _poison(
+    canvas: families.Canvas,
+    contract: AttentionContract,
+    k: Tensor,
+    v: Tensor,
+    k_limit: float,
+    v_limit: float,
+) -> None:
+    """An unused value is large. Its key scores as the others do, or far above or below them."""
+    rng, unused = canvas.rng, canvas.tensor(np.flatnonzero(~canvas.batch.used))
+    kinds = ("large values", "large values", "large keys too", "zero keys")
+    kind = choose(
+        rng, "unused slots", kinds + ("NaN", "NaN", "NaN", "infinity") * contract.nan_padding
+    )
+    if kind in ("NaN", "infinity"):  # e4m3fn has no infinity
+        k[unused] = v[unused] = math.nan if kind == "NaN" or v_limit <= 448 else math.inf
+        return
+    v[unused] = min(_POISON * (_peak(v) or 1), v_limit) * pick(rng, (1, -1))
+    if kind != "large values":
+        factor = 0 if kind == "zero keys" else pick(rng, (64, -64))
+        k[unused] = (k[unused] * factor).clamp(-k_limit, k_limit)
+
+
+def per_head(rng: Generator, shape: Shape, batch: Batch) -> Args:
+    """The sinks or the slopes, if the call has them."""
+    heads = shape["H"]
+    if shape.get("sinks"):
+        # At the log of the context's length, a sink weighs as much as all the keys together.
+        half = math.log(int(batch.position.max()) + 1)
+        levels = pick(rng, ((0,), (half,), (half,), (0, half, 16, 32), (100, -100, 0, -30_000)))
+        sinks = rng.choice(levels, heads) + rng.normal(0, 1, heads)
+        return {"sinks": torch.from_numpy(sinks).bfloat16()}  # as a model's are
+    if shape.get("alibi"):
+        slopes = 2 ** (-8 * np.arange(1, heads + 1) / heads)
+        return {
+            "alibi": pick(rng, (slopes, rng.permutation(slopes), 2 ** rng.uniform(-8, 0, heads)))
+        }
+    return {}
