@@ -62,6 +62,15 @@ class Scoring:
     largest_bias: Tensor | float = 0.0  # that a kernel may add on its way there
     sinks: Tensor | None = None
 
+    def scores(self, dots: Tensor) -> Tensor:
+        """`dots` is scale·q·k. A sink comes last, as one more key."""
+        scores = self.softcap * torch.tanh(dots / self.softcap) if self.softcap else dots
+        scores = scores if self.bias is None else scores + self.bias
+        scores = scores.masked_fill(~self.seen, -math.inf)
+        if self.sinks is None:
+            return scores
+        return torch.cat([scores, self.sinks.expand(*scores.shape[:-1], 1)], -1)
+
 
 class Answer(NamedTuple):
     out: Tensor
@@ -73,13 +82,9 @@ class Answer(NamedTuple):
 def attend(q: Tensor, k: Tensor, v: Tensor, how: Scoring, precision: Precision) -> Answer:
     """q is [..., queries, D], and k and v are [..., keys, D]. Each query has to see a key."""
     dots = how.scale * q @ k.mT
-    scores = how.softcap * torch.tanh(dots / how.softcap) if how.softcap else dots
-    scores = scores if how.bias is None else scores + how.bias
-    scores = scores.masked_fill(~how.seen, -math.inf)
-    if how.sinks is not None:  # one more key, whose value is 0
-        scores = torch.cat([scores, how.sinks.expand(*scores.shape[:-1], 1)], -1)
+    scores = how.scores(dots)
     lse = scores.logsumexp(-1, keepdim=True)
-    weights = (scores - lse).exp()[..., : k.shape[-2]]
+    weights = (scores - lse).exp()[..., : k.shape[-2]]  # a sink's value is 0
     out = weights @ v
 
     error, shared = _score_errors(q, k, dots, how, precision)

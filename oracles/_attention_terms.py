@@ -56,7 +56,8 @@ class PagedContract(AttentionContract):
 def _is_tame(cache: torch.Tensor) -> bool:
     if cache.dtype == FP8_CACHE:
         return not ((bits(cache) & 0x7F) == 0x7F).any()
-    return not cache.numel() or bool(cache.abs().max() <= LARGEST[cache.dtype])
+    largest = bits(torch.tensor(LARGEST[cache.dtype], dtype=cache.dtype))
+    return not cache.numel() or bool((bits(cache) & 0x7FFF).max() <= largest)
 
 
 def check(call: Call) -> None:
@@ -82,15 +83,17 @@ def check(call: Call) -> None:
 
 
 def _check_sizes(call: Call) -> None:
-    largest, unused = LARGEST[call.q.dtype], ~used_slots(call)[..., None, None]
+    largest, used = LARGEST[call.q.dtype], used_slots(call)
     k_scale, v_scale = call.k_scale or 1, call.v_scale or 1
     q = call.q.float().abs()
-    k = (call.k_cache.float().abs() * k_scale).masked_fill(unused, 0)
-    v = (call.v_cache.float().abs() * v_scale).masked_fill(unused, 0)
+    k = call.k_cache[used].float().abs_().mul_(k_scale)
+    v = call.v_cache[used].float().abs_().mul_(v_scale)
     scaled = q * max(1, call.scale, call.scale * k_scale)
-    for name, sizes in (("the scaled q", scaled), ("the cache's key", k), ("its value", v)):
-        expect_input(name, sizes, sizes <= largest, f"should be at most {largest:g} in size")
+    for name, sizes in (("q, also when scaled,", scaled), ("a key", k), ("a value", v)):
+        if sizes.numel() and not sizes.max() <= largest:
+            rule = f"should be at most {largest:g} in size"
+            raise SetupError(f"{name} {rule} where it is used, but is {sizes.max():g}")
     if q.numel() and k.numel():
-        lanes = k.amax((0, 1)).repeat_interleave(q.shape[1] // k.shape[2], 0)
+        lanes = k.amax(0).repeat_interleave(q.shape[1] // k.shape[1], 0)
         if call.scale * (q * lanes).sum(-1).max() > LARGEST_SCORE:
             raise SetupError(f"a score could be over {LARGEST_SCORE:g} in size")

@@ -36,6 +36,9 @@ FAULTS = {
     "grouped_moe_gate": ("grouped_routers:ranks_groups_by_their_best", "best groups"),
     "w8a8_gemm": ("w8a8:flushes_subnormals", "error map"),
     "mxfp4_gemm": ("mxfp4:swaps_the_weights_nibbles", "error map"),
+    "paged_attention": ("attention:has_no_window_to_the_right", "weights"),
+    "mla_decode": ("latents:lets_draft_tokens_see_each_other", "weights"),
+    "sparse_mla": ("sparse_latents:stops_at_the_first_skipped_id", "weights"),
     "merge_states": ("merges:gives_base_2_to_a_natural_merge", "error map"),
     "cache_write": ("writes:writes_padding_to_the_last_slot", "The slots of"),
     "tuned_lookup": ("lookups:assumes_80_units", None),  # it has no tensors to draw
@@ -59,6 +62,9 @@ SHRUNK = {
     "grouped_moe_gate": {"T": 1, "E": 6},
     "w8a8_gemm": {"M": 1, "N": 1, "K": 1},
     "mxfp4_gemm": {"M": 1, "N": 1, "K": 32},
+    "paged_attention": {"B": 1, "T": 3, "H": 1, "G": 1, "D": 1},
+    "mla_decode": {"B": 1, "n": 2, "H": 1},
+    "sparse_mla": {"T": 1, "H": 1, "k": 3},
     "merge_states": {"T": 1, "H": 1, "D": 1},
     "cache_write": {"T": 1, "blocks": 1, "P": 1, "G": 1, "D": 1},
 }

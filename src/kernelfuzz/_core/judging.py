@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,7 +82,13 @@ def judge(op: Operation, args: Args, outputs: Outputs, contract: Contract, **mor
         with blaming(op.verdict.judge):  # its ranges may not fit the output
             wrong = ranges.off(right, output)
         if wrong.any():
-            raise ranges.failure(op, args, right, output)
+            failure = ranges.failure(op, args, right, output)
+            if explain := op.verdict.explain:
+                told = ask(
+                    explain, args, outputs, contract, fault=failure.fault, output=right.output
+                )
+                failure.fault = replace(failure.fault, **told)
+            raise failure
         if right.where is not None or not right.cause:
             mask = masks.setdefault(right.output, torch.zeros_like(output, dtype=torch.bool))
             ranges.part(right, mask).logical_or_(ranges.specified(right, wrong))
@@ -132,7 +138,8 @@ def picture(
 ) -> Picture | None:
     if op.verdict.picture:
         drawn = ask(op.verdict.picture, args, calls[0], contract, calls=calls, fault=fault)
-        return build(Picture, drawn, "picture") if isinstance(drawn, Mapping) else drawn
+        if drawn is not None:
+            return build(Picture, drawn, "picture") if isinstance(drawn, Mapping) else drawn
     for right in right_ranges(op, args, calls[0], contract):
         if ranges.off(right, calls[0][right.output]).any():
             return ranges.picture(right, calls[0][right.output])

@@ -155,14 +155,19 @@ def _follow(
     return {}
 
 
+def tokens_of(starts: torch.Tensor, sequences: torch.Tensor) -> torch.Tensor:
+    ends = starts.tolist()
+    spans = (torch.arange(ends[one], ends[one + 1]) for one in sequences.tolist())
+    return torch.cat([torch.arange(0), *spans])
+
+
 def _keep_sequences(
     op: Operation, argument: Argument, starts: torch.Tensor, kept: Args, index: torch.Tensor
 ) -> Args:
     """The tokens of the sequences that are left."""
     assert isinstance(argument.role, Offsets)
-    spans = [torch.arange(int(starts[i]), int(starts[i + 1])) for i in index.tolist()]
-    tokens = torch.cat([torch.arange(0), *spans])
-    counts = torch.tensor([0, *map(len, spans)], device=starts.device)
+    tokens = tokens_of(starts, index)
+    counts = torch.cat([starts.new_zeros(1), starts.diff()[index]])
     fewer = (
         keep(op, {**kept, argument.name: None}, argument.role.into, tokens)
         if argument.role.into in op.variables

@@ -47,7 +47,9 @@ class Verdict:
     canonical: Callback | None = None
     # Lines of plain torch that assert that `out` is right. `call(**changes)` gives another output.
     script: Callback | None = None
-    # Also gets the `fault`, and the outputs of all the case's `calls`.
+    # Gets the `fault` of an `output` that is out of range, and gives fields to replace in it.
+    explain: Callback | None = None
+    # Also gets the `fault`, and the outputs of all the case's `calls`. None leaves it to ranges.
     picture: Callback | None = None
     # How two right answers can differ, and how the canonical outputs `one` and `other` do.
     leeway: str = "rounding"

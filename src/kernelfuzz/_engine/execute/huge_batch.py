@@ -14,12 +14,12 @@ from collections.abc import Callable
 import torch
 
 from kernelfuzz._core.axes import parse, shape_of, variables_of
-from kernelfuzz._core.case import Args, Case
+from kernelfuzz._core.case import Args, Case, tensors
 from kernelfuzz._core.errors import Skip
 from kernelfuzz._core.operation import Operation, sizes
 from kernelfuzz._core.outputs import described
-from kernelfuzz._core.roles import BlockTable, Index
-from kernelfuzz._core.slicing import keep, select
+from kernelfuzz._core.roles import BlockTable, Index, Offsets
+from kernelfuzz._core.slicing import keep, select, tokens_of
 from kernelfuzz._core.verdict import Outputs
 
 _PILOT = 32  # a batch this many times smaller tells what the whole one would cost
@@ -81,12 +81,17 @@ def own_rows(op: Operation, batch: Args, filler: int, answer: Outputs) -> Output
 
 
 def rows_of(op: Operation, args: Args, answer: Outputs, index: torch.Tensor, axis: str) -> Outputs:
-    """Of those outputs that are described."""
-    known = sizes(op, args)
-    return {
-        name: select(one, tensor, axis, index, known) if (one := described(op, name)) else tensor
-        for name, tensor in answer.items()
-    }
+    """Of those outputs that are described. A row that is a sequence has its tokens."""
+    known, kept, rows = sizes(op, args), {axis: index}, dict(answer)
+    for one in op.tensors:
+        if one.is_cumulative and axis in parse(one.axes[-1]).factors and one.name in tensors(args):
+            assert isinstance(one.role, Offsets)
+            kept[one.role.into] = tokens_of(args[one.name], index)
+    for name in answer:
+        for label, positions in kept.items():
+            if output := described(op, name):
+                rows[name] = select(output, rows[name], label, positions, known)
+    return rows
 
 
 def if_affordable(

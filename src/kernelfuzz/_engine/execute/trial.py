@@ -177,13 +177,16 @@ class Trial:
     def _watch(self, args: Args, placed: list[Placed]) -> Watch:
         shapes = [t.shape for t in tensors(args).values() if t.ndim] or [torch.Size([1])]
         windowed = [a for a in self.bench.op.tensors if a.readable and placed]
+        # A product of axes, such as a paged context, is longer than any one axis shows.
+        op, known = self.bench.op, sizes(self.bench.op, args)
+        paged = sum(known.get(label, 0) for label in op.pointed_into if "*" in label)
         return Watch(
             placed=placed,
             windows={a.name: by_name(a.readable, args) for a in windowed if a.readable},
             reads_padding=self.contract.reads_padding,
             on_progress=self._beat,
             launches_left=64 + 8 * shapes[0][0],
-            accesses_per_program=int(self.patience * (64 + max(map(max, shapes)) // 4)),
+            accesses_per_program=int(self.patience * (64 + max(map(max, shapes)) // 4 + 4 * paged)),
         )
 
     def _beat(self) -> None:

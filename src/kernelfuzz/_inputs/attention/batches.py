@@ -37,6 +37,15 @@ class Batch:
     seen: np.ndarray
     hidden: np.ndarray
 
+    def compacted(self) -> tuple["Batch", np.ndarray]:
+        """With few of the unused slots, and for each slot of the cache, the one that it copies."""
+        kept = self.used.copy()
+        kept[self.seen], kept[self.hidden], kept[self.used.argmin()] = True, True, True
+        number = kept.cumsum() - 1
+        fields = (field[kept] for field in (self.used, self.position, self.request))
+        copied = np.where(kept, number, number[self.used.argmin()])
+        return Batch(*fields, number[self.seen], number[self.hidden]), copied
+
 
 def _rows_to_empty(rng: Generator, contract: AttentionContract, count: int) -> np.ndarray:
     """A server pads its batch for a CUDA graph with requests that have no keys."""

@@ -41,6 +41,7 @@ def operands(
     note("attention", family.__name__)
     size, kv_heads = (latent_size, 1) if latent_size else (shape["D"], shape["G"])
     channels = LATENT if latent_size else size
+    batch, copied = batch.compacted()
     canvas = families.Canvas(rng, batch, shape["H"], kv_heads, size, channels, device)
     q, k, v = family(canvas)
     dtype, scored = shape["q.dtype"], (q != 0).flatten(0, 1).any(0)
@@ -55,10 +56,11 @@ def operands(
         q, k = q / excess, k.mul_(_fitting(excess, k, k_limit))
     v = v.mul_(_fitting(2.0 ** pick(rng, _EXPONENTS[stored]), v, v_limit))
     _poison(canvas, contract, k, v, k_limit, v_limit)
+    index = canvas.tensor(copied)
     if latent_size:  # a lane that some query scores by has to hold the keys
-        cache = torch.where(scored, k, v).to(dtype)
+        cache = torch.where(scored, k, v).to(dtype)[index]
         return q.to(dtype), cache, cache
-    return q.to(dtype), k.to(stored), v.to(stored)
+    return q.to(dtype), k.to(stored)[index], v.to(stored)[index]
 
 
 def _peak(values: Tensor) -> float:

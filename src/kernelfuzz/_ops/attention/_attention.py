@@ -9,6 +9,7 @@ from kernelfuzz._core.case import Args
 from kernelfuzz._core.verdict import Verdict
 from kernelfuzz._inputs.attention.shapes import SPLITS, WINDOWS
 from kernelfuzz._ops.arguments import scalar, tensor
+from kernelfuzz._ops.attention._wording import Wording
 from kernelfuzz.oracles._attention_terms import LARGEST_SCORE
 from kernelfuzz.oracles._paged import Call
 
@@ -33,5 +34,6 @@ def outputs(*rows: str, width: str | int) -> dict[str, Argument]:
     return {"out": tensor(*rows, width, dtypes="q"), "lse": tensor(*rows, when="return_lse")}
 
 
-def verdict(ranges: Callback, as_paged: Callable[[Args], Call]) -> Verdict:
-    return Verdict(ranges)
+def verdict(ranges: Callback, as_paged: Callable[[Args], Call], by_id: bool = False) -> Verdict:
+    wording = Wording(as_paged, by_id)
+    return Verdict(ranges, explain=wording.explain, picture=wording.picture)

@@ -68,7 +68,7 @@ operation(
     batch="T",
     contract=oracle.SparseContract,
     legal=oracle.check,
-    verdict=_attention.verdict(oracle.ranges, oracle.as_paged),
+    verdict=_attention.verdict(oracle.ranges, oracle.as_paged, by_id=True),
     inputs=[chosen_keys],
     shared_inputs=False,
     sizes={
