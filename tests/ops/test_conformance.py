@@ -37,8 +37,8 @@ FAULTS = {
     "w8a8_gemm": ("w8a8:flushes_subnormals", "error map"),
     "mxfp4_gemm": ("mxfp4:swaps_the_weights_nibbles", "error map"),
     "paged_attention": ("attention:has_no_window_to_the_right", "weights"),
-    "mla_decode": ("latents:lets_draft_tokens_see_each_other", "weights"),
-    "sparse_mla": ("sparse_latents:stops_at_the_first_skipped_id", "weights"),
+    "mla_decode": ("latents:lets_draft_tokens_see_each_other", "error map"),
+    "sparse_mla": ("sparse_latents:stops_at_the_first_skipped_id", "error map"),
     "merge_states": ("merges:gives_base_2_to_a_natural_merge", "error map"),
     "cache_write": ("writes:writes_padding_to_the_last_slot", "The slots of"),
     "tuned_lookup": ("lookups:assumes_80_units", None),  # it has no tensors to draw

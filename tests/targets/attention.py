@@ -142,7 +142,7 @@ def sees_one_key_before_a_wide_window(*args, window=None):
 @taking("window", "causal")
 def has_no_window_to_the_right(*args, **options):
     def mask(distance, window, causal):
-        return in_the_window(distance.clamp(min=None if causal else 0), window, causal)
+        return in_the_window(distance if causal else distance.clamp(min=0), window, causal)
 
     return by_request(*args, mask=mask, **options)
 

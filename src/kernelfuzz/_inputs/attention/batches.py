@@ -42,9 +42,9 @@ class Batch:
         kept = self.used.copy()
         kept[self.seen], kept[self.hidden], kept[self.used.argmin()] = True, True, True
         number = kept.cumsum() - 1
-        fields = (field[kept] for field in (self.used, self.position, self.request))
         copied = np.where(kept, number, number[self.used.argmin()])
-        return Batch(*fields, number[self.seen], number[self.hidden]), copied
+        seen, hidden = number[self.seen], number[self.hidden]
+        return Batch(self.used[kept], self.position[kept], self.request[kept], seen, hidden), copied
 
 
 def _rows_to_empty(rng: Generator, contract: AttentionContract, count: int) -> np.ndarray:

@@ -45,7 +45,8 @@ def operands(
     canvas = families.Canvas(rng, batch, shape["H"], kv_heads, size, channels, device)
     q, k, v = family(canvas)
     dtype, scored = shape["q.dtype"], (q != 0).flatten(0, 1).any(0)
-    stored, k_scale = shape.get("k_cache.dtype", dtype), shape.get("k_scale") or 1
+    stored: torch.dtype = shape.get("k_cache.dtype") or dtype
+    k_scale = shape.get("k_scale") or 1
     # Half of what is legal leaves room for rounding, and for poison that is larger.
     k_limit = min(LARGEST[stored], LARGEST[dtype] / 2 / k_scale)
     v_limit = min(LARGEST[stored], LARGEST[dtype] / 2 / (shape.get("v_scale") or 1))

@@ -31,10 +31,10 @@ def fewer_kv_heads(args: Args, index: torch.Tensor) -> Iterator[Args]:
 def fewer_heads(args: Args, index: torch.Tensor) -> Iterator[Args]:
     """Each KV head that is left has to keep as many query heads as the others."""
     heads = _heads_by_group(args)
-    groups, counts = (index // heads.shape[1]).unique(return_counts=True)
+    groups, counts = torch.unique(index // heads.shape[1], return_counts=True)
     if (counts == counts[0]).all():
         yield _with_heads(args, groups, index)
-    places, each = (index % heads.shape[1]).unique(), len(index) // len(heads)
+    places, each = torch.unique(index % heads.shape[1]), len(index) // len(heads)
     for kept in (places[:each], places[-each:]) if each else ():
         yield _with_heads(args, torch.arange(len(heads)), heads[:, kept].flatten())
 

@@ -26,7 +26,7 @@ def requests(
     batch, context = batches.paged(rng, shape, contract)
     q, cache, _ = operands(rng, shape, contract, batch, device, LATENT_KEY)
     return {
-        "q": q.unflatten(0, (shape["B"], shape["n"])),
+        "q": torch.unflatten(q, 0, (shape["B"], shape["n"])),
         "cache": cache.view(-1, shape["P"], LATENT_KEY),
         **context,
     }

@@ -54,8 +54,8 @@ def requests(
     q, k, v = operands(rng, shape, contract, batch, device)
     return {
         "q": q,
-        "k_cache": k.unflatten(0, (-1, shape["P"])),
-        "v_cache": v.unflatten(0, (-1, shape["P"])),
+        "k_cache": torch.unflatten(k, 0, (-1, shape["P"])),
+        "v_cache": torch.unflatten(v, 0, (-1, shape["P"])),
         "query_starts": np.cumsum([0, *shape[batches.QUERIES]]),
         **context,
         **per_head(rng, shape, batch),
