@@ -13,7 +13,7 @@ DTYPES = (torch.bfloat16, torch.float16)
 LATENT = 512  # the width of MLA's values
 Result = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
-_MAX_SPLITS = 64
+_MAX_SPLITS = 3 if _runtime.INTERPRETED else 64
 _ENDLESS = 2**30  # a distance beyond any context, whose sum with a position still fits 32 bits
 
 
@@ -23,20 +23,24 @@ class Tiling:
     keys: int
     warps: int = 4
     stages: int = 2
-    programs: int = 256  # keys are split until there are about so many
+    programs: int = 264  # keys are split until there are about so many: two for each of 132 SMs
 
 
-def _tiling(rows: int, width: int, device: torch.device) -> Tiling:
-    """`rows` is the mean for one request and KV head. The tiles for Hopper were timed."""
+def _tiling(rows: int, width: int, latent: bool, device: torch.device) -> Tiling:
+    """`rows` is the mean for one request and KV head. Only Hopper's tiles have been timed."""
     if _runtime.INTERPRETED:  # its time goes by the number of steps
         return Tiling(min(max(_runtime.power_of_2(rows), 16), 256), 256, programs=1)
     if _runtime.architecture(device) != "sm90":  # these fit 64 KiB of shared memory
         return Tiling(64 if rows > 32 and width <= 128 else 16, 32 if width <= 256 else 16)
+    if latent:
+        return Tiling(64, 64, warps=8, programs=132) if rows > 32 else Tiling(16, 64, stages=3)
     if width > 256:
-        return Tiling(64, 64, 8, 2, 132) if rows > 32 else Tiling(16, 32, 4, 3)
+        return Tiling(16, 32, stages=3)
     if rows <= 32:
-        return Tiling(16 if rows <= 16 else 32, 64 if width <= 128 else 32, 4, 3, 512)
-    return Tiling(128, 64, 8, 3, 132) if rows > 128 and width <= 128 else Tiling(64, 64, 4, 2)
+        return Tiling(16 if rows <= 16 else 32, 128 if width <= 128 else 64, stages=3)
+    if rows > 128 and 64 < width <= 128:
+        return Tiling(128, 64, warps=8, stages=5, programs=132)
+    return Tiling(64, 64)
 
 
 def attend(
@@ -73,17 +77,16 @@ def attend(
     requests, (page, kv_heads) = len(block_table), k_cache.shape[1:3]
     group, row_count = heads // kv_heads, out.numel() // width
     mean_rows = _runtime.cdiv(row_count, requests * kv_heads)
-    tiling = _tiling(mean_rows, width, device)
+    tiling = _tiling(mean_rows, width, v_cache is None, device)
     tiles = busy_tiles = requests * _runtime.cdiv(mean_rows, tiling.rows)
     if query_starts is not None:
         q, tiles = q[None], len(q) * group // tiling.rows + requests
 
     capacity = block_table.shape[1] * page
     behind = min(window or _ENDLESS, _ENDLESS) - 1
-    if splits is None:
-        steps = min(capacity, behind + 1) // tiling.keys
-        splits = min(tiling.programs // (busy_tiles * kv_heads), steps // 2)
-    splits = max(min(splits, _MAX_SPLITS), 1)
+    steps = _runtime.cdiv(min(capacity, behind + 1), tiling.keys)
+    splits = splits or tiling.programs // (busy_tiles * kv_heads)
+    splits = max(min(splits, steps, _MAX_SPLITS), 1)
     parts, part_lse = out, lse
     if splits > 1:
         parts = q.new_empty(row_count, splits, width, dtype=torch.float32)

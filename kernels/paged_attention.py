@@ -45,7 +45,7 @@ def paged_attention(
         alibi: [H] float32. A score loses its head's slope times the key's distance.
         sinks: [H] float32, the score of one more key, whose value is 0.
         k_scale, v_scale: What the stored keys and values are multiplied by.
-        splits: Among how many programs to share a query's keys, up to 64.
+        splits: Among at most how many programs to share a query's keys.
     """
     device = q.device
     _runtime.require("q", q, (None, None, None), DTYPES, device)

@@ -1,0 +1,25 @@
+"""What the targets of the three attention operations have in common."""
+
+from typing import Any
+
+from kernelfuzz._core.layout import ALL_LAYOUTS
+
+BUNDLED: dict[str, Any] = {
+    "deterministic": True,
+    "graph_capture": True,
+    "layouts": ALL_LAYOUTS,
+    "empty_rows": "zero",
+    "nan_padding": True,
+}
+
+SOME = range(1, 2**31)  # no server launches on an empty batch
+# For a kernel that takes every stride but the last.
+STRIDED = ("offset", "padded", "inner_padded", "heads_first", "shared", "huge_stride", "fenced")
+# For one that numbers a cache's slots, and so has no stride for its blocks.
+PACKED = ("offset", "fenced")
+# For a CUDA kernel, which loads 16 bytes at a time.
+ALIGNED = ("heads_first", "shared", "fenced")
+
+ON_VLLM = "never run; checked against the source of 0.35.0"
+ON_SGLANG = "never run; checked against the source of 0.5.23"
+FLASHINFER_SOURCE = "never run; checked against the source of 0.7.8"
