@@ -11,6 +11,7 @@ import json
 import statistics
 from pathlib import Path
 
+import attention
 import experts
 import families
 import indexing
@@ -24,6 +25,7 @@ SECTIONS = {
     for section in (
         *(masking.masking, masking.sampling, indexing.window, indexing.dense, indexing.paged),
         *(experts.router, experts.w8a8, experts.mxfp4, families.families),
+        *(attention.attention, attention.mla, attention.sparse),
     )
 }
 

@@ -15,6 +15,16 @@ def _cuda_version() -> tuple[int, ...]:
     return tuple(map(int, (torch.version.cuda or "0.0").split(".")))
 
 
+def _core_count(index: int = 0) -> int:
+    return torch.cuda.get_device_properties(index).multi_processor_count
+
+
 module("sglang.utils", is_in_ci=lambda: False)
 for _name in ("sglang.srt.utils.common", "sglang.srt.utils.device"):
     module(_name, is_cuda=torch.cuda.is_available, get_cuda_version=_cuda_version)
+module(
+    "sglang.srt.utils",
+    is_cuda=torch.cuda.is_available,
+    get_device_core_count=_core_count,
+    **dict.fromkeys(("is_hip", "is_gfx95_supported", "is_gfx1250_supported"), lambda: False),
+)

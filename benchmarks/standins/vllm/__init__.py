@@ -1,7 +1,9 @@
 """Stands in for vLLM's top-level package, so that a few of its files import without the rest."""
 
 import contextlib
+import enum
 import logging
+import math
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,6 +21,16 @@ def _compute_units(index: int | None = None) -> int:
     return torch.cuda.get_device_properties(index).multi_processor_count
 
 
+def _capability() -> tuple[int, int]:
+    return torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
+
+
+def _logger(name: str) -> logging.Logger:
+    logger = logging.getLogger(name)
+    logger.debug_once = logger.warning_once = logger.debug
+    return logger
+
+
 @triton.jit
 def _no_draft_cache(row, mapping):
     return row
@@ -30,23 +42,34 @@ _platform = SimpleNamespace(
     is_cuda_alike=torch.cuda.is_available,
     is_cpu=lambda: False,
     is_rocm=lambda: False,
+    is_xpu=lambda: False,
+    fp8_dtype=lambda: torch.float8_e4m3fn,
+    get_device_capability=_capability,
+    has_device_capability=lambda least: _capability() >= divmod(least, 10),
+    is_device_capability_family=lambda family: _capability()[0] == family // 10,
 )
-module("vllm.envs", VLLM_TRITON_JIT_WARMUP_NUM_THREADS=1)
-module("vllm.logger", init_logger=logging.getLogger)
+module("vllm.envs", VLLM_TRITON_JIT_WARMUP_NUM_THREADS=1, VLLM_BATCH_INVARIANT=False)
+module("vllm.logger", init_logger=_logger)
 module("vllm.config.model", LogprobsMode=str, PROCESSED_LOGPROBS_MODES=())
 module("vllm.platforms", current_platform=_platform, CpuArchEnum=None)
 module("vllm.platforms.interface", DeviceCapability=object)
+module("vllm.platforms.rocm", on_rdna=lambda: False, use_rocm_custom_paged_attention=lambda *_: 0)
 module("vllm._aiter_ops", rocm_aiter_ops=None)
 module(
     "vllm.triton_utils",
     tl=tl,
     triton=triton,
     HAS_TRITON=True,
+    LOG2E=math.log2(math.e),
+    LOGE2=math.log(2),
     use_tensor_descriptor=lambda *_: False,
+    tensor_descriptor_compatible=lambda *_: False,
 )
 module("vllm.triton_utils.allocation", set_triton_allocator=lambda *_: None)
 module("vllm.utils.flashinfer", has_flashinfer=lambda: False)
 module("vllm.utils.gpu_sync_debug", gpu_sync_allowed=contextlib.nullcontext)
 module("vllm.utils.math_utils", next_power_of_2=triton.next_power_of_2, cdiv=triton.cdiv)
 module("vllm.utils.platform_utils", num_compute_units=_compute_units)
+_MODES = "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD"
+module("vllm.v1.kv_cache_interface", KVQuantMode=enum.IntEnum("KVQuantMode", _MODES, start=0))
 module("vllm.v1.worker.gpu.spec_decode.draft_logits", draft_logits_row=_no_draft_cache)
