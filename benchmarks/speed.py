@@ -15,6 +15,7 @@ import attention
 import experts
 import families
 import indexing
+import kv_cache
 import masking
 import torch
 
@@ -26,6 +27,7 @@ SECTIONS = {
         *(masking.masking, masking.sampling, indexing.window, indexing.dense, indexing.paged),
         *(experts.router, experts.w8a8, experts.mxfp4, families.families),
         *(attention.attention, attention.mla, attention.sparse),
+        *(kv_cache.merge, kv_cache.write),
     )
 }
 

@@ -65,11 +65,18 @@ class Measurement:
     wrong: tuple[str, ...] = ()  # the peers whose output failed the verdict
 
 
-def _fault(op, args, output):
-    operation = find_operation(op)
-    given = dict(zip(operation.positional, args, strict=True))
+def _fresh(operation, args):
+    """With copies of what a call may change: the first argument, and any that it updates."""
+    changed = {operation.positional[0], *(argument.name for argument in operation.updated)}
+    pairs = zip(operation.positional, args, strict=True)
+    return {name: value.clone() if name in changed else value for name, value in pairs}
+
+
+def _fault(operation, args, options, passed, output):
+    given = dict(zip(operation.positional, args, strict=True)) | (options or {})
+    updated = {argument.name: passed[argument.name] for argument in operation.updated}
     try:
-        judge(operation, given, named(operation, given, output), operation.contract())
+        judge(operation, given, named(operation, given, output) | updated, operation.contract())
     except Failure as failure:
         return failure.fault.message
     return None
@@ -85,20 +92,24 @@ def bytes_per_ms():
     return 2 * large.nbytes / cold(torch.clone, [large])
 
 
-def measure(work, case, op, kernel, args, peers, timer, moved=None):
-    """Every output is judged before it is timed. `moved` counts bytes, if not all are read."""
-    kernel(args[0].clone(), *args[1:])
-    first = args[0].clone()
+def measure(work, case, op, kernel, args, peers, timer, moved=None, options=None):
+    """Every output is judged before it is timed.
+
+    `moved` counts bytes, if not all are read. `options` are those that the kernels are bound to.
+    """
+    operation = find_operation(op)
+    kernel(*_fresh(operation, args).values())
+    passed = _fresh(operation, args)
     torch.cuda.reset_peak_memory_stats()
-    output = kernel(first, *args[1:])
+    output = kernel(*passed.values())
     extra = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    fault = _fault(op, args, output)
+    fault = _fault(operation, args, options, passed, output)
     assert fault is None, f"{work}, {case}: {fault}"
     moved = moved or _bytes(args) + _bytes(output if isinstance(output, tuple) else [output])
     wrong = []
     for name, peer in peers.items():
-        theirs = peer(args[0].clone(), *args[1:])
-        if _fault(op, args, theirs):
+        passed = _fresh(operation, args)
+        if _fault(operation, args, options, passed, peer(*passed.values())):
             wrong.append(name)
     times = {name: timer(peer, args) for name, peer in peers.items()}
     floor = moved / bytes_per_ms()

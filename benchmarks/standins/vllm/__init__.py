@@ -72,4 +72,10 @@ module("vllm.utils.math_utils", next_power_of_2=triton.next_power_of_2, cdiv=tri
 module("vllm.utils.platform_utils", num_compute_units=_compute_units)
 _MODES = "NONE FP8_PER_TENSOR INT8_PER_TOKEN_HEAD FP8_PER_TOKEN_HEAD INT4_PER_TOKEN_HEAD"
 module("vllm.v1.kv_cache_interface", KVQuantMode=enum.IntEnum("KVQuantMode", _MODES, start=0))
+module("vllm.v1.kv_cache_interface", is_quantized_kv_cache=lambda kind: kind.startswith("fp8"))
+module(
+    "vllm.model_executor.layers.quantization.utils.quant_utils",
+    FP8_DTYPE=torch.float8_e4m3fn,
+    get_fp8_min_max=lambda: (-448.0, 448.0),
+)
 module("vllm.v1.worker.gpu.spec_decode.draft_logits", draft_logits_row=_no_draft_cache)

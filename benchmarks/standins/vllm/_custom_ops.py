@@ -1,4 +1,4 @@
-"""Registers vLLM's CUDA operators, as the real module does, and names its routers."""
+"""Registers vLLM's CUDA operators, as the real module does, and names those that we call."""
 
 from pathlib import Path
 
@@ -18,3 +18,11 @@ def topk_sigmoid(*args):
 
 def grouped_topk(*args):
     return torch.ops._moe_C.grouped_topk(*args, None)
+
+
+def merge_attn_states(out, a, a_lse, b, b_lse, lse=None, tokens_with_context=None, scale=None):
+    torch.ops._C.merge_attn_states(out, lse, a, a_lse, b, b_lse, tokens_with_context, scale)
+
+
+def reshape_and_cache_flash(*args):
+    torch.ops._C_cache_ops.reshape_and_cache_flash(*args)

@@ -7,6 +7,7 @@ import torch
 from kernelfuzz._core.gpus import architecture
 from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._ops.adapter import NVIDIA, Adapter, native_fp8
+from kernelfuzz._ops.attention.adapters._terms import SOME
 from kernelfuzz._ops.declare import target
 from kernelfuzz.oracles.cache_write import E4M3, SCALES
 
@@ -15,7 +16,6 @@ _WHOLE_HEADS = (
     *("padded", "inner_padded", "heads_first", "shared"),
     *("huge_stride", "huge_batch", "fenced"),
 )
-_TOKENS = range(1, 2**31)  # CUDA refuses an empty grid
 
 
 @target(
@@ -74,12 +74,13 @@ def _vllm_cuda_takes(*args: Any, **scales: float) -> bool:
     return _vllm_takes(*args) and _aligned(*args[:4])
 
 
+# With fewer than 32 elements in a token it has no whole warp, and its loop over heads never ends.
 @target(
     "cache_write",
     accepts=_vllm_cuda_takes,
     options=SCALES,
     nan_padding=True,
-    sizes={"T": _TOKENS, "D": range(16, 2**16, 16)},
+    sizes={"T": SOME, "D": range(32, 2**16, 16)},
     devices=("cuda",),
     layouts=_WHOLE_HEADS,
 )
@@ -113,7 +114,7 @@ def sglang_triton(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any, **scal
 _AS_ROWS: dict[str, Any] = {
     "reserved_slot": 0,
     "nan_padding": True,
-    "sizes": {"T": _TOKENS, "D": (64, 80, 96, 128, 192, 256)},
+    "sizes": {"T": SOME, "D": (64, 80, 96, 128, 192, 256)},
     "layouts": ("padded", "shared", "huge_stride", "huge_batch", "fenced"),
 }
 
@@ -150,7 +151,7 @@ def _flashinfer_takes(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any) ->
     "cache_write",
     accepts=_flashinfer_takes,
     nan_padding=True,
-    sizes={"T": _TOKENS, "D": (64, 128, 256, 512)},
+    sizes={"T": SOME, "D": (64, 128, 256, 512)},
     devices=("cuda",),
     layouts=_WHOLE_HEADS,
 )

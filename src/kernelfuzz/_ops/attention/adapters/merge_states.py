@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import torch
-
 from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._ops.adapter import HOPPER, NVIDIA, Adapter
+from kernelfuzz._ops.attention.adapters._terms import SOME
 from kernelfuzz._ops.declare import target
 
 _PACKED = ("huge_batch", "fenced")
-_TOKENS = range(1, 2**31)  # CUDA refuses an empty grid
-_FLASHINFER_SIZES = {"T": _TOKENS, "D": (64, 128, 256, 512)}
+_FLASHINFER_SIZES = {"T": SOME, "D": (64, 128, 256, 512)}
 
 
 @target(
@@ -27,26 +25,40 @@ def bundled(a: Any, a_lse: Any, b: Any, b_lse: Any) -> Any:
     return merge_states(a, a_lse, b, b_lse)
 
 
-# The wrapper takes the CUDA kernel where D is a multiple of 8, and otherwise the Triton one.
-@target("merge_states", empty_rows="zero", sizes={"T": _TOKENS}, layouts=_PACKED)
+def _has_one_head_stride(a: Any, a_lse: Any, b: Any, b_lse: Any) -> bool:
+    """vLLM knows the stride of a's heads, and takes all others of a and b to follow from that."""
+    return bool(a.stride() == b.stride() == (a.shape[1] * a.stride(1), a.stride(1), 1))
+
+
+def _has_whole_vectors(a: Any, a_lse: Any, b: Any, b_lse: Any) -> bool:
+    """Its CUDA kernel, which it takes where D is a multiple of 8, also loads 16 bytes at a time."""
+    aligned = a.stride(1) % 8 == a.data_ptr() % 16 == b.data_ptr() % 16 == 0
+    return _has_one_head_stride(a, a_lse, b, b_lse) and bool(aligned or a.shape[2] % 8)
+
+
+_VLLM_LAYOUTS = (*_PACKED, "inner_padded", "transposed")
+
+
+@target(
+    "merge_states",
+    accepts=_has_whole_vectors,
+    empty_rows="zero",
+    sizes={"T": SOME},
+    layouts=_VLLM_LAYOUTS,
+)
 def vllm(a: Any, a_lse: Any, b: Any, b_lse: Any) -> Any:
     from vllm.v1.attention.ops.merge_attn_states import merge_attn_states
 
-    out, lse = torch.empty_like(a), a_lse.new_empty(a_lse.T.shape)  # its lse are [H, T]
-    merge_attn_states(out, a, a_lse.T.contiguous(), b, b_lse.T.contiguous(), lse)
+    out, lse = a.new_empty(a.shape), a_lse.new_empty(a_lse.T.shape)  # its lse are [H, T]
+    merge_attn_states(out, a, a_lse.T, b, b_lse.T, lse)
     return out, lse.T
-
-
-def _has_one_head_stride(a: Any, a_lse: Any, b: Any, b_lse: Any) -> bool:
-    """It knows the stride of a's heads, and takes all others of a and b to follow from that."""
-    return bool(a.stride() == b.stride() == (a.shape[1] * a.stride(1), a.stride(1), 1))
 
 
 @target(
     "merge_states",
     accepts=_has_one_head_stride,
     empty_rows="zero",
-    layouts=(*_PACKED, "offset", "inner_padded", "transposed"),
+    layouts=(*_VLLM_LAYOUTS, "offset"),
 )
 def vllm_triton(a: Any, a_lse: Any, b: Any, b_lse: Any) -> Any:
     from vllm.v1.attention.ops.triton_merge_attn_states import merge_attn_states
@@ -58,21 +70,22 @@ def vllm_triton(a: Any, a_lse: Any, b: Any, b_lse: Any) -> Any:
 
 @target(
     "merge_states",
+    accepts=_has_whole_vectors,
     empty_rows="zero",
-    sizes={"T": _TOKENS, "D": range(8, 2**16, 8)},
+    sizes={"T": SOME, "D": range(8, 2**16, 8)},
     devices=("cuda",),
-    layouts=_PACKED,
+    layouts=_VLLM_LAYOUTS,
 )
 def vllm_cuda(a: Any, a_lse: Any, b: Any, b_lse: Any) -> Any:
     from vllm._custom_ops import merge_attn_states
 
-    out, lse = torch.empty_like(a), a_lse.new_empty(a_lse.T.shape)
-    merge_attn_states(out, a, a_lse.T.contiguous(), b, b_lse.T.contiguous(), lse)
+    out, lse = a.new_empty(a.shape), a_lse.new_empty(a_lse.T.shape)
+    merge_attn_states(out, a, a_lse.T, b, b_lse.T, lse)
     return out, lse.T
 
 
 # Like vLLM's wrapper, it chooses by D.
-@target("merge_states", sizes={"T": _TOKENS}, layouts=_PACKED)
+@target("merge_states", sizes={"T": SOME}, layouts=_PACKED)
 def sglang(a: Any, a_lse: Any, b: Any, b_lse: Any) -> Any:
     from sglang.srt.layers.attention.merge_state import merge_state
 
