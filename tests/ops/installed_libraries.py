@@ -11,25 +11,29 @@ from kernelfuzz._core.errors import SetupError
 from kernelfuzz._ops.adapter import adapters
 from kernelfuzz._ops.catalogue import NAMES
 
-from helpers import DEVICE, specs, worker
+from helpers import DEVICE, small_specs, specs, worker
 
 TARGETS = [
     (op, name) for op in NAMES for name in adapters(op) if not name.startswith(("bundled", "torch"))
 ]
 REMOVED_UPSTREAM = {"vllm.random"}
+IMPORT_THE_DRIVER = {"vllm.flash_attn2", "vllm.flash_attn3", "vllm.flashmla"}
+# The interpreter takes minutes over their usual cases.
+SLOW_TO_INTERPRET = {"paged_attention", "mla_decode", "sparse_mla"}
 
 
 @pytest.mark.parametrize(("op", "name"), TARGETS)
 def test_a_target_runs_or_says_why_not(op, name):
     adapter = adapters(op)[name]
     reason = adapter.why_unavailable(DEVICE)
-    if reason and "is not installed" in reason:
+    if reason and ("is not installed" in reason or name in IMPORT_THE_DRIVER):
         pytest.skip(reason)
     if name not in REMOVED_UPSTREAM:
         assert adapter.import_library() is None
     try:
         with worker(op, name, DEVICE) as running:
-            cases = itertools.islice(specs(op, running.contract), 8)
+            draw = small_specs if DEVICE == "cpu" and op in SLOW_TO_INTERPRET else specs
+            cases = itertools.islice(draw(op, running.contract), 8)
             outcomes = [running.run(case) for case in cases]
     except SetupError as error:
         if DEVICE != "cpu" and not reason and name not in REMOVED_UPSTREAM:

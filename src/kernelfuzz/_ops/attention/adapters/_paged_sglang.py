@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from kernelfuzz._ops.adapter import Adapter
-from kernelfuzz._ops.attention.adapters._terms import ON_SGLANG, PACKED, SOME
+from kernelfuzz._ops.attention.adapters._terms import ON_SGLANG, SOME
 from kernelfuzz._ops.declare import target
 
 _OPS = "sglang.kernels.ops.attention"
 _TERMS: dict[str, Any] = {
-    "layouts": PACKED,
+    "layouts": ("offset", "padded", "inner_padded", "shared", "fenced"),
     "deterministic": True,
     "nan_padding": True,
     # It takes window - 1, and 0 for no window.
@@ -55,14 +55,16 @@ def window_decode(
     from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
     from sglang.srt.layers.attention.triton_backend import update_sliding_window_buffer
 
-    # The decode kernel has no window. The backend chooses the keys, and this looks up their slots.
-    def look_up(plan: Any, seq_lens: Any, out: Any, kv_start_idx: Any, **others: Any) -> None:
+    # The decode kernel has no window. The backend chooses the keys, from the window - 1 that a
+    # model states. This stands in for the server's look-up of their slots.
+    def look_up(plan: Any, seq_lens: Any, out: Any, kv_start_idx: Any, **others: Any) -> bool:
         request = torch.repeat_interleave(seq_lens).long()
         shift = kv_start_idx + seq_lens - seq_lens.cumsum(0)
         position = torch.arange(len(out), device=out.device) + shift[request]
         out.copy_(table[request, position // k.shape[1]] * k.shape[1] + position % k.shape[1])
+        return True
 
-    translator = SimpleNamespace(pack_read_stream=look_up, window_kv_kind=None)
+    translator = SimpleNamespace(pack_read_stream=look_up, window_kv_kind=None, window_storage=None)
     ends, slots, _, _ = update_sliding_window_buffer(
         torch.zeros_like(starts), translator, None, None, window - 1, lengths, len(q), q.device
     )

@@ -65,11 +65,12 @@ def decode(
 ) -> Any:
     from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
 
+    q = q if q.stride(0) < 2**20 else q.contiguous()  # only its cache offsets have 64 bits
     splits = options.get("splits", 4)
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
     partial = lse.new_empty(*lse.shape, splits, q.shape[2] + 1)
     decode_attention_fwd(
-        *(q, k, v, out, lse, table, lengths, partial, splits, scale, k.shape[1]),
+        *(q, k, v, out, lse, table.contiguous(), lengths, partial, splits, scale, k.shape[1]),
         logit_cap=options.get("softcap", 0.0),
         k_scale=lse.new_tensor(options.get("k_scale", 1.0)),
         v_scale=lse.new_tensor(options.get("v_scale", 1.0)),
@@ -93,6 +94,7 @@ def prefix_prefill(
 ) -> Any:
     from vllm.v1.attention.ops.prefix_prefill import context_attention_fwd
 
+    q = q if q.stride(0) < 2**20 else q.contiguous()  # only its cache offsets have 64 bits
     # The queries' own keys and values are passed apart from the cache, and unquantised.
     request = torch.repeat_interleave(starts.diff()).long()
     position = torch.arange(len(q), device=q.device) + (lengths - starts[1:])[request]

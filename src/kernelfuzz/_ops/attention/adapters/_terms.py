@@ -15,7 +15,7 @@ BUNDLED: dict[str, Any] = {
 SOME = range(1, 2**31)  # no server launches on an empty batch
 # For a kernel that takes every stride but the last.
 STRIDED = ("offset", "padded", "inner_padded", "heads_first", "shared", "huge_stride", "fenced")
-# For one that numbers a cache's slots, and so has no stride for its blocks.
+# For one that takes no strides.
 PACKED = ("offset", "fenced")
 # For a CUDA kernel, which loads 16 bytes at a time.
 ALIGNED = ("heads_first", "shared", "fenced")

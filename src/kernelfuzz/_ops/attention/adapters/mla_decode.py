@@ -48,6 +48,7 @@ def _vllm_takes(q: Any, *args: Any, causal: bool = True, **options: Any) -> bool
 def vllm_decode(q: Any, cache: Any, lengths: Any, table: Any, scale: float, **options: Any) -> Any:
     from vllm.v1.attention.ops.triton_decode_attention import decode_attention_fwd
 
+    q = q if q.stride(0) < 2**20 else q.contiguous()  # only its cache offsets have 64 bits
     # As in its backend, each query is a request of its own.
     (batch, n, heads), splits = q.shape[:3], options.get("splits", 4)
     steps = torch.arange(1 - n, 1, device=q.device).int() * options.get("causal", True)

@@ -37,6 +37,8 @@ def vllm_triton(
 ) -> Any:
     from vllm.v1.attention.ops.xpu_mla_sparse import triton_bf16_mla_sparse_interface
 
+    # No server lays its queries or ids 2³¹ elements apart, as it may a cache's rows.
+    q, ids = (x if x.stride(0) < 2**20 else x.contiguous() for x in (q, ids))
     out, _, lse = triton_bf16_mla_sparse_interface(
         q, kv[:, None], ids[:, None], scale, block_dpe=q.shape[2] - 512, attn_sink=sinks
     )
