@@ -42,13 +42,9 @@ def decode(
     return out
 
 
-def _has_window(*args: Any, window: int | None = None) -> bool:
-    return window is not None
-
-
-@target("paged_attention", accepts=_has_window, query_lens=(1,), options=("window",), **_TERMS)
+@target("paged_attention", query_lens=(1,), options=("window",), **_TERMS)
 def window_decode(
-    q: Any, k: Any, v: Any, starts: Any, lengths: Any, table: Any, scale: float, window: int
+    q: Any, k: Any, v: Any, starts: Any, lengths: Any, table: Any, scale: float, window: int = 2**30
 ) -> Any:
     from types import SimpleNamespace
 
