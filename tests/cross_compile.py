@@ -16,6 +16,7 @@ os.environ["TRITON_INTERPRET"] = "0"
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.runtime.cache import triton_key
 
 from kernelfuzz._core.operation import as_call
 from kernelfuzz._core.sharing import allocations
@@ -62,6 +63,7 @@ def check(arch, launch):
 
 def check_each(architectures, launch):
     """Each in a fork, as Triton and the kernels remember what they run on."""
+    triton_key()  # hashing Triton's library takes over a second, so the forks share the result
     failed = False
     for arch in architectures:
         child = multiprocessing.get_context("fork").Process(target=check, args=(arch, launch))
@@ -71,26 +73,28 @@ def check_each(architectures, launch):
     sys.exit(failed)
 
 
-def launcher(name, cases):
+def launcher(name, cases, cleanup):
     op, adapter = find_operation(name), adapters(name)["bundled"]
     groups = stream.specs(op, adapter.contract, 0, lambda: stream.CPU)
     specs = (group[0] for group in groups if group and group[0].shape.get(op.rows, 1))
     # The largest tiles need the most memory, so the largest of many shapes come first.
     pool = sorted(itertools.islice(specs, 2 * cases + 14), key=lambda spec: -spec.size)
     chosen = pool[: -(-cases // 2)] + pool[len(pool) - cases // 2 :]
+    calls = []
+    for spec in chosen:
+        args = dict(spec.expand(CPU))
+        for allocation in allocations(op, args, spec.layouts):
+            args |= place(allocation, (), cleanup, CPU).arguments()
+        calls.append(as_call(op.arguments, args))
 
     def launch():
-        for spec in chosen:
-            args = dict(spec.expand(CPU))
-            with contextlib.ExitStack() as cleanup:
-                for allocation in allocations(op, args, spec.layouts):
-                    args |= place(allocation, (), cleanup, CPU).arguments()
-                positional, keywords = as_call(op.arguments, args)
-                adapter.function(*positional, **keywords)
+        for positional, keywords in calls:
+            adapter.function(*positional, **keywords)
 
     return launch
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # a pool of threads would not survive the fork
-    check_each(sys.argv[3:] or SHARED_MEMORY, launcher(sys.argv[1], int(sys.argv[2])))
+    with contextlib.ExitStack() as cleanup:
+        check_each(sys.argv[3:] or SHARED_MEMORY, launcher(sys.argv[1], int(sys.argv[2]), cleanup))

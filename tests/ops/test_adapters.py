@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 
@@ -15,6 +16,7 @@ from kernelfuzz._ops.adapter import adapters
 from kernelfuzz._ops.declare import declaration
 
 from helpers import ROOT, judge
+from targets.grouped_routers import router
 
 FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
@@ -170,3 +172,14 @@ def test_vllms_allowance_for_its_sigmoid_does_not_hide_a_lost_weight():
     judge(op.name, case.args, (torch.ones(1, 1), ids), contract)
     with pytest.raises(Failure, match="the weight 0"):
         judge(op.name, case.args, (torch.zeros(1, 1), ids), contract)
+
+
+def test_sglang_may_give_16_of_896_experts_by_id():
+    op, case, _ = load_case(ROOT / "corpora" / "grouped_moe_gate" / "b8c141dcbefe84dc.json")
+    assert (case.args["logits"].shape[1], case.args["k"], case.args["groups"]) == (896, 16, 1)
+    weights, ids = router()(**case.args)
+    ids, order = ids.sort()
+    by_id, contract = (weights.gather(1, order), ids), adapters(op.name)["sglang"].contract
+    judge(op.name, case.args, by_id, contract)
+    with pytest.raises(Failure, match="order"):
+        judge(op.name, case.args, by_id, replace(contract, order="by_score"))
