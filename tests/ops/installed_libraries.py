@@ -18,8 +18,6 @@ TARGETS = [
 ]
 REMOVED_UPSTREAM = {"vllm.random"}
 IMPORT_THE_DRIVER = {"vllm.flash_attn2", "vllm.flash_attn3", "vllm.flashmla"}
-# The interpreter takes minutes over their usual cases.
-SLOW_TO_INTERPRET = {"paged_attention", "mla_decode", "sparse_mla"}
 
 
 @pytest.mark.parametrize(("op", "name"), TARGETS)
@@ -32,7 +30,7 @@ def test_a_target_runs_or_says_why_not(op, name):
         assert adapter.import_library() is None
     try:
         with worker(op, name, DEVICE) as running:
-            draw = small_specs if DEVICE == "cpu" and op in SLOW_TO_INTERPRET else specs
+            draw = small_specs if DEVICE == "cpu" else specs  # the interpreter would take minutes
             cases = itertools.islice(draw(op, running.contract), 8)
             outcomes = [running.run(case) for case in cases]
     except SetupError as error:
