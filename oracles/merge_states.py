@@ -77,8 +77,8 @@ def ranges(
     a, a_lse, b, b_lse = a.double(), a_lse.double(), b.double(), b_lse.double()
 
     lse = torch.logaddexp(a_lse, b_lse)
-    w_a, w_b = ((side - lse).exp().masked_fill(empty, 0)[..., None] for side in (a_lse, b_lse))
-    out = w_a * a + w_b * b
+    w_a, w_b = ((side - lse).exp()[..., None] for side in (a_lse, b_lse))
+    out = w_a * a + w_b * b  # NaN where both are empty, which the contract settles below
 
     largest = torch.maximum(*(side.nan_to_num(neginf=0).abs() for side in (a_lse, b_lse)))
     e = 8 * ROUNDOFF * (1 + largest)

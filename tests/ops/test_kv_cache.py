@@ -94,6 +94,14 @@ def test_two_empty_states_are_for_the_contract_to_settle():
         judge_merge(args, 0, INF, empty_rows="zero")
 
 
+def test_two_empty_states_do_not_count_as_a_bound_that_is_too_wide():
+    args = states(0.0, -INF, 0.0, -INF)
+    args |= {name: torch.zeros(1, 1, 64, dtype=torch.bfloat16) for name in "ab"}
+    outcome = InProcess("merge_states", "merges:by_the_formula").run(Case(args))
+    assert outcome.fault is None
+    assert outcome.sharpness.too_wide <= 1  # the lse
+
+
 def tokens(values, slots, blocks=2, **scales):
     k = torch.tensor(values, dtype=torch.bfloat16).view(-1, 1, 1)
     cache = torch.full((blocks, 2, 1, 1), 9.0).to(E4M3 if scales else k.dtype)
