@@ -111,8 +111,10 @@ def keeps_block_ids_in_16_bits(k, v, k_cache, v_cache, slots):
     reference(k, v, k_cache, v_cache, torch.where(slots < 0, slots, wrapped))
 
 
-def _as_if_packed(cache):
-    return cache.as_strided(cache.shape, torch.empty(cache.shape, device="meta").stride())
+def _as_if_packed(cache, kept=0):
+    """It keeps the strides of so many axes."""
+    packed = torch.empty(cache.shape, device="meta").stride()
+    return cache.as_strided(cache.shape, (*cache.stride()[:kept], *packed[kept:]))
 
 
 def ignores_the_block_stride(k, v, k_cache, v_cache, slots):
@@ -126,7 +128,8 @@ def ignores_the_block_stride(k, v, k_cache, v_cache, slots):
 
 def ignores_heads_first(k, v, k_cache, v_cache, slots):
     caches = [
-        _as_if_packed(c) if c.transpose(1, 2).is_contiguous() else c for c in (k_cache, v_cache)
+        _as_if_packed(c, kept=1) if c[0].transpose(0, 1).is_contiguous() else c
+        for c in (k_cache, v_cache)
     ]
     reference(k, v, *caches, slots)
 
