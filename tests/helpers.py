@@ -63,10 +63,11 @@ def with_usual_sizes(op, contract):
     return replace(contract, sizes={**op.usual_sizes, **contract.sizes})
 
 
-def reproduce(op, case, target, contract=None):
+def reproduce(op, case, target, contract=None, watch=False):
     """Runs a case's reproducer in this process."""
     op = find_operation(op)
-    code = script(op, case, Path("unsaved.json"), f"targets.{target}", contract or op.contract())
+    contract = contract or op.contract()
+    code = script(op, case, Path("unsaved.json"), f"targets.{target}", contract, watch)
     with mock.patch.dict(os.environ), mock.patch.object(sys, "path", list(sys.path)):
         exec(code, {})
 

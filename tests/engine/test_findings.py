@@ -12,13 +12,13 @@ from kernelfuzz._core.operation import sizes
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.corpus.folders import case_files
+from kernelfuzz._engine.execute.messages import BRIEF
 from kernelfuzz._engine.search.confirm import confirm, run_case
 from kernelfuzz._engine.search.grouping import needs_of
-from kernelfuzz._engine.search.shrink import Witness
+from kernelfuzz._engine.search.shrink import Shrinker, Thrift, Witness
 from kernelfuzz._ops.catalogue import find_operation
-from kernelfuzz._report.script import script
 
-from helpers import campaign, mask_args, python, worker
+from helpers import InProcess, campaign, mask_args, reproduce, worker
 
 pytestmark = pytest.mark.slow
 
@@ -70,6 +70,14 @@ def test_the_input_that_first_failed_is_kept_but_is_no_part_of_the_corpus(tmp_pa
     message = replayed("top_k_top_p", "masks:drops_ties", original).message
     assert finding.original.message == message != finding.message
     assert case_files(tmp_path) == [Path(finding.case)]
+
+
+def test_a_plain_bias_is_shrunk_with_few_draws():
+    faulty = InProcess("sample", "samplers:never_draws_the_boundary")
+    case = Case(mask_args([[2, 1, 0]], k=[2]) | {"seed": 0})
+    shrinker = Shrinker(faulty, Witness(case, faulty.run(case), ()), 1, Thrift(), lambda: False)
+    shrinker.shrink()
+    assert (shrinker.best.fault.kind, shrinker.effort) == ("distribution", BRIEF)
 
 
 def test_shrinking_stays_inside_the_contract(tmp_path):
@@ -140,17 +148,7 @@ def test_a_finding_is_small_and_its_script_fails_only_the_faulty_kernel(
     assert all(sizes(operation, case.args)[axis] <= size for axis, size in most.items())
     assert replayed(op, faulty, case).kind == finding.kind
     assert replayed(op, correct, case) is None
-    for target, fails in ((faulty, True), (correct, False)):
-        code = script(
-            operation,
-            case,
-            Path(finding.case),
-            f"targets.{target}",
-            operation.contract(),
-            finding.kind == "memory",
-        )
-        (tmp_path / "reproduce.py").write_text(code)
-        result = python(tmp_path / "reproduce.py", CUDA_VISIBLE_DEVICES="")
-        assert (result.returncode, "AssertionError" in result.stderr) == (fails, fails), (
-            result.stderr
-        )
+    watch = finding.kind == "memory"
+    reproduce(op, case, correct, watch=watch)
+    with pytest.raises(AssertionError):
+        reproduce(op, case, faulty, watch=watch)

@@ -11,7 +11,7 @@ from kernelfuzz._core.errors import Fault, SetupError
 from kernelfuzz._core.layout import PACKED
 from kernelfuzz._core.legality import is_legal
 from kernelfuzz._core.outcome import Outcome
-from kernelfuzz._engine.execute.messages import Source
+from kernelfuzz._engine.execute.messages import BRIEF, Source
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search.reductions import REDUCTIONS, complexity
 
@@ -129,8 +129,18 @@ class Shrinker:
                         return False
                     if self._worth_trying(candidate, bar) and (failed := self._attempt(candidate)):
                         self.best, progress = Witness(candidate, *failed), True
+                        self._draw_fewer()
                         break
         return self.best is not before
+
+    def _draw_fewer(self) -> None:
+        """A step that passes takes all its draws, so a plain bias should not be given many."""
+        # What shows in an eighth of the draws shows in a quarter with room to spare.
+        while self.best.fault.kind == "distribution" and self.effort / 4 >= BRIEF:
+            outcome = self.worker.run(self.best.case, effort=self.effort / 8)
+            if not same_fault(outcome, self.best.fault):
+                return
+            self.effort /= 4
 
     def _worth_trying(self, case: Case, bar: tuple[float, ...]) -> bool:
         op = self.worker.op
