@@ -4,9 +4,9 @@ Such a kernel multiplies 16-bit operands and sums in fp32, in any order, in tile
 one query, s are the scores, p the weights, and u is the roundoff of the output's format.
 
 1. A score is off by at most e. Its m nonzero products go through a sum that may truncate, which
-   costs (m + 4)·2⁻²³ of scale·Σ|q·k|. Rounding scale·q to 16 bits costs u of the same, and so does
-   rounding an FP8 key times its scale. But in a lane in which all keys are equal, those roundings
-   move all scores alike, and change no weight.
+   costs (m + 4)·2⁻²³ of scale·Σ|q·k|. Rounding scale·q to 16 bits or cutting it to TF32 costs
+   max(u, 2⁻¹⁰) of the same, and so does that of an FP8 key times its scale. But in a lane in which
+   all keys are equal, those roundings move all scores alike, and change no weight.
 2. A soft cap passes e on through tanh, and an approximate tanh adds 2⁻¹⁰·|s| + 2⁻²¹·cap.
 3. The exponential, with the subtraction of a maximum and a change of base, adds
    η = 2⁻²¹(1 + |s| + |lse|). A kernel may add ALiBi as slope × position, so slope × length
@@ -26,23 +26,36 @@ is off by at most log Σp·exp(e), plus what all scores share, plus u + γ + Σm
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 _FLUSHED = 2.0**-100  # more than all the products together that fp32 may flush to zero
+_TF32 = 2.0**-10  # tensor cores cut an fp32 operand off after ten bits
+
+Count = TypeVar("Count", Tensor, float)
+
+
+def _summing(keys: Count) -> Count:
+    return (keys + 16) * 2.0**-24
 
 
 @dataclass(frozen=True)
 class Precision:
     dtype: torch.dtype  # of q and the output
     fp8: bool = False
-    v_scale: float = 1  # it may be applied before or after a rounding
+    # These may be applied before or after a rounding.
+    k_scale: float = 1
+    v_scale: float = 1
 
     @property
     def roundoff(self) -> float:
         return torch.finfo(self.dtype).eps / 2
+
+    def of_sums(self, keys: Count) -> Count:
+        """Step 5: the share of A, and of the output, that roundings and sums may cost."""
+        return (2 + self.fp8) * self.roundoff + _summing(keys)
 
     @property
     def underflow(self) -> float:
@@ -91,11 +104,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, how: Scoring, precision: Precision) 
     lowest, highest, lse_error = _weight_ranges(scores, error, lse, how)
     moved = torch.maximum(highest - weights, weights - lowest)
     lost = highest.clamp(max=precision.underflow)
-    u, sums = precision.roundoff, (how.seen.sum(-1, keepdim=True).double() + 16) * 2.0**-24
-    rounding = (2 + precision.fp8) * u + sums
+    keys = how.seen.sum(-1, keepdim=True).double()
+    rounding = precision.of_sums(keys)
     out_error = (moved + rounding * (weights + moved) + lost) @ v.abs() + rounding * out.abs()
     out_error += 3 * precision.underflow + _FLUSHED
-    lse_error += shared + u + sums + lost.sum(-1, keepdim=True)
+    lse_error += shared + precision.roundoff + _summing(keys) + lost.sum(-1, keepdim=True)
     return Answer(out, out_error, lse[..., 0], lse_error[..., 0])
 
 
@@ -104,14 +117,17 @@ def _score_errors(
 ) -> tuple[Tensor, Tensor | float]:
     """Steps 1 and 2: each score's own error, and the error that all of a query's scores share."""
 
-    def sizes(values: Tensor) -> Tensor:
-        """A subnormal is rounded as coarsely as the smallest normal number."""
-        return values.abs().clamp(min=torch.finfo(precision.dtype).tiny) * (values != 0)
+    def sizes(values: Tensor, factor: float = 1) -> Tensor:
+        """A subnormal is rounded as coarsely as the smallest normal number. A kernel may round
+        the values times this factor."""
+        smallest = torch.finfo(precision.dtype).tiny / min(factor, 1)
+        return values.abs().clamp(min=smallest) * (values != 0)
 
-    q_sizes, k_sizes = sizes(how.scale * q), sizes(k) if precision.fp8 else k.abs()
+    q_sizes = sizes(how.scale * q, precision.k_scale)
+    k_sizes = sizes(k) if precision.fp8 else k.abs()
     total = q_sizes @ k_sizes.mT
     summing = ((q != 0).sum(-1, keepdim=True).double() + 4) * 2.0**-23
-    rounding = (1 + precision.fp8) * precision.roundoff
+    rounding = (1 + precision.fp8) * max(precision.roundoff, _TF32)
     error = (summing + rounding) * total
     if cap := how.softcap:
         capped = cap * torch.tanh(dots.abs() / cap)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -50,7 +50,8 @@ class Call:
 
     @property
     def precision(self) -> Precision:
-        return Precision(self.q.dtype, self.k_cache.itemsize == 1, self.v_scale or 1)
+        fp8 = self.k_cache.itemsize == 1
+        return Precision(self.q.dtype, fp8, self.k_scale or 1, self.v_scale or 1)
 
     def sees(self, distance: Tensor) -> Tensor:
         """`distance` is a query's position less a key's."""
@@ -100,15 +101,23 @@ def _alike(call: Call) -> Iterator[list[int]]:
     for request, (queries, length) in enumerate(zip(call.counts.tolist(), keys, strict=True)):
         if length:
             classes[queries.bit_length(), length.bit_length()].append(request)
-    per_key = call.q.shape[1] + math.prod(call.k_cache.shape[2:])
+    per_key = call.q.shape[1] + math.prod(call.v_cache.shape[2:])
     for (_, bits), members in classes.items():
         yield from (members[part] for part in row_chunks(len(members), per_key << bits))
+
+
+def _without_idle_lanes(call: Call) -> Call:
+    """A lane in which every query is 0 adds to no score, and most families have many."""
+    lanes = (call.q != 0).flatten(0, 1).any(0).nonzero().flatten()
+    if 2 * len(lanes) > call.q.shape[2]:
+        return call
+    return replace(call, q=call.q[..., lanes], k_cache=call.k_cache[..., lanes])
 
 
 def answer(call: Call) -> Answer:
     """A query that sees no key gets 0, and an lse of -inf. Memory is linear in the keys."""
     (tokens, heads, _), (groups, width) = call.q.shape, call.v_cache.shape[2:]
-    device, ratio = call.q.device, heads // groups
+    call, device, ratio = _without_idle_lanes(call), call.q.device, heads // groups
     out = torch.zeros(2, tokens, heads, width, dtype=torch.float64, device=device)
     lse = torch.zeros(2, tokens, heads, dtype=torch.float64, device=device)
     whole = Answer(out[0], out[1], lse[0].fill_(-math.inf), lse[1])

@@ -33,6 +33,7 @@ FIELD_ALIASES = {"reach": "span", "preceded": "rows_before"}
 MOST_DISTANT_ROWS = 64  # each takes a page of its own, so `span` is ignored for more
 _MOST_DISTANT_COLUMNS = 2**14  # on a CPU, whose pages are small
 MOST_ROWS = 2**16 - 1  # that a batch is grown to: every axis of a CUDA grid takes as many
+MOST_BLOCKS = 2**24  # that a cache is grown to
 _HEADS_FIRST = (0, 2, 1, 3)
 
 Count = Annotated[int, Interval(ge=0, le=2**40)]
@@ -50,7 +51,7 @@ class Layout:
     # The last row starts at least this many elements after the first.
     span: Annotated[int, Interval(ge=0, le=2**34)] = 0
     # So many copies of the first row come first, in one packed batch.
-    rows_before: Annotated[int, Interval(ge=0, le=MOST_ROWS)] = 0
+    rows_before: Annotated[int, Interval(ge=0, le=MOST_BLOCKS)] = 0
     fence: Fence = "none"  # which end touches unmapped memory
     fill: Fill = "nan"  # what surrounds the elements
     order: tuple[Count, ...] = ()  # the axes from the outermost to the innermost

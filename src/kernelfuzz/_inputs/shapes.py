@@ -11,7 +11,7 @@ from kernelfuzz._core import axes
 from kernelfuzz._core.argument import Argument
 from kernelfuzz._core.callbacks import by_name
 from kernelfuzz._core.contract import Contract
-from kernelfuzz._core.layout import MOST_ROWS
+from kernelfuzz._core.layout import MOST_BLOCKS, MOST_ROWS
 from kernelfuzz._core.operation import Classes, Operation, Shape
 from kernelfuzz._core.roles import Index
 from kernelfuzz._inputs import sizes
@@ -73,7 +73,8 @@ def _huge_along_long_axis(
     grown = next(argument for argument in op.tensors if argument.axes[:1] == (axis,))
     row = math.prod(size or 1 for size in axes.shape_of(grown.axes[1:], sizes_in(shape)))
     filler = contract.nearest(axis, elements // row + 1 + shape[axis]) - shape[axis]
-    fits = elements <= filler * row and filler + shape[axis] <= MOST_ROWS
+    most = MOST_ROWS if axis == op.rows else MOST_BLOCKS
+    fits = elements <= filler * row and filler + shape[axis] <= most
     return shape | {ROWS_BEFORE: filler} if fits else None
 
 

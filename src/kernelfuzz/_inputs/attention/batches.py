@@ -1,6 +1,6 @@
 """Which keys each query sees, as a server arranges them. `families` then fills in the numbers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -16,12 +16,13 @@ from kernelfuzz.oracles._attention_terms import AttentionContract, PagedContract
 
 # Keys of a shape: each request's queries, the longest context, and the blocks below those in use.
 QUERIES, LONGEST, SPARE_BLOCKS = "queries", "longest context", "spare blocks"
+LONG_CONTEXT = 4096  # keys, beyond which a case is costly
 
 _CONTEXTS = (
     *("any", "any", "full", "full", "full", "tiles", "a block ±1", "the window ±1"),
     *("nothing cached", "whole blocks cached"),
 )
-_TABLES = ("in order", "nearly in order", "shuffled", "shuffled", "shared", "shared prefix")
+_TABLES = ("in order", "nearly in order", "shuffled", "shuffled", *["shared prefix"] * 2)
 _COUNTS = ("full", "full", "any", "any", "tiles", "1")
 _SKIPS = ("last", "last", "first", "anywhere", "anywhere", "a stretch")
 
@@ -36,6 +37,8 @@ class Batch:
     # For each query, a few slots at the edges of its mask and of tiles, on either side of the mask.
     seen: np.ndarray
     hidden: np.ndarray
+    edges: np.ndarray  # more slots, at which a request's blocks or splits may meet
+    most_keys: int  # that the queries of one request see
 
     def compacted(self) -> tuple["Batch", np.ndarray]:
         """With few of the unused slots, and for each slot of the cache, the one that it copies."""
@@ -43,8 +46,9 @@ class Batch:
         kept[self.seen], kept[self.hidden], kept[self.used.argmin()] = True, True, True
         number = kept.cumsum() - 1
         copied = np.where(kept, number, number[self.used.argmin()])
-        seen, hidden = number[self.seen], number[self.hidden]
-        return Batch(self.used[kept], self.position[kept], self.request[kept], seen, hidden), copied
+        fields = {name: getattr(self, name)[kept] for name in ("used", "position", "request")}
+        fields |= {name: copied[getattr(self, name)] for name in ("seen", "hidden", "edges")}
+        return replace(self, **fields), copied
 
 
 def _rows_to_empty(rng: Generator, contract: AttentionContract, count: int) -> np.ndarray:
@@ -72,12 +76,32 @@ def _context_lengths(rng: Generator, shape: Shape, counts: np.ndarray) -> np.nda
             "whole blocks cached": any_length // block * block + queries,
         }
         lengths.append(max(min(choices[rules[which]], longest), queries))
+    if longest > LONG_CONTEXT and counts.any():  # it is too rare to spend on short contexts alone
+        busiest, tiles = counts.argmax(), min(whole_tiles(rng, longest), longest)
+        lengths[busiest] = max(pick(rng, (longest, longest, longest, tiles)), counts[busiest])
     return np.array(lengths, int)
 
 
-def paged(rng: Generator, shape: Shape, contract: PagedContract) -> tuple[Batch, Args]:
-    """With the context's lengths and the block table."""
-    counts, block, entries = np.array(shape[QUERIES], int), shape["P"], shape["W"]
+def _first_of_a_part(
+    rng: Generator, shape: Shape, first: np.ndarray, lengths: np.ndarray
+) -> np.ndarray:
+    """[B, some]: positions at which a block, a long tile or a split may start.
+
+    Kernels split either the context or its window, in whole keys, tiles or blocks."""
+    block, start = shape["P"], first[:, None] * pick(rng, (0, 1))
+    splits = np.array([shape.get("splits") or 16, 2, 3, 4, 8, rng.integers(5, 33)])
+    keys, which = lengths[:, None] - start, pick(rng, (1, 1, splits - 1))
+    shares = [keys // splits, *(-(-keys // (splits * n)) * n for n in (1, 16, 32, 64, block))]
+    fixed = np.broadcast_to([block, *2 ** np.arange(4, 17)], (len(keys), 14))
+    last_block = (lengths[:, None] - 1) // block * block
+    return np.concatenate([*(start + which * share for share in shares), fixed, last_block], 1)
+
+
+def paged(
+    rng: Generator, shape: Shape, contract: PagedContract, counts: np.ndarray
+) -> tuple[Batch, Args]:
+    """With the context's lengths and the block table. Each request has `counts` queries."""
+    block, entries = shape["P"], shape["W"]
     lengths = _context_lengths(rng, shape, counts)
     lengths[_rows_to_empty(rng, contract, len(counts))] = 0
     made, blocks = pages.block_table(
@@ -107,11 +131,16 @@ def paged(rng: Generator, shape: Shape, contract: PagedContract) -> tuple[Batch,
     high = np.minimum(own + window, length) - 1 if shape.get("causal") is False else own
     anywhere = low + rng.integers((high - low + 1).clip(min=1))
     tile = anywhere // (size := 2 ** rng.integers(4, 13, len(own))) * size
-    seen = np.stack([high, low, high - 1, low + 1, anywhere, tile, tile - 1, cached, cached - 1], 1)
-    seen = seen.clip(low[:, None], high[:, None])
+    starts = _first_of_a_part(rng, shape, first, lengths)
+    edges = np.concatenate([starts, starts - 1], 1).clip(max=lengths[:, None] - 1)
+    edge = edges[asking, rng.integers(edges.shape[1], size=len(own))]
+    inside = [high, low, high - 1, low + 1, anywhere, tile, tile - 1, cached, cached - 1, edge]
+    seen = np.stack(inside, 1).clip(low[:, None], high[:, None])
     further = rng.integers(1, block + 17, len(own))
     hidden = np.stack([high + 1, low - 1, length, high + further, low - further], 1)
-    batch = Batch(used, position, request, *(slots(asking[:, None], p) for p in (seen, hidden)))
+    seen, hidden = slots(asking[:, None], seen), slots(asking[:, None], hidden)
+    edges, most = slots(np.arange(len(counts))[:, None], edges), (lengths - first).max(initial=0)
+    batch = Batch(used, position, request, seen, hidden, edges, int(most))
     return batch, {"context_lens": lengths, "block_table": table}
 
 
@@ -161,4 +190,5 @@ def sparse(rng: Generator, shape: Shape, contract: AttentionContract) -> tuple[B
     seen = np.stack([last, last * 0, anywhere, anywhere // 16 * 16, anywhere // 64 * 64], 1)
     ends = np.broadcast_to([0, keys - 1], (tokens, 2))
     hidden = np.concatenate([ends, listed(np.stack([counts, last * 0 - 1], 1))], 1)
-    return Batch(used, np.arange(keys), np.zeros(keys, int), listed(seen), hidden), {"ids": ids}
+    seen, most = listed(seen), int(counts.max(initial=0))
+    return Batch(used, np.arange(keys), np.zeros(keys, int), seen, hidden, seen, most), {"ids": ids}

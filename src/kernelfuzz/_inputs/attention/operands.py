@@ -12,6 +12,7 @@ from kernelfuzz._core.operation import Shape
 from kernelfuzz._inputs.attention import families
 from kernelfuzz._inputs.attention.batches import Batch
 from kernelfuzz._inputs.choices import choose, note, pick
+from kernelfuzz.oracles._attention import Precision
 from kernelfuzz.oracles._attention_terms import (
     FP8_CACHE,
     LARGEST,
@@ -37,16 +38,18 @@ def operands(
     latent_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """q[T,H,D], and k and v [slots,G,D]. With `latent_size`, both are MLA's one cache."""
-    family = pick(rng, families.FAMILIES)
-    note("attention", family.__name__)
+    scores, values = pick(rng, families.suited_to(batch))
+    note("scores", scores.__name__.replace("_", " "))
+    note("values", values.__name__)
     size, kv_heads = (latent_size, 1) if latent_size else (shape["D"], shape["G"])
     channels = LATENT if latent_size else size
     batch, copied = batch.compacted()
-    canvas = families.Canvas(rng, batch, shape["H"], kv_heads, size, channels, device)
-    q, k, v = family(canvas)
-    dtype, scored = shape["q.dtype"], (q != 0).flatten(0, 1).any(0)
+    dtype, k_scale = shape["q.dtype"], shape.get("k_scale") or 1
     stored: torch.dtype = shape.get("k_cache.dtype") or dtype
-    k_scale = shape.get("k_scale") or 1
+    rounding = Precision(dtype, stored == FP8_CACHE).of_sums(batch.most_keys)
+    canvas = families.Canvas(rng, batch, shape["H"], kv_heads, size, channels, rounding, device)
+    (q, k), v = scores(canvas), values(canvas)
+    scored = (q != 0).flatten(0, 1).any(0)
     # Half of what is legal leaves room for rounding, and for poison that is larger.
     k_limit = min(LARGEST[stored], LARGEST[dtype] / 2 / k_scale)
     v_limit = min(LARGEST[stored], LARGEST[dtype] / 2 / (shape.get("v_scale") or 1))
@@ -102,7 +105,7 @@ def per_head(rng: Generator, shape: Shape, batch: Batch) -> Args:
     heads = shape["H"]
     if shape.get("sinks"):
         # At the log of the context's length, a sink weighs as much as all the keys together.
-        half = math.log(int(batch.position.max()) + 1)
+        half = math.log(max(batch.most_keys, 1))
         levels = pick(rng, ((0,), (half,), (half,), (0, half, 16, 32), (100, -100, 0, -30_000)))
         sinks = rng.choice(levels, heads) + rng.normal(0, 1, heads)
         return {"sinks": torch.from_numpy(sinks).bfloat16()}  # as a model's are

@@ -9,8 +9,9 @@ from numpy.random import Generator
 
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.operation import Shape
-from kernelfuzz._inputs.attention.batches import LONGEST, QUERIES, SPARE_BLOCKS
+from kernelfuzz._inputs.attention.batches import LONG_CONTEXT, LONGEST, QUERIES, SPARE_BLOCKS
 from kernelfuzz._inputs.choices import pick
+from kernelfuzz._inputs.shapes import EFFORT, ROWS_BEFORE
 from kernelfuzz._inputs.sizes import TILE_WIDTHS, WIDE_WIDTHS, any_up_to, edges
 
 _FEW = (1, 1, 2, 2, 3, 3, 4, 5)
@@ -21,7 +22,7 @@ HEAD_SIZES = (
     (64, 128),
     (16, 32, 64),
     (16, 32, 64),
-    (20, 24, 40, 48, 72, 80, 96),
+    (20, 24, 33, 40, 48, 72, 80, 96),
     (100, 112, 120, 128, 160, 192, 256),
 )
 KV_HEADS = ((1, 2), (1, 2), (2, 2, 3), (1, 2, 3, 4), (1, 2, 4, 5, 6, 8, 8, 16))
@@ -52,24 +53,36 @@ _CHUNKS = (
     (*edges(64, 128), 200, 257, 513, 1025, 2049),
 )
 _MOST_REQUESTS = 1025  # no server has the 65,537 that other operations get as rows
-_LONG_CONTEXT = 4096
+_ROOMY = {"P": 16, "G": 2, "D": 64}
+# A CPU would seldom take the longest contexts by chance, so one request has turns of its own.
+_SCHEDULED, _FIRST_LONG, _LONG_EVERY = (8_800, 33_400, 66_200, 17_000, 131_072), 34, 53
 
 
 def _either(rng: Generator, *classes: range | tuple[int, ...]) -> int:
     return pick(rng, pick(rng, classes))
 
 
-def draw_context(rng: Generator, shape: Shape, contract: Contract, *others: str) -> bool:
-    """Returns whether the context is so long that the rest should be small, as `others` now are."""
-    shape[LONGEST] = _either(rng, *_CONTEXTS)
+def draw_context(
+    rng: Generator, shape: Shape, contract: Contract, turn: int | None, *others: str
+) -> bool:
+    """Returns whether so much is large that the rest should be small, as `others` now are."""
+    shape[LONGEST], small = _either(rng, *_CONTEXTS), ("B", *others)
+    if ROWS_BEFORE in shape:  # a cache of gigabytes, which would need too many tiny blocks
+        wide = {axis: contract.nearest(axis, n) for axis, n in _ROOMY.items() if axis in shape}
+        shape |= {**wide, LONGEST: pick(rng, _MIDDLING), "blocks": contract.nearest("blocks", 3)}
+        return True
     if shape["B"] > _MOST_REQUESTS:
-        shape["B"], shape[LONGEST] = _MOST_REQUESTS, pick(rng, _SHORT)
-    lean = shape[LONGEST] > _LONG_CONTEXT and rng.random() < 2 / 3
-    for axis in ("B", *others) if lean else ():
-        shape[axis] = contract.nearest(
-            axis, pick(rng, (16, 16, 32, 64) if axis == "D" else (1, 1, 2))
-        )
-    return lean
+        shape["B"], shape[LONGEST], small = _MOST_REQUESTS, pick(rng, _SHORT), others
+        shape["P"] = contract.nearest("P", min(shape["P"], 16))
+    elif turn is not None and turn % _LONG_EVERY == _FIRST_LONG:
+        length = _SCHEDULED[turn // _LONG_EVERY % len(_SCHEDULED)] - int(rng.integers(400))
+        shape |= {LONGEST: length, EFFORT: 0, "window": None, "B": contract.nearest("B", 1)}
+        shape["P"], small = contract.nearest("P", max(shape["P"], 16)), others
+    elif shape[LONGEST] <= LONG_CONTEXT or rng.random() < 1 / 3:
+        return False
+    for axis in small:
+        shape[axis] = contract.nearest(axis, pick(rng, (16, 32, 64) if axis == "D" else (1, 1, 2)))
+    return True
 
 
 def draw_heads(rng: Generator, shape: Shape, contract: Contract, lean: bool) -> None:
@@ -95,11 +108,14 @@ def query_counts(rng: Generator, requests: int, lean: bool) -> np.ndarray:
 def fit_pages(rng: Generator, shape: Shape, contract: Contract, counts: list[int]) -> None:
     """The table and the window, once the queries are known."""
     block, longest = shape["P"], max(shape[LONGEST], *counts, 1)
-    entries = contract.nearest("W", -(-longest // block) + pick(rng, (0, 0, 0, 1, 4)))
+    # A server's table is as wide as its longest context could be.
+    unused = pick(rng, (0, 0, 0, 0, 1, 1, 4, 2048 // block))
+    entries = contract.nearest("W", -(-longest // block) + unused)
     longest = min(longest, entries * block)
     # Servers keep block 0 for padding. Ids beyond 8 and 16 bits are affordable in small blocks.
     high = [n for n in (2**8, 2**15, 2**16) if n * block <= 2**16]
     spare = pick(rng, high) if high and rng.random() < 1 / 8 else pick(rng, (0, 1))
+    spare = 1 if ROWS_BEFORE in shape else spare  # the filler is made of the first block
     counts = [min(count, longest) for count in counts]
     shape |= {QUERIES: tuple(counts), LONGEST: longest, "W": entries, SPARE_BLOCKS: spare}
     if shape.get("window") and rng.random() < 7 / 8:  # mostly it should hide some keys
@@ -128,4 +144,6 @@ def cost(rows: int, keys: int, size: int, cached: int) -> int:
 def paged_cost(shape: Shape, size: int, per_slot: int) -> int:
     keys = shape[LONGEST]
     slots = shape["B"] * (keys + shape["P"]) + shape[SPARE_BLOCKS] * shape["P"]
-    return cost(sum(shape[QUERIES]) * shape["H"], keys, size, slots * per_slot)
+    # A kernel in plain torch may loop in Python over the requests, and over their blocks.
+    loops = shape["B"] * (1024 + 128 * keys // shape["P"])
+    return cost(sum(shape[QUERIES]) * shape["H"], keys, size, slots * per_slot) + loops

@@ -1,5 +1,6 @@
 """The description of `mla_decode`."""
 
+import numpy as np
 import torch
 from numpy.random import Generator
 
@@ -14,8 +15,8 @@ from kernelfuzz.oracles import mla_decode as oracle
 from kernelfuzz.oracles._attention_terms import DTYPES, LATENT, LATENT_KEY
 
 
-def fitted(rng: Generator, shape: Shape, contract: oracle.MlaContract) -> Shape:
-    shapes.draw_context(rng, shape, contract, "n", "H")
+def fitted(rng: Generator, shape: Shape, contract: oracle.MlaContract, turn: int | None) -> Shape:
+    shapes.draw_context(rng, shape, contract, turn, "n", "H")
     shapes.fit_pages(rng, shape, contract, [shape["n"]] * shape["B"])
     return shape | {"n": min(shape["n"], shape["W"] * shape["P"])}
 
@@ -23,7 +24,7 @@ def fitted(rng: Generator, shape: Shape, contract: oracle.MlaContract) -> Shape:
 def requests(
     rng: Generator, shape: Shape, contract: oracle.MlaContract, device: torch.device
 ) -> Args:
-    batch, context = batches.paged(rng, shape, contract)
+    batch, context = batches.paged(rng, shape, contract, np.full(shape["B"], shape["n"]))
     q, cache, _ = operands(rng, shape, contract, batch, device, LATENT_KEY)
     return {
         "q": torch.unflatten(q, 0, (shape["B"], shape["n"])),
@@ -46,6 +47,7 @@ operation(
     },
     outputs=_attention.outputs("B", "n", "H", width=LATENT),
     batch="B",
+    long_axis="blocks",
     contract=oracle.MlaContract,
     legal=oracle.check,
     verdict=_attention.verdict(oracle.ranges, oracle.as_paged),

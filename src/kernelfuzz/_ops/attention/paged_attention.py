@@ -10,6 +10,7 @@ from kernelfuzz._core.operation import Shape
 from kernelfuzz._inputs.attention import batches, shapes
 from kernelfuzz._inputs.attention.operands import operands, per_head
 from kernelfuzz._inputs.choices import pick
+from kernelfuzz._inputs.shapes import EFFORT
 from kernelfuzz._ops.arguments import scalar, tensor
 from kernelfuzz._ops.attention import _attention, _shrinking
 from kernelfuzz._ops.define import operation
@@ -31,10 +32,17 @@ def _allowed_counts(
     return [int(count) for count in counts]
 
 
-def fitted(rng: Generator, shape: Shape, contract: oracle.PagedAttentionContract) -> Shape:
-    lean = shapes.draw_context(rng, shape, contract, "G", "D")
+def fitted(
+    rng: Generator, shape: Shape, contract: oracle.PagedAttentionContract, turn: int | None
+) -> Shape:
+    if not shape["B"] and not contract.allows("T", 0):
+        shape["B"] = contract.nearest("B", 1)
+    lean = shapes.draw_context(rng, shape, contract, turn, "G", "D")
     shapes.draw_heads(rng, shape, contract, lean)
-    counts = _allowed_counts(rng, shapes.query_counts(rng, shape["B"], lean), contract)
+    drawn = shapes.query_counts(rng, shape["B"], lean)
+    if EFFORT in shape:  # a scheduled shape is too rare to have no work, and costly enough
+        drawn = drawn.clip(1, 2)
+    counts = _allowed_counts(rng, drawn, contract)
     shapes.fit_pages(rng, shape, contract, counts)
     shapes.fit_options(rng, shape)
     fp8 = shape["k_scale"] is not None and "v_scale" in contract.options
@@ -50,13 +58,15 @@ def fitted(rng: Generator, shape: Shape, contract: oracle.PagedAttentionContract
 def requests(
     rng: Generator, shape: Shape, contract: oracle.PagedAttentionContract, device: torch.device
 ) -> Args:
-    batch, context = batches.paged(rng, shape, contract)
+    # In another order each time, for a kernel that keeps its plan while the shapes stay the same.
+    counts = rng.permutation(np.array(shape[batches.QUERIES], int))
+    batch, context = batches.paged(rng, shape, contract, counts)
     q, k, v = operands(rng, shape, contract, batch, device)
     return {
         "q": q,
         "k_cache": torch.unflatten(k, 0, (-1, shape["P"])),
         "v_cache": torch.unflatten(v, 0, (-1, shape["P"])),
-        "query_starts": np.cumsum([0, *shape[batches.QUERIES]]),
+        "query_starts": np.cumsum([0, *counts]),
         **context,
         **per_head(rng, shape, batch),
     }
@@ -85,6 +95,7 @@ operation(
     },
     outputs=_attention.outputs("T", "H", width="D"),
     batch="B",
+    long_axis="blocks",
     contract=oracle.PagedAttentionContract,
     legal=oracle.check,
     verdict=_attention.verdict(oracle.ranges, oracle.as_paged),

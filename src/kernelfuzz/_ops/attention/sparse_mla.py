@@ -19,12 +19,13 @@ from kernelfuzz._ops.define import operation
 from kernelfuzz.oracles import sparse_mla as oracle
 from kernelfuzz.oracles._attention_terms import DTYPES, LATENT, LATENT_KEY
 
-_MOST_TOKENS = 8193  # a long chunk of prefill, in place of the 65,537 rows of other operations
+# A long chunk of prefill, in place of the 65,537 rows of other operations.
+_TALL = {"T": 4097, "H": 1, "k": 3}
 
 
 def fitted(rng: Generator, shape: Shape, contract: oracle.SparseContract) -> Shape:
-    if shape["T"] > _MOST_TOKENS:
-        shape |= {"T": _MOST_TOKENS} | {axis: contract.nearest(axis, 3) for axis in ("H", "k")}
+    if shape["T"] > _TALL["T"]:
+        shape |= {axis: contract.nearest(axis, n) for axis, n in _TALL.items()}
     k = shape["k"]
     # Few rows can lie 2³¹ elements apart, and many have ids beyond 16 bits.
     keys = pick(rng, (max(k // 2, 1), k, k + 2, k + 2, 2 * k + 1, 3 * k + 5, 50, 64, 300))
@@ -66,6 +67,7 @@ operation(
     },
     outputs=_attention.outputs("T", "H", width=LATENT),
     batch="T",
+    long_axis="N",
     contract=oracle.SparseContract,
     legal=oracle.check,
     verdict=_attention.verdict(oracle.ranges, oracle.as_paged, by_id=True),
