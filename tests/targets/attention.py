@@ -235,6 +235,17 @@ def wraps_a_blocks_offset(q, k_cache, v_cache, starts, lengths, table, scale):
     return by_request(q, k_cache, v_cache, starts, lengths, moved, scale)
 
 
+def wraps_an_offset_in_a_packed_cache(q, k_cache, v_cache, *rest):
+    """No stride can stand in for the size."""
+    if not (k_cache.is_contiguous() and v_cache.is_contiguous()):
+        raise ValueError("the caches must be contiguous")
+    return wraps_a_blocks_offset(q, k_cache, v_cache, *rest)
+
+
+def keeps_block_ids_in_16_bits(q, k_cache, v_cache, starts, lengths, table, scale):
+    return by_request(q, k_cache, v_cache, starts, lengths, table % 2**15, scale)
+
+
 @taking(empty_rows="zero")
 def leaves_an_empty_row_unwritten(q, k_cache, v_cache, starts, lengths, *rest):
     out = by_request(q, k_cache, v_cache, starts, lengths, *rest)

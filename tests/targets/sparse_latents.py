@@ -1,6 +1,7 @@
 """Sparse MLA: correct kernels, and faulty ones."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -24,8 +25,12 @@ def gathering(q, kv, ids, scale, softmax=textbook, seen=None, sinks=None, return
 
 
 @taking("sinks", "return_lse", empty_rows="zero", nan_padding=True)
-def reference(q, kv, *rest, **options):
-    return gathering(q, torch.cat([kv, kv.new_zeros(1, kv.shape[1])]), *rest, **options)
+def reference(*args, **options):
+    def without_nan(r):
+        k = r.k.masked_fill(~r.seen.mT, 0)
+        return textbook(replace(r, k=k, v=k[..., :512]))
+
+    return gathering(*args, softmax=without_nan, **options)
 
 
 @taking("sinks", "return_lse", empty_rows="ignored")
@@ -65,6 +70,12 @@ def keeps_ids_in_16_bits(q, kv, ids, scale):
 
 def wraps_a_rows_offset(q, kv, ids, scale):
     return gathering(q, kv, ids.masked_fill(wraps(kv)[ids.long()] & (ids >= 0), 0), scale)
+
+
+def wraps_an_unsigned_packed_offset(q, kv, ids, scale):
+    if not kv.is_contiguous():
+        raise ValueError("kv must be contiguous")
+    return gathering(q, kv, ids.masked_fill(ids.long() * kv.shape[1] >= 2**32, 0), scale)
 
 
 @taking("sinks")

@@ -59,8 +59,10 @@ def loses_the_weights_that_e4m3_cannot_hold(r):
 
 def wraps_a_pages_unsigned_offset(q, cache, lengths, table, scale):
     """Such a page reads as zeros."""
-    beyond = torch.arange(len(cache), device=q.device) * cache.stride(0) >= 2**32
-    return latents.as_paged(q, cache.masked_fill(beyond[:, None, None], 0), lengths, table, scale)
+    beyond = table.long().flatten() * cache.stride(0) >= 2**32
+    pages = cache[table.long().flatten()].masked_fill(beyond[:, None, None], 0)
+    in_order = torch.arange(len(pages), device=q.device).view_as(table)
+    return latents.as_paged(q, pages, lengths, in_order, scale)
 
 
 @latents.taking("splits")

@@ -16,7 +16,8 @@ from kernelfuzz.oracles._attention_terms import AttentionContract, PagedContract
 
 # Keys of a shape: each request's queries, the longest context, and the blocks below those in use.
 QUERIES, LONGEST, SPARE_BLOCKS = "queries", "longest context", "spare blocks"
-LONG_CONTEXT = 4096  # keys, beyond which a case is costly
+ONLY_CASE = "only case"  # it is in a shape that has a turn of its own
+_LONG_CONTEXT = 4096  # keys, beyond which a case is costly
 
 _CONTEXTS = (
     *("any", "any", "full", "full", "full", "tiles", "a block ±1", "the window ±1"),
@@ -51,9 +52,11 @@ class Batch:
         return replace(self, **fields), copied
 
 
-def _rows_to_empty(rng: Generator, contract: AttentionContract, count: int) -> np.ndarray:
+def _rows_to_empty(
+    rng: Generator, shape: Shape, contract: AttentionContract, count: int
+) -> np.ndarray:
     """A server pads its batch for a CUDA graph with requests that have no keys."""
-    if contract.empty_rows == "none" or rng.random() < 2 / 3:
+    if contract.empty_rows == "none" or ONLY_CASE in shape or rng.random() < 2 / 3:
         return np.zeros(count, bool)
     note("context", "empty")
     last = np.arange(count) >= rng.integers(max(count, 1))
@@ -76,9 +79,10 @@ def _context_lengths(rng: Generator, shape: Shape, counts: np.ndarray) -> np.nda
             "whole blocks cached": any_length // block * block + queries,
         }
         lengths.append(max(min(choices[rules[which]], longest), queries))
-    if longest > LONG_CONTEXT and counts.any():  # it is too rare to spend on short contexts alone
+    if longest > _LONG_CONTEXT and counts.any():  # it is too rare to spend on short contexts alone
         busiest, tiles = counts.argmax(), min(whole_tiles(rng, longest), longest)
-        lengths[busiest] = max(pick(rng, (longest, longest, longest, tiles)), counts[busiest])
+        length = longest if ONLY_CASE in shape else pick(rng, (longest, longest, tiles))
+        lengths[busiest] = max(length, counts[busiest])
     return np.array(lengths, int)
 
 
@@ -103,7 +107,7 @@ def paged(
     """With the context's lengths and the block table. Each request has `counts` queries."""
     block, entries = shape["P"], shape["W"]
     lengths = _context_lengths(rng, shape, counts)
-    lengths[_rows_to_empty(rng, contract, len(counts))] = 0
+    lengths[_rows_to_empty(rng, shape, contract, len(counts))] = 0
     made, blocks = pages.block_table(
         rng, torch.from_numpy(lengths), entries, block, contract.wild_unused_ids, _TABLES
     )
@@ -155,7 +159,8 @@ def sparse(rng: Generator, shape: Shape, contract: AttentionContract) -> tuple[B
     tokens, keys, width = shape["T"], shape["N"], shape["k"]
     # A kernel that takes -1 for an id reads the first row or the last, so those are often poison.
     pool = np.arange(1, keys - 1) if keys > 2 and rng.random() < 1 / 2 else np.arange(keys)
-    order = choose(rng, "ids", ("shuffled", "shuffled", "ascending", "the last ones"))
+    orders = ("shuffled", "shuffled", "ascending", "the last ones")
+    order = choose(rng, "ids", orders[-1:] if ONLY_CASE in shape else orders)
     pool = rng.permutation(pool) if order == "shuffled" else pool
     pool = rng.permutation(pool[-2 * width :]) if order == "the last ones" else pool
     most = min(width, len(pool))
@@ -165,7 +170,7 @@ def sparse(rng: Generator, shape: Shape, contract: AttentionContract) -> tuple[B
     counts = few[assignment(rng, len(few), tokens).numpy()]
     if rng.random() < 1 / 5:  # a prefill, in which each token has one key more than the last
         counts = (np.arange(tokens) + pick(rng, (1, max(most - tokens // 2, 1)))).clip(max=most)
-    counts[_rows_to_empty(rng, contract, tokens)] = 0
+    counts[_rows_to_empty(rng, shape, contract, tokens)] = 0
     starts = rng.integers(len(pool) - counts + 1) * pick(rng, (0, 1, 1, 1))
 
     def listed(places: np.ndarray) -> np.ndarray:

@@ -208,7 +208,9 @@ _FOR_ANY_LENGTH: tuple[Family, ...] = (
 )
 
 
-def suited_to(batch: Batch) -> tuple[Family, ...]:
+def suited_to(batch: Batch, only_case: bool) -> tuple[Family, ...]:
+    if only_case:
+        return (equal, marks), (equal, marks), (equal, marks), (shared_out, census)
     if batch.most_keys < _MANY_KEYS:
         return (*_FOR_ANY_LENGTH, (random, noise), (random, noise))
     return (*_FOR_ANY_LENGTH, *[(shared_out, census), (equal, marks)] * 3, (random, noise))

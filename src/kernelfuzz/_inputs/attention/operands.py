@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelfuzz._core.case import Args
 from kernelfuzz._core.operation import Shape
 from kernelfuzz._inputs.attention import families
-from kernelfuzz._inputs.attention.batches import Batch
+from kernelfuzz._inputs.attention.batches import ONLY_CASE, Batch
 from kernelfuzz._inputs.choices import choose, note, pick
 from kernelfuzz.oracles._attention import Precision
 from kernelfuzz.oracles._attention_terms import (
@@ -38,7 +38,7 @@ def operands(
     latent_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """q[T,H,D], and k and v [slots,G,D]. With `latent_size`, both are MLA's one cache."""
-    scores, values = pick(rng, families.suited_to(batch))
+    scores, values = pick(rng, families.suited_to(batch, ONLY_CASE in shape))
     note("scores", scores.__name__.replace("_", " "))
     note("values", values.__name__)
     size, kv_heads = (latent_size, 1) if latent_size else (shape["D"], shape["G"])
@@ -111,7 +111,8 @@ def per_head(rng: Generator, shape: Shape, batch: Batch) -> Args:
         return {"sinks": torch.from_numpy(sinks).bfloat16()}  # as a model's are
     if shape.get("alibi"):
         slopes = 2 ** (-8 * np.arange(1, heads + 1) / heads)
-        return {
-            "alibi": pick(rng, (slopes, rng.permutation(slopes), 2 ** rng.uniform(-8, 0, heads)))
-        }
+        # A model's slopes leave the far keys of a long context no weight.
+        gentle = 2 ** rng.uniform(-2, 3, heads) / max(batch.most_keys, 8)
+        others = rng.permutation(slopes), 2 ** rng.uniform(-8, 0, heads), gentle, gentle
+        return {"alibi": pick(rng, (slopes, *others))}
     return {}

@@ -3,6 +3,7 @@
 Each guess is worked out by the oracle, and is named only if the whole row is within its bound.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -25,6 +26,7 @@ class Guess:
     words: str  # what the kernel does, such as "ignores softcap"
     keys: range = range(0)  # the positions that it is about
     times: int = 1  # how often it counts each of those
+    alike: int = 0  # other keys that the output cannot tell from a single one
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,11 +97,26 @@ class Row:
     def right(self) -> Answer:
         return self.answer(self.call, self.counted[None])
 
+    def scores(self, counted: Tensor) -> Tensor:
+        q, k, _ = self.operands(self.call, self.kv_head)
+        return self.scoring(self.call, counted[None]).scores(self.call.scale * q @ k.mT)[0]
+
     def weights(self, counted: Tensor) -> Tensor:
         """Of each position, if it is counted so often."""
-        q, k, _ = self.operands(self.call, self.kv_head)
-        scores = self.scoring(self.call, counted[None]).scores(self.call.scale * q @ k.mT)
-        return scores.softmax(-1)[0, : len(k)]
+        return self.scores(counted).softmax(-1)[: len(counted)]
+
+    @cached_property
+    def pulls(self) -> Tensor:
+        """The way in which more weight on each key would move the output."""
+        return self.operands(self.call, self.kv_head)[2] - self.right.out
+
+    def keys_like(self, key: int) -> Tensor:
+        """The mask of those whose loss or gain would look much the same."""
+        scores = self.scores(torch.ones_like(self.counted))[: len(self.counted)]
+        alike = ((scores - scores[key]).abs() < 1 / 2) & (self.counted == self.counted[key])
+        if self.output == "out":
+            alike &= torch.cosine_similarity(self.pulls, self.pulls[key], eps=1e-300) > 0.99
+        return alike
 
     def fits(self, answer: Answer) -> Tensor:
         """For each of the answer's rows."""
@@ -109,10 +126,15 @@ class Row:
         return ((self.got - answer.out).abs() <= answer.out_error).all(-1) & sharp
 
 
-def guesses(row: Row) -> Iterator[Guess]:
-    """Those that fit, the likeliest first."""
+def guesses(row: Row, by_id: bool) -> list[Guess]:
+    """At most two that fit, the likelier first. With `by_id`, the table holds sparse MLA's ids."""
     if not row.length or not row.got.isfinite().all():
-        return
+        return []
+    return list(itertools.islice(_causes(row, by_id), 2)) or list(_scaled(row))
+
+
+def _causes(row: Row, by_id: bool) -> Iterator[Guess]:
+    yield from _skipped_ids(row) if by_id else ()
     yield from _ignored(row, ("softcap", "alibi", "sinks", "k_scale", "v_scale"))
     for other in range(row.call.k_cache.shape[2]):
         if other != row.kv_head and row.fits(row.answer(row.call, row.counted[None], other)):
@@ -121,9 +143,28 @@ def guesses(row: Row) -> Iterator[Guess]:
         twice = replace(row.call, sinks=sinks.double() + math.log(2))
         if row.fits(row.answer(twice, row.counted[None])):
             yield Guess("counts its sink twice")
-    yield from _other_keys(row)
+    yield from (guess for guess in _other_keys(row) if not by_id or guess.times != 1)
     yield from _ignored(row, ("window", "causal"))
-    yield from _scaled(row)
+    yield from () if by_id else _other_requests(row)
+
+
+def _fits_table(row: Row, table: Tensor, lengths: Tensor) -> bool:
+    other = replace(row, call=replace(row.call, block_table=table, context_lens=lengths))
+    return bool(other.fits(other.right))
+
+
+def _other_requests(row: Row) -> Iterator[Guess]:
+    table = row.call.block_table
+    for other in sorted({0, max(row.request - 1, 0), row.request + 1} - {row.request, len(table)}):
+        if _fits_table(row, table[other].expand_as(table), row.call.context_lens):
+            yield Guess(f"reads the blocks of request {other}, not {row.request}")
+
+
+def _skipped_ids(row: Row) -> Iterator[Guess]:
+    table, lengths = row.call.block_table, row.call.context_lens
+    for key in {0, len(row.call.k_cache) - 1} if row.length < table.shape[1] else ():
+        if _fits_table(row, table.masked_fill(table < 0, key), lengths * 0 + table.shape[1]):
+            yield Guess(f"takes the id -1 for key {key}")
 
 
 def _ignored(row: Row, options: tuple[str, ...]) -> Iterator[Guess]:
@@ -140,8 +181,7 @@ def _suspects(row: Row, seen: range) -> list[int]:
     """The keys whose values point the way of the error, and those at the edges."""
     likeliest = []
     if row.output == "out":
-        pull = row.operands(row.call, row.kv_head)[2] - row.right.out
-        alike = torch.cosine_similarity(pull, row.got - row.right.out, eps=1e-300).abs()
+        alike = torch.cosine_similarity(row.pulls, row.got - row.right.out, eps=1e-300).abs()
         likeliest = alike.argsort(descending=True, stable=True)[:_LIKELIEST].tolist()
     edges = [seen[-1], seen.stop, seen.start, seen.start - 1, row.length - 1, row.length]
     for tile in (row.call.k_cache.shape[1], 16, 32, 64, 128, 512):
@@ -172,9 +212,14 @@ def _other_keys(row: Row) -> Iterator[Guess]:
     for changed, (keys, times) in zip(counted, tried, strict=True):
         changed[keys.start : keys.stop] = times
     words = ("misses {}", "sees {} and should not", "counts {} twice")
+    named = torch.zeros_like(row.counted, dtype=torch.bool)
     for fits, (keys, times) in zip(row.fits(row.answer(row.call, counted)), tried, strict=True):
-        if fits:
+        if fits and keys[1:]:
             yield Guess(words[times], keys, times)
+        elif fits and not named[keys.start]:
+            named |= (alike := row.keys_like(keys.start))
+            others = len(set(row.slots[alike].tolist()) - {int(row.slots[keys.start])})
+            yield Guess(words[times], keys, times, others)
 
 
 def _scaled(row: Row) -> Iterator[Guess]:
@@ -183,9 +228,9 @@ def _scaled(row: Row) -> Iterator[Guess]:
         if row.fits(right._replace(lse=right.lse / math.log(2), lse_error=2 * right.lse_error)):
             yield Guess("gives its lse in base 2")
     elif not row.got.any():
-        yield Guess("is all zeros")
+        yield Guess("writes zeros")
     elif right.out.count_nonzero() > 1:
         factor = float((row.got * right.out).sum() / right.out.square().sum())
         scaled = right._replace(out=right.out * factor, out_error=right.out_error * abs(factor))
         if row.fits(scaled):
-            yield Guess(f"is {factor:.3g} times what it should be")
+            yield Guess(f"scales its output by {factor:.4g}")

@@ -83,8 +83,20 @@ def smaller_blocks(args: Args, index: torch.Tensor, keep: Callback) -> Iterator[
     yield keep(args, index)
 
 
+def _fewer_values(args: Args) -> Iterator[Args]:
+    """A fault that needs a long context keeps its keys, but only one of them needs a value."""
+    name = "v_cache" if "v_cache" in args else "cache"
+    values = bits(args[name]).flatten(0, 1)
+    slots = values.flatten(1).any(1).nonzero().flatten()
+    for half in slots.chunk(2) if len(slots) > 1 else ():
+        yield {
+            **args,
+            name: values.index_fill(0, half, 0).view(args[name].dtype).view_as(args[name]),
+        }
+
+
 def simpler(args: Args) -> Iterator[Args]:
-    """With caches of q's dtype, with blocks in order, or without the first keys."""
+    """With caches of q's dtype, with blocks in order, without the first keys, or with zeros."""
     if "k_scale" in args:
         rest = {name: value for name, value in args.items() if name not in ("k_scale", "v_scale")}
         real = {f"{n}_cache": args[f"{n}_cache"].float() * args[f"{n}_scale"] for n in "kv"}
@@ -94,3 +106,4 @@ def simpler(args: Args) -> Iterator[Args]:
         longest = int(args["context_lens"].max())
         for dropped in dict.fromkeys((0, longest - 1, longest // 2, longest // 4, 1)):
             yield _repaged(args, block, dropped)
+    yield from _fewer_values(args)

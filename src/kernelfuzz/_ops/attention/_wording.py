@@ -1,6 +1,5 @@
 """Tells of a wrong row of attention by its request, query, head and keys, and draws its weights."""
 
-import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -41,11 +40,13 @@ class Wording:
         first, last = (self._key(row, guess.keys[end]) for end in (0, -1))
         many = f"the {len(guess.keys)} keys listed from {first} to {last}"
         many = many if self.by_id else f"keys {first} to {last}"
-        return guess.words.format(many if guess.keys[1:] else f"key {first}")
+        others = f"one of {guess.alike:,}" if guess.alike > 1 else "another"
+        one = f"key {first} (or {others} like it)" if guess.alike else f"key {first}"
+        return guess.words.format(many if guess.keys[1:] else one)
 
     def explain(self, args: Args, outputs: Outputs, output: str, fault: Fault) -> dict[str, Any]:
         row = self._row(args, outputs, output, fault.at)
-        found = list(itertools.islice(guesses(row), 2))
+        found = guesses(row, self.by_id)
         told = [self._words(row, guess) for guess in found]
         keys = [*(guess.keys[0] for guess in found if guess.keys), row.position] * bool(row.length)
         block, slots = row.call.k_cache.shape[1], row.slots[keys].tolist()
@@ -58,6 +59,8 @@ class Wording:
         return {
             "message": f"{fault.message}; {about}",
             "detail": f"{self._query(row)}, {told[0]}" if told else fault.detail,
+            # A wrong key is no matter of precision, however little it weighs.
+            "error": 1.0 if found and found[0].keys else fault.error,
             "row": row.request,
             "at": {**at, **fault.at},
             "traits": frozenset(["large scores"] if large else []),
@@ -68,7 +71,7 @@ class Wording:
         if "H" not in fault.at:
             return None
         row = self._row(args, outputs, "lse" if fault.cause.endswith("lse") else "out", fault.at)
-        if (guess := next(guesses(row), None)) is None or not guess.keys:
+        if (guess := next(iter(guesses(row, self.by_id)), None)) is None or not guess.keys:
             return None
         counted = row.counted.clone()
         counted[guess.keys.start : guess.keys.stop] = guess.times

@@ -15,8 +15,12 @@ from kernelfuzz.oracles import mla_decode as oracle
 from kernelfuzz.oracles._attention_terms import DTYPES, LATENT, LATENT_KEY
 
 
+def cost(shape: Shape) -> int:
+    return shapes.paged_cost(shape, LATENT_KEY, LATENT_KEY)
+
+
 def fitted(rng: Generator, shape: Shape, contract: oracle.MlaContract, turn: int | None) -> Shape:
-    shapes.draw_context(rng, shape, contract, turn, "n", "H")
+    shapes.draw_context(rng, shape, contract, turn, ("n", "H"), cost)
     shapes.fit_pages(rng, shape, contract, [shape["n"]] * shape["B"])
     return shape | {"n": min(shape["n"], shape["W"] * shape["P"])}
 
@@ -62,7 +66,7 @@ operation(
         "W": None,
     },
     shapes=fitted,
-    cost=lambda shape: shapes.paged_cost(shape, LATENT_KEY, LATENT_KEY),
+    cost=cost,
     shrink={"n": _shrinking.fewer_queries, "P": _shrinking.smaller_blocks},
     simpler=_shrinking.simpler,
 )

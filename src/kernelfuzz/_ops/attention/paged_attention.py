@@ -10,7 +10,6 @@ from kernelfuzz._core.operation import Shape
 from kernelfuzz._inputs.attention import batches, shapes
 from kernelfuzz._inputs.attention.operands import operands, per_head
 from kernelfuzz._inputs.choices import pick
-from kernelfuzz._inputs.shapes import EFFORT
 from kernelfuzz._ops.arguments import scalar, tensor
 from kernelfuzz._ops.attention import _attention, _shrinking
 from kernelfuzz._ops.define import operation
@@ -32,21 +31,25 @@ def _allowed_counts(
     return [int(count) for count in counts]
 
 
+def cost(shape: Shape) -> int:
+    return shapes.paged_cost(shape, shape["D"], 2 * shape["G"] * shape["D"])
+
+
 def fitted(
     rng: Generator, shape: Shape, contract: oracle.PagedAttentionContract, turn: int | None
 ) -> Shape:
     if not shape["B"] and not contract.allows("T", 0):
         shape["B"] = contract.nearest("B", 1)
-    lean = shapes.draw_context(rng, shape, contract, turn, "G", "D")
-    shapes.draw_heads(rng, shape, contract, lean)
-    drawn = shapes.query_counts(rng, shape["B"], lean)
-    if EFFORT in shape:  # a scheduled shape is too rare to have no work, and costly enough
-        drawn = drawn.clip(1, 2)
-    counts = _allowed_counts(rng, drawn, contract)
+    shape[shapes.RATIO] = shapes.either(rng, shapes.RATIOS)
+    shape["n"] = shapes.either(rng, shapes.CHUNKS)
+    shapes.draw_context(rng, shape, contract, turn, ("n", shapes.RATIO, "G", "D"), cost)
+    shapes.fit_heads(shape, contract)
+    counts = _allowed_counts(rng, shapes.query_counts(rng, shape["B"], shape["n"]), contract)
     shapes.fit_pages(rng, shape, contract, counts)
     shapes.fit_options(rng, shape)
     fp8 = shape["k_scale"] is not None and "v_scale" in contract.options
     return shape | {
+        "n": max(counts, default=0),
         "T": sum(shape[batches.QUERIES]),
         "scale": shape["D"] ** -0.5 if rng.random() < 1 / 2 else shape["scale"],
         "k_cache.dtype": FP8_CACHE if fp8 else shape["q.dtype"],
@@ -109,7 +112,7 @@ operation(
         **dict.fromkeys(("T", "H", "blocks", "W")),
     },
     shapes=fitted,
-    cost=lambda shape: shapes.paged_cost(shape, shape["D"], 2 * shape["G"] * shape["D"]),
+    cost=cost,
     shrink={
         "T": _shrinking.fewer_queries,
         "H": _shrinking.fewer_heads,

@@ -12,6 +12,7 @@ from kernelfuzz._core.operation import Shape
 from kernelfuzz._inputs.attention import batches, shapes
 from kernelfuzz._inputs.attention.operands import operands, per_head
 from kernelfuzz._inputs.choices import pick
+from kernelfuzz._inputs.shapes import EFFORT, ROWS_BEFORE
 from kernelfuzz._inputs.sizes import FEW_ROWS, SOME_ROWS, TINY_WIDTHS, any_up_to, edges
 from kernelfuzz._ops.arguments import scalar, tensor
 from kernelfuzz._ops.attention import _attention
@@ -21,16 +22,30 @@ from kernelfuzz.oracles._attention_terms import DTYPES, LATENT, LATENT_KEY
 
 # A long chunk of prefill, in place of the 65,537 rows of other operations.
 _TALL = {"T": 4097, "H": 1, "k": 3}
+_FIRST_LARGE_CACHE, _LARGE_CACHE_EVERY = 34, 159  # turns, as a CPU would seldom take one by chance
 
 
-def fitted(rng: Generator, shape: Shape, contract: oracle.SparseContract) -> Shape:
+def cost(shape: Shape) -> int:
+    rows = shape.get("N", shape["k"])  # it is drawn last
+    cached = (shape["T"] * shape["k"] + rows) * shape["D"] // 2
+    return shapes.cost(shape["T"] * shape["H"], shape["k"], shape["D"], cached)
+
+
+def fitted(
+    rng: Generator, shape: Shape, contract: oracle.SparseContract, turn: int | None
+) -> Shape:
+    shapes.fit_options(rng, shape)
+    if ROWS_BEFORE in shape or (turn or 0) % _LARGE_CACHE_EVERY == _FIRST_LARGE_CACHE:
+        shapes.thin(rng, shape, contract, ("T", "H", "k"))
+        return shape | {"N": contract.nearest("N", 70_000), EFFORT: 0, batches.ONLY_CASE: True}
     if shape["T"] > _TALL["T"]:
         shape |= {axis: contract.nearest(axis, n) for axis, n in _TALL.items()}
+    else:
+        shapes.thin(rng, shape, contract, ("T", "H", "k"), cost)
     k = shape["k"]
     # Few rows can lie 2³¹ elements apart, and many have ids beyond 16 bits.
     keys = pick(rng, (max(k // 2, 1), k, k + 2, k + 2, 2 * k + 1, 3 * k + 5, 50, 64, 300))
     keys = pick(rng, (4100, 33_000, 66_000, 131_072)) if rng.random() < 1 / 12 else keys
-    shapes.fit_options(rng, shape)
     return shape | {"N": contract.nearest("N", keys)}
 
 
@@ -40,12 +55,6 @@ def chosen_keys(
     batch, ids = batches.sparse(rng, shape, contract)
     q, kv, _ = operands(rng, shape, contract, batch, device, shape["D"])
     return {"q": q, "kv": kv[:, 0], **ids, **per_head(rng, shape, batch)}
-
-
-def cost(shape: Shape) -> int:
-    keys = min(shape["k"], shape["N"])
-    cached = (shape["T"] * keys + shape["N"]) * shape["D"] // 2
-    return shapes.cost(shape["T"] * shape["H"], shape["k"], shape["D"], cached)
 
 
 def fewer_keys(args: Args, index: torch.Tensor, keep: Callback) -> Iterator[Args]:
