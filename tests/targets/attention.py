@@ -9,7 +9,7 @@ import torch
 import kernelfuzz
 
 from targets.reported.masking import wraps
-from targets.softmaxes import Rows, flash, scores_of, textbook, two_passes
+from targets.softmaxes import Rows, flash, in_tf32, scores_of, textbook, two_passes
 
 OPTIONS = (
     *("window", "causal", "softcap", "alibi", "sinks"),
@@ -82,6 +82,11 @@ def normalises_first(*args, **options):
     return by_request(*args, softmax=two_passes, loads=lambda _, n, block: (0, n), **options)
 
 
+@taking(*OPTIONS)
+def online_in_tf32(*args, **options):
+    return by_request(*args, softmax=in_tf32, loads=whole_blocks, **options)
+
+
 def torch_sdpa(*args):
     def softmax(r):
         sdpa = torch.nn.functional.scaled_dot_product_attention
@@ -91,7 +96,7 @@ def torch_sdpa(*args):
     return by_request(*args, softmax=softmax)
 
 
-CORRECT = ("reference", "online_in_splits", "normalises_first", "torch_sdpa")
+CORRECT = ("reference", "online_in_splits", "normalises_first", "online_in_tf32", "torch_sdpa")
 
 
 def with_softmax(*options, loads=just_what_is_seen, **terms):

@@ -1,4 +1,4 @@
-"""Three ways to compute attention once the keys are gathered, for all three of its operations.
+"""Four ways to compute attention once the keys are gathered, for all three of its operations.
 
 q is [B, G, rows, D], k and v are [B, G, keys, D], and the rest broadcasts against the scores. Each
 returns the output in fp32, and the lse. A row that sees no key gets 0 and -inf.
@@ -54,6 +54,29 @@ def two_passes(r):
     weights = (scores - lse.nan_to_num(math.nan, math.inf, 0)).exp().to(r.q.dtype)
     out = weights.flip(-1).float() @ r.v.float().flip(-2) * r.v_scale
     return out if r.sinks is None else out * torch.sigmoid(lse - r.sinks), lse[..., 0]
+
+
+def in_tf32(r):
+    """Operands are scaled in fp32 and then cut off as a tensor core does. The mask is finite, the
+    sink starts the sums, and ALiBi adds slope × position."""
+
+    def cut(values):
+        return (values.contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
+
+    scores = cut(r.q.float() * r.scale) @ cut(r.k.float() * r.k_scale).mT
+    if r.softcap:
+        scores = r.softcap * (1 - 2 / (1 + (2 * scores / r.softcap).exp()))
+    if r.slopes is not None:
+        scores = scores + r.slopes * torch.arange(scores.shape[-1], device=scores.device)
+    scores, v = scores.masked_fill(~r.seen, -1e30), cut(r.v.float() * r.v_scale)
+    top, total, out = (scores.new_tensor(-1e30), 0, 0) if r.sinks is None else (r.sinks, 1, 0)
+    tile = max(scores.shape[-1] // 5, 16)
+    for part, values in zip(scores.split(tile, -1), v.split(tile, -2), strict=True):
+        higher = torch.maximum(top, part.amax(-1, keepdim=True))
+        weights, decay = (part - higher).exp(), (top - higher).exp()
+        out = out * decay + cut(weights) @ values
+        top, total = higher, total * decay + weights.sum(-1, keepdim=True)
+    return out * (1 / total), (top + total.log())[..., 0]
 
 
 def split_states(r):

@@ -3,8 +3,6 @@
 import math
 from dataclasses import replace
 
-import torch
-
 import kernelfuzz
 
 from targets.reported.masking import wraps

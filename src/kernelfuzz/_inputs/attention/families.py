@@ -209,8 +209,9 @@ _FOR_ANY_LENGTH: tuple[Family, ...] = (
 
 
 def suited_to(batch: Batch, only_case: bool) -> tuple[Family, ...]:
-    if only_case:
-        return (equal, marks), (equal, marks), (equal, marks), (shared_out, census)
+    """A shape that has only one case gets one of the few that show the most."""
     if batch.most_keys < _MANY_KEYS:
-        return (*_FOR_ANY_LENGTH, (random, noise), (random, noise))
-    return (*_FOR_ANY_LENGTH, *[(shared_out, census), (equal, marks)] * 3, (random, noise))
+        usual = (*_FOR_ANY_LENGTH, (random, noise), (random, noise))
+        return ((one_lane, marks), (random, noise)) if only_case else usual
+    counts = (*[(equal, marks)] * 4, *[(shared_out, census)] * 2)
+    return counts if only_case else (*_FOR_ANY_LENGTH, *counts, (random, noise))
