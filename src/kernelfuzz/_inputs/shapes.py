@@ -20,6 +20,8 @@ from kernelfuzz._inputs.sizes import size
 
 # Keys of a shape that has its own turn, and is then given one packed case.
 EFFORT, ROWS_BEFORE = "effort", "rows before"
+# A key of a shape that takes the interpreter as long as so many rows would, whatever its own rows.
+PROGRAMS = "programs"
 
 _AFFORDABLE = 2**24  # elements; axes that the operation leaves open stay within this together
 # Elements before a huge batch's own rows: past an unsigned offset, past one in bytes of fp32 for a

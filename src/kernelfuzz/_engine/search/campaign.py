@@ -227,6 +227,7 @@ def _coverage(spec: stream.CaseSpec) -> set[str]:
     sizes = {
         f"{axis}: {_size_class(value)}" if type(value) is int else f"{axis}: {_word(value)}"
         for axis, value in spec.shape.items()
+        if not isinstance(value, tuple)  # a size for each request is too much to list
     }
     kinds = {kind for layout in spec.layouts.values() for kind in layout.kinds()} or {"packed"}
     return {*filter(None, [spec.origin]), *sizes, *(f"layout: {kind}" for kind in kinds)}

@@ -22,7 +22,7 @@ from kernelfuzz._engine.search.budget import WHOLE, Shard
 from kernelfuzz._inputs.choices import generator
 from kernelfuzz._inputs.layouts import draw_layouts
 from kernelfuzz._inputs.making import make
-from kernelfuzz._inputs.shapes import EFFORT, ROWS_BEFORE, draw_shape, sizes_in
+from kernelfuzz._inputs.shapes import EFFORT, PROGRAMS, ROWS_BEFORE, draw_shape, sizes_in
 from kernelfuzz._ops.catalogue import find_operation
 
 _REPEATED_COST = 3  # a group has this many times fewer cases if each takes many calls
@@ -96,7 +96,7 @@ def _group(op: Operation, contract: Contract, name: str, turn: int, pace: Pace) 
     rng = generator(name)
     shape = draw_shape(op, contract, rng, turn)
     effort, filler = shape.pop(EFFORT, None), shape.pop(ROWS_BEFORE, 0)
-    work = op.work(shape)
+    work, told = op.work(shape), {name: size for name, size in shape.items() if name != PROGRAMS}
 
     def spec(index: int, layouts: Layouts, effort: float | None) -> CaseSpec:
         key = f"{name}/{index}"
@@ -104,7 +104,7 @@ def _group(op: Operation, contract: Contract, name: str, turn: int, pace: Pace) 
         shared = not op.inputs or (op.shared_inputs and chance < _SHARED and effort is None)
         effort = _effort(key, pace) if effort is None else min(effort, pace.deepest)
         spare = index >= _usual_cases(op, pace)
-        return CaseSpec(key, shape, layouts, effort, work, (op.name, contract), "", shared, spare)
+        return CaseSpec(key, told, layouts, effort, work, (op.name, contract), "", shared, spare)
 
     if effort is None:
         layouts = draw_layouts(op, shape, contract, rng)
@@ -129,7 +129,7 @@ def _cost(op: Operation, shape: Shape, work: int, pace: Pace) -> int:
 
 def _programs(op: Operation, shape: Shape) -> int:
     """About how many a kernel launches: one for each row, or for each head of each row."""
-    rows = int(shape.get(op.rows, 0))
+    rows = int(shape[PROGRAMS] if PROGRAMS in shape else shape.get(op.rows, 0))
     # A stated cost has counted the heads, and a distribution test stops when its steps are spent.
     if op.cost or op.verdict.repeated or not op.tensors:
         return rows

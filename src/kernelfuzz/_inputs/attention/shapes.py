@@ -15,7 +15,7 @@ from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.operation import Shape
 from kernelfuzz._inputs.attention.batches import LONGEST, ONLY_CASE, QUERIES, SPARE_BLOCKS
 from kernelfuzz._inputs.choices import pick
-from kernelfuzz._inputs.shapes import EFFORT, ROWS_BEFORE
+from kernelfuzz._inputs.shapes import EFFORT, PROGRAMS, ROWS_BEFORE
 from kernelfuzz._inputs.sizes import TILE_WIDTHS, WIDE_WIDTHS, any_up_to, edges
 
 RATIO = "ratio"  # a shape's query heads for each KV head, until H is fitted
@@ -61,11 +61,12 @@ _MIDDLING = (*edges(64, 128, 256), 80, 100, 150, 200, 300)
 _LONG = (*WIDE_WIDTHS, 32768, 32769, 40000, 65536, 65537, 70000, 100000, 131072)
 _CONTEXTS = (*[_SHORT] * 2, *[_MIDDLING] * 2, TILE_WIDTHS, any_up_to(4096), _LONG)
 _SMALL = {"D": (16, 32, 64), LONGEST: (17, 33, 50, 70), "k": (3, 17, 70)}  # the others are 1 or 2
-_AFFORDABLE = (2**17, 2**19, 2**19, 2**21, math.inf, math.inf)
+_AFFORDABLE = (2**13, 2**16, 2**19, 2**19, 2**21, math.inf, math.inf)
 _MANY_REQUESTS = (257, 257, 513, 1025)  # no server has the 65,537 that other operations get as rows
 _ROOMY = {"P": 16, "G": 2, "D": 64}  # smaller blocks would be too many in a cache of gigabytes
 # A CPU would seldom take the longest contexts by chance, so they have turns of their own.
 _SCHEDULED, _FIRST_TURN, _EVERY = (17_000, 66_200, 33_400, 131_072), 34, 53
+_BLUNTING = ("window", "softcap", "alibi", "sinks", "k_scale")
 
 Cost = Callable[[Shape], int]
 
@@ -158,7 +159,11 @@ def fit_pages(rng: Generator, shape: Shape, contract: Contract, counts: list[int
 
 
 def fit_options(rng: Generator, shape: Shape) -> None:
-    """Leaves out those that exclude each other."""
+    """Leaves out those that exclude each other, and often more: a cap or a sink hides what the
+    scores were built to show, so a kernel with many options also needs calls with few."""
+    given = [name for name in _BLUNTING if shape.get(name)]
+    for name in rng.permutation(given)[1:].tolist() if rng.random() < 1 / 2 else ():
+        shape[name] = None
     rivals = [name for name in ("sinks", "alibi", "return_lse") if shape.get(name)]
     for name in rng.permutation(rivals)[1:].tolist():
         shape[name] = None
@@ -167,19 +172,32 @@ def fit_options(rng: Generator, shape: Shape) -> None:
 
 
 def cost(rows: int, keys: int, size: int, cached: int) -> int:
-    """For so many queries and heads that each see `keys`, with `cached` elements to make and read.
+    """For so many queries and heads that each see `keys`, and `cached` elements to make."""
+    return rows * (2 * keys + size + 128) + cached // 4
 
-    A score counts for more than it costs the oracle, as Triton's interpreter takes few at a time.
-    """
-    return rows * (3 * keys + size + 128) + cached // 4
+
+def _extent(shape: Shape) -> tuple[int, int, int]:
+    """The tokens, heads and keys, also of a shape that is not fitted yet or is a stored case's."""
+    heads = shape["G"] * shape[RATIO] if RATIO in shape else shape["H"]
+    if "k" in shape:
+        return shape["T"], heads, shape["k"]
+    tokens = shape["T"] if "T" in shape else shape["B"] * shape["n"]
+    keys = max(shape[LONGEST], shape["n"]) if LONGEST in shape else shape["W"] * shape["P"]
+    return tokens, heads, keys
+
+
+def programs(shape: Shape) -> Shape:
+    """The interpreter's time goes by tiles of keys, of which ten take as long as a row elsewhere.
+
+    Some kernels loop over them for each head and some for each KV head, so this lies between."""
+    tokens, heads, keys = _extent(shape)
+    loops = tokens * math.sqrt(heads * shape.get("G", 1))
+    return {PROGRAMS: int(loops * (2 + keys / 32 + (shape.get("splits") or 0)) / 10)}
 
 
 def paged_cost(shape: Shape, size: int, per_slot: int) -> int:
-    """Also of a shape whose queries and heads have not been fitted yet."""
-    tokens = sum(shape[QUERIES]) if QUERIES in shape else shape["B"] * shape["n"]
-    heads = shape["G"] * shape[RATIO] if RATIO in shape else shape["H"]
-    keys = max(shape[LONGEST], shape["n"])
-    slots = shape["B"] * (keys + shape["P"]) + shape[SPARE_BLOCKS] * shape["P"]
+    tokens, heads, keys = _extent(shape)
+    slots = shape["B"] * (keys + shape["P"]) + shape.get(SPARE_BLOCKS, 0) * shape["P"]
     # A kernel in plain torch may loop in Python over the requests, and over their blocks.
     loops = shape["B"] * (1024 + 128 * keys // shape["P"])
     return cost(tokens * heads, keys, size, slots * per_slot) + int(loops)

@@ -18,7 +18,7 @@ SCALES = (1.0, 0.5, 0.125, 128**-0.5, 192**-0.5, 0.1352337788608801, 576**-0.5)
 CONTEXT = {
     "context_lens": tensor("B", role=roles.Lengths("W*P")),
     "block_table": tensor(
-        "B", "W", role=roles.BlockTable("blocks", lengths="context_lens", block="P")
+        "B", "W", role=roles.BlockTable("blocks", lengths="context_lens", block="P"), fixed=True
     ),
 }
 MASK = {

@@ -8,6 +8,11 @@ from kernelfuzz._core.callbacks import Callback
 from kernelfuzz._core.case import Args, bits
 
 _CACHES = ("k_cache", "v_cache", "cache")
+_LONG_CONTEXT = 256
+
+
+def _block(args: Args) -> int:
+    return int(next(args[name] for name in _CACHES if name in args).shape[1])
 
 
 def _selected(args: Args, names: tuple[str, ...], dim: int, index: torch.Tensor) -> Args:
@@ -83,6 +88,17 @@ def smaller_blocks(args: Args, index: torch.Tensor, keep: Callback) -> Iterator[
     yield keep(args, index)
 
 
+def fewer_blocks(args: Args, index: torch.Tensor, keep: Callback) -> Iterator[Args]:
+    """No server gives a request one block twice, but a long context is far smaller that way."""
+    kept = keep(args, index)
+    table, lengths = kept["block_table"], kept["context_lens"]
+    entries = torch.arange(table.shape[1])
+    live = entries * _block(args) < lengths[:, None]
+    ids = torch.where(live, table, -1 - entries).sort().values
+    if (ids.diff() != 0).all() or lengths.max() > _LONG_CONTEXT:
+        yield kept
+
+
 def _fewer_values(args: Args) -> Iterator[Args]:
     """A fault that needs a long context keeps its keys, but only one of them needs a value."""
     name = "v_cache" if "v_cache" in args else "cache"
@@ -102,8 +118,7 @@ def simpler(args: Args) -> Iterator[Args]:
         real = {f"{n}_cache": args[f"{n}_cache"].float() * args[f"{n}_scale"] for n in "kv"}
         yield rest | {name: cache.to(args["q"].dtype) for name, cache in real.items()}
     if _has_keys(args):
-        block = next(args[name] for name in _CACHES if name in args).shape[1]
         longest = int(args["context_lens"].max())
         for dropped in dict.fromkeys((0, longest - 1, longest // 2, longest // 4, 1)):
-            yield _repaged(args, block, dropped)
+            yield _repaged(args, _block(args), dropped)
     yield from _fewer_values(args)

@@ -22,7 +22,7 @@ def cost(shape: Shape) -> int:
 def fitted(rng: Generator, shape: Shape, contract: oracle.MlaContract, turn: int | None) -> Shape:
     shapes.draw_context(rng, shape, contract, turn, ("n", "H"), cost)
     shapes.fit_pages(rng, shape, contract, [shape["n"]] * shape["B"])
-    return shape | {"n": min(shape["n"], shape["W"] * shape["P"])}
+    return shape | shapes.programs(shape) | {"n": min(shape["n"], shape["W"] * shape["P"])}
 
 
 def requests(
@@ -67,6 +67,10 @@ operation(
     },
     shapes=fitted,
     cost=cost,
-    shrink={"n": _shrinking.fewer_queries, "P": _shrinking.smaller_blocks},
+    shrink={
+        "n": _shrinking.fewer_queries,
+        "P": _shrinking.smaller_blocks,
+        "blocks": _shrinking.fewer_blocks,
+    },
     simpler=_shrinking.simpler,
 )

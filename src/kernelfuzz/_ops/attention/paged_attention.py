@@ -48,9 +48,9 @@ def fitted(
     shapes.fit_pages(rng, shape, contract, counts)
     shapes.fit_options(rng, shape)
     fp8 = shape["k_scale"] is not None and "v_scale" in contract.options
+    shape |= {"n": max(counts, default=0), "T": sum(shape[batches.QUERIES])}
     return shape | {
-        "n": max(counts, default=0),
-        "T": sum(shape[batches.QUERIES]),
+        **shapes.programs(shape),
         "scale": shape["D"] ** -0.5 if rng.random() < 1 / 2 else shape["scale"],
         "k_cache.dtype": FP8_CACHE if fp8 else shape["q.dtype"],
         "k_scale": shape["k_scale"] if fp8 else None,
@@ -118,6 +118,7 @@ operation(
         "H": _shrinking.fewer_heads,
         "G": _shrinking.fewer_kv_heads,
         "P": _shrinking.smaller_blocks,
+        "blocks": _shrinking.fewer_blocks,
     },
     simpler=_shrinking.simpler,
 )

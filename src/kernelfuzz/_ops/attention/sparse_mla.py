@@ -46,7 +46,7 @@ def fitted(
     # Few rows can lie 2³¹ elements apart, and many have ids beyond 16 bits.
     keys = pick(rng, (max(k // 2, 1), k, k + 2, k + 2, 2 * k + 1, 3 * k + 5, 50, 64, 300))
     keys = pick(rng, (4100, 33_000, 66_000, 131_072)) if rng.random() < 1 / 12 else keys
-    return shape | {"N": contract.nearest("N", keys)}
+    return shape | shapes.programs(shape) | {"N": contract.nearest("N", keys)}
 
 
 def chosen_keys(
