@@ -32,6 +32,8 @@ MASKS, UNRULY = (str(ROOT / "tests" / "targets" / name) for name in ("masks.py",
 EXAMPLE = ROOT / "examples" / "my-kernels"
 CPU, DEVICE = torch.device("cpu"), resolve_device(None)
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
+# One imports Hypothesis, and the other searches torch's objects five times as pytest ends.
+_FEWER_PLUGINS = "-p no:hypothesispytest -p no:unraisableexception"
 
 
 def worker(op, target, device="cpu"):
@@ -109,7 +111,7 @@ def environment(**variables):
     path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
     # The child is to choose for itself whether it needs the interpreter.
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    return {**inherited, "PYTHONPATH": path, **variables}
+    return {**inherited, "PYTHONPATH": path, "PYTEST_ADDOPTS": _FEWER_PLUGINS, **variables}
 
 
 def python(*args, cwd=ROOT, timeout=600, **variables):
