@@ -51,24 +51,24 @@ def measure(run, given):
     # Those that need a GPU are the likeliest to use up their budget, so they start first.
     # The others are mixed, so that a run which is cut short leaves out no operation whole.
     order = sorted(random.Random(0).sample(here, len(here)), key=lambda e: not e.needs_gpu)
-    jobs = []
+    jobs, seeds = [], range(given.first_seed, given.first_seed + given.seeds)
     if given.only != "upstream":
         for entry in order:
-            seeds = [s for s in range(given.seeds) if ("fuzzer", entry.name, s) not in done]
-            jobs += [partial(fuzz, run, entry, seeds)] * bool(seeds)
+            left = [seed for seed in seeds if ("fuzzer", entry.name, seed) not in done]
+            jobs += [partial(fuzz, run, entry, left)] * bool(left)
     if given.only != "fuzzer":
         for kernel in [*harness.controls({entry.op for entry in here}), *order]:
             if ("upstream", kernel.name, None) not in done:
                 jobs.append(partial(harness.test, run, kernel, given.largest))
     run_all(run, jobs, given.jobs, harness.record_death)
-    return report(run.recorded(), here, given.seeds, len(entries) - len(here))
+    return report(run.recorded(), here, seeds, len(entries) - len(here))
 
 
 def report(results, entries, seeds, elsewhere):
     runs = {entry: [] for entry in entries}
     for entry in entries:
         own = (r for r in results if (r["by"], r["name"]) == ("fuzzer", entry.name))
-        runs[entry] = [r for r in own if r["seed"] < seeds]
+        runs[entry] = [r for r in own if r["seed"] in seeds]
     upstream = {r["name"]: r["found"] for r in results if r["by"] == "upstream"}
     # A test that fails its control has not shown that it can tell right from wrong.
     unfair = [c.op for c in harness.controls({e.op for e in entries}) if upstream.get(c.name)]
@@ -76,7 +76,7 @@ def report(results, entries, seeds, elsewhere):
 
     def summary(label, group):
         made = [result for entry in group for result in runs[entry]]
-        always = sum(sum(r["found"] for r in runs[entry]) == seeds for entry in group)
+        always = sum(sum(r["found"] for r in runs[entry]) == len(seeds) for entry in group)
         tested = [caught[entry] for entry in group if entry in caught]
         by_upstream = f"{sum(tested)} of {len(tested)}"
         return label, len(group), always, _found(made), _median(made), by_upstream
@@ -101,16 +101,16 @@ def report(results, entries, seeds, elsewhere):
         (
             "Kind",
             "Faults",
-            f"Found on all {seeds} seeds",
+            f"Found on all {len(seeds)} seeds",
             "Runs that found",
             "Median, s",
             "Upstream",
         ),
         [summary(*item) for item in (kinds | {"All": entries}).items() if item[1]],
     )
-    left = sum(seeds - len(made) for made in runs.values())
+    left = sum(len(seeds) - len(made) for made in runs.values())
     yield (
-        f"\nNot run: {left} of the fuzzer's {seeds * len(entries)} runs, "
+        f"\nNot run: {left} of the fuzzer's {len(seeds) * len(entries)} runs, "
         f"{len(entries) - len(caught)} of {len(entries)} upstream tests, "
         f"and {elsewhere} more faults that need a GPU."
     )
