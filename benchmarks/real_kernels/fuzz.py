@@ -46,7 +46,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     chosen = [one for one in TRIALS if not given.names or {one.library, str(one)} & {*given.names}]
     # A run shares the spare cores, on which it compiles ahead, with this many others.
-    os.environ["PYTEST_XDIST_WORKER_COUNT"] = str(given.jobs)
+    os.environ.setdefault("PYTEST_XDIST_WORKER_COUNT", str(given.jobs))
     with multiprocessing.get_context("fork").Pool(given.jobs) as pool:
         for lines in pool.imap_unordered(partial(run, given), chosen):
             print(lines, flush=True)

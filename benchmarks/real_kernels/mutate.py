@@ -36,22 +36,23 @@ from mutation import folder_argument, read_results
 
 LABELS = HERE / "survivors.toml"
 GUIDES = HERE / "guides.txt"
-SEED = 1
 # A kernel has to pass unmutated, so a real fault gets the term that allows for it.
 EXCUSES = {"liger.group_norm": {"one_pass_variance": True}}
-OUTCOMES = ("killed", "missed", "outside", "internal", "equivalent", "unexplained")
+# A survivor's outcome is its label in survivors.toml. Any other mutant's is its fate.
+_RUN = ("killed", "missed", "outside", "unexplained")
+OUTCOMES = (*_RUN, "unreached", "internal", "equivalent", "invalid")
+SHARES = {
+    "that are not equivalent": (*_RUN, "unreached"),
+    "of those on lines that ran": _RUN,
+    "that a direct launch could tell apart": (*_RUN, "unreached", "internal"),
+}
 
 
-def sample_of(passed, count):
-    """From the lines that the cases run, without the mutants that have guided a change.
-
-    Returns also how many mutants there are on those lines, and how many in all.
-    """
+def sample_of(passed, count, seed):
+    """Of the kernels that ran, without the mutants that have guided a change."""
     reached = {site for case in passed for site in case.trace.sites}
     every, guides = mutants_of(kernels_behind(reached, ())), GUIDES.read_text().split()
-    mutants = [one for one in every if one.site in reached]
-    fresh = [one for one in shuffled(mutants, SEED) if one.id not in guides]
-    return fresh[:count], {"reached": len(mutants), "all_mutants": len(every)}
+    return [one for one in shuffled(every, seed) if one.id not in guides][:count]
 
 
 def target_of(trial):
@@ -66,19 +67,18 @@ def read_labels():
     return {name: group["label"] for group in groups for name in group["mutants"]}
 
 
-def try_mutants(trial, folder, sample, cases, seconds):
+def try_mutants(trial, folder, sample, seed, cases, seconds):
     done = {(one["trial"], one["id"]) for some in read_results(folder).values() for one in some}
     with Worker(trial.operation(), target_of(trial), "cpu", DEFAULT_ALPHA) as worker:
-        if not (traces := folder / f"{trial}-{cases}.pickle").exists():
-            stream = passing_cases(worker, SEED)
+        if not (traces := folder / f"{trial}-{seed}-{cases}.pickle").exists():
+            stream = passing_cases(worker, seed)
             write_atomically(traces, pickle.dumps(list(itertools.islice(stream, cases))))
         passed = pickle.loads(traces.read_bytes())
         hunt, example = Hunt(worker, passed), ExampleCall(trial)
-        chosen, counts = sample_of(passed, sample)
-        for mutant in chosen:
+        for mutant in sample_of(passed, sample, seed):
             if (str(trial), mutant.id) not in done:
                 yield {
-                    **{"trial": str(trial), "cases": cases, "seconds": seconds, **counts},
+                    **{"trial": str(trial), "seed": seed, "cases": cases, "seconds": seconds},
                     **fate_document(hunt.fate(mutant, seconds)),
                     "assert_close": example.outcome(mutant),
                 }
@@ -92,7 +92,8 @@ def main():
 @main.command()
 @folder_argument
 @click.argument("names", nargs=-1)
-@click.option("--sample", default=8, help="Mutants of each kernel.")
+@click.option("--sample", default=6, help="Mutants of each kernel.")
+@click.option("--seed", default=2, help="Of the cases and the sample.")
 @click.option("--cases", default=100, help="For each kernel.")
 @click.option("--time", "seconds", default=10.0, help="For each mutant.")
 def run(folder, names, **options):
@@ -117,38 +118,26 @@ def share(killed, count):
 @folder_argument
 def score(folder):
     """Fails if a survivor is unexplained, or a mutant was killed against its label."""
-    labels, table, problems, scored = read_labels(), defaultdict(Counter), [], []
+    labels, table, problems = read_labels(), defaultdict(Counter), []
+    by_outcome = defaultdict(list)
     for result in itertools.chain(*read_results(folder).values()):
         label = labels.get(result["id"], "unexplained")
-        outcome = "killed" if result["fault"] else label
+        outcome = label if result["status"] == "survived" else result["status"]
         change = "{id} {trial} line {line}: {before}  ->  {after}".format(**result)
         if outcome == "unexplained":
             problems.append(f"unexplained: {change}")
-        if label in ("equivalent", "internal", "outside") and any(_killers(result)):
+        if label in ("equivalent", "internal") and any(_killers(result)):
             problems.append(f"killed, though labelled {label}: {change}")
         table[result["trial"].partition(".")[0]][outcome] += 1
-        scored.append((outcome, result))
+        by_outcome[outcome].append(result)
 
     print(f"| Library | {' | '.join(OUTCOMES)} |\n|---|{'--:|' * len(OUTCOMES)}")
     for name, counts in (*sorted(table.items()), ("All", sum(table.values(), Counter()))):
         print(f"| {name} | {' | '.join(str(counts[outcome]) for outcome in OUTCOMES)} |")
-    kernels = {result["trial"]: result for _, result in scored}.values()
-    reached, every = (sum(one[key] for one in kernels) for key in ("reached", "all_mutants"))
-    print(f"\n{len(scored)} mutants of {len(kernels)} kernels")
-    print(f"They have {every} mutants, of which {reached} are on lines that ran")
-    differing = [result for outcome, result in scored if outcome != "equivalent"]
-    for what, results in {
-        "that are not equivalent": differing,
-        "of those that do not raise": [one for one in differing if one["status"] != "invalid"],
-        "that a caller of the launcher can tell apart": [
-            one for outcome, one in scored if outcome not in ("equivalent", "internal")
-        ],
-    }.items():
-        if results:
-            ours, theirs = (
-                share(sum(kills), len(results))
-                for kills in zip(*map(_killers, results), strict=True)
-            )
+    for what, outcomes in SHARES.items():
+        if results := [result for outcome in outcomes for result in by_outcome[outcome]]:
+            kills = zip(*map(_killers, results), strict=True)
+            ours, theirs = (share(sum(some), len(results)) for some in kills)
             print(f"{len(results)} {what}: kernelfuzz kills {ours}, assert_close {theirs}")
     print(*problems, sep="\n", file=sys.stderr)
     sys.exit(bool(problems))
@@ -156,7 +145,7 @@ def score(folder):
 
 def _killers(result):
     """Whether the fuzzer killed it, and whether `assert_close` did."""
-    return bool(result["fault"]), result["assert_close"] != "passes"
+    return result["status"] == "killed", result["assert_close"] != "passes"
 
 
 if __name__ == "__main__":

@@ -172,8 +172,10 @@ def fp8_quantize_example():
     return torch.randn(6, 128).bfloat16(), 50.0
 
 
-def reshape_and_cache_reference(key, value, key_cache, value_cache, slots):
+def reshape_and_cache_reference(key, value, key_cache, value_cache, slots, k_scale, v_scale):
     live, page = slots >= 0, key_cache.shape[1]
+    if k_scale is not None:
+        key, value = (key / k_scale).to(key.dtype), (value / v_scale).to(value.dtype)
     for cache, new in ((key_cache, key), (value_cache, value)):
         cache[slots[live] // page, slots[live] % page] = new[live]
 
@@ -181,16 +183,17 @@ def reshape_and_cache_reference(key, value, key_cache, value_cache, slots):
 # A negative slot is padding. Unchecked: the other slots are distinct and within the cache, `slots`
 # and each token's heads are contiguous, and so is each head of a cache.
 @kernelfuzz.target(reshape_and_cache_reference, layouts=(*ROW_STRIDES, "inner_padded"))
-def reshape_and_cache(key, value, key_cache, value_cache, slots):
-    from sglang.kernels.ops.kvcache.cache_ops import launch_reshape_and_cache_flash
+def reshape_and_cache(key, value, key_cache, value_cache, slots, k_scale, v_scale):
+    from sglang.kernels.ops.kvcache.cache_ops import launch_reshape_and_cache_flash as launch
 
     key, value = (x if x[0].is_contiguous() else x.contiguous() for x in (key, value))
-    launch_reshape_and_cache_flash(key, value, key_cache, value_cache, slots)
+    launch(key, value, key_cache, value_cache, slots, None, k_scale, v_scale)
 
 
 def reshape_and_cache_example():
-    shapes = [(5, 3, 64), (5, 3, 64), (7, 16, 3, 64), (7, 16, 3, 64)]
-    return *(torch.randn(s).bfloat16() for s in shapes), torch.tensor([17, 111, -1, 0, 48])
+    new, caches = torch.randn(2, 5, 3, 64).bfloat16(), torch.randn(2, 7, 16, 3, 64).bfloat16()
+    usual = *new, *caches, torch.tensor([17, 111, -1, 0, 48])
+    return [(*usual, *torch.rand(2, 1)), (*usual, None, None)]
 
 
 def token_bitmask_reference(logits, bitmask):

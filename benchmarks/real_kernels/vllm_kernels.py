@@ -8,10 +8,11 @@ import kernelfuzz
 
 
 # FlashAttention 2 marks a side without keys by an lse of +inf.
-def merge_attn_states_reference(out, a, b, out_lse, a_lse, b_lse, merged):
+def merge_attn_states_reference(out, a, b, out_lse, a_lse, b_lse, merged, scale):
     lse = torch.stack([x.masked_fill(x == torch.inf, -torch.inf) for x in (a_lse, b_lse)])
     shares, both = lse.softmax(0).nan_to_num(0).mT[..., None], torch.arange(len(out)) < merged
-    out[:] = (a * shares[0] + b * shares[1]).where(both.to(a.device)[:, None, None], b)
+    y = (a * shares[0] + b * shares[1]).where(both.to(a.device)[:, None, None], b)
+    out[:] = y if scale is None else (y / scale).clamp(-448, 448)
     if out_lse is not None:
         out_lse[:] = lse.logsumexp(0).where(both.to(a.device), b_lse)
 
@@ -19,16 +20,17 @@ def merge_attn_states_reference(out, a, b, out_lse, a_lse, b_lse, merged):
 # Unchecked: each head is contiguous, the token stride is the heads times the head stride, and b has
 # the strides of a. Offsets are 32 bits wide. The three lse tensors may have any strides.
 @kernelfuzz.target(merge_attn_states_reference, layouts=ANY_STRIDES, accepts=contiguous(0, 1, 2))
-def merge_attn_states(out, a, b, out_lse, a_lse, b_lse, merged):
+def merge_attn_states(out, a, b, out_lse, a_lse, b_lse, merged, scale):
     from vllm.v1.attention.ops.triton_merge_attn_states import merge_attn_states
 
-    merge_attn_states(out, a, a_lse, b, b_lse, out_lse, merged)
+    merge_attn_states(out, a, a_lse, b, b_lse, out_lse, merged, scale)
 
 
 def merge_attn_states_example():
     heads = torch.randn(3, 5, 3, 96).bfloat16()
     out_lse, *lse = torch.randn(3, 3, 5).masked_fill(torch.rand(3, 3, 5) < 0.2, torch.inf)
-    return [(*heads, out_lse, *lse, 999), *((*heads, one, *lse, 2) for one in (out_lse, None))]
+    options = [(out_lse, 2, torch.tensor([0.01])), (out_lse, 999, None), (None, 2, None)]
+    return [(*heads, one, *lse, *rest) for one, *rest in options]
 
 
 def token_logprobs_reference(logits, ids):

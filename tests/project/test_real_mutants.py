@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from kernelfuzz._tools.mutation.kernels import functions_in, is_jitted
 from kernelfuzz._tools.mutation.marks import Trace
+from kernelfuzz._tools.mutation.mutants import mutants_of
 
 from helpers import ROOT, python
 
@@ -46,16 +47,14 @@ def script(monkeypatch):
     return runpy.run_path(str(FOLDER / "mutate.py"))["score"].callback.__globals__
 
 
-def test_a_sample_has_only_lines_that_ran_and_no_guide(script, tmp_path, monkeypatch):
+def test_a_sample_has_lines_that_never_ran_but_no_guide(script, tmp_path, monkeypatch):
     kernels = [*filter(is_jitted, functions_in(ROOT / "tests" / "targets" / "mutable.py"))]
-    ran = [site for kernel in kernels for site in (kernel.entry, *[*kernel.sites()][::2])]
-    passed = [SimpleNamespace(trace=Trace({*ran}))]
-    (guide, *rest), counts = script["sample_of"](passed, 1000)
-    assert all(one.site in ran for one in rest)
-    assert len(rest) + 1 == counts["reached"] < counts["all_mutants"]
-    (tmp_path / "guides").write_text(guide.id)
+    passed = [SimpleNamespace(trace=Trace({kernel.entry for kernel in kernels}))]
+    guide, *rest = (one.id for one in script["sample_of"](passed, 1000, seed=0))
+    assert {guide, *rest} == {one.id for one in mutants_of(kernels)}
+    (tmp_path / "guides").write_text(guide)
     monkeypatch.setitem(script, "GUIDES", tmp_path / "guides")
-    assert [one.id for one in script["sample_of"](passed, 3)[0]] == [one.id for one in rest[:3]]
+    assert [one.id for one in script["sample_of"](passed, 3, seed=0)] == rest[:3]
 
 
 def test_the_score_counts_both_sides_and_refuses_a_wrong_label(script, tmp_path, monkeypatch):
@@ -63,11 +62,12 @@ def test_the_score_counts_both_sides_and_refuses_a_wrong_label(script, tmp_path,
         "both": ("killed", "differs"),
         "ours": ("killed", "passes"),
         "raises": ("invalid", "raises"),
+        "never run": ("unreached", "passes"),
         **dict.fromkeys(("missed", "internal", "equivalent"), ("survived", "passes")),
     }
-    usual = {"trial": "a.b", "reached": 7, "all_mutants": 9, "line": 1, "before": "x", "after": "y"}
+    usual = {"trial": "a.b", "line": 1, "before": "x", "after": "y"}
     results = [
-        {**usual, "id": name, "status": ours, "fault": ours != "survived", "assert_close": theirs}
+        {**usual, "id": name, "status": ours, "assert_close": theirs}
         for name, (ours, theirs) in fates.items()
     ]
     (tmp_path / "a.b.jsonl").write_text("\n".join(map(json.dumps, results)))
@@ -76,12 +76,10 @@ def test_the_score_counts_both_sides_and_refuses_a_wrong_label(script, tmp_path,
 
     result = CliRunner().invoke(script["score"], [str(tmp_path)])
     assert result.exit_code == 0
-    assert "5 that are not equivalent: kernelfuzz kills 3 (60.0%" in result.stdout
-    assert (
-        "4 that a caller of the launcher can tell apart: kernelfuzz kills 3 (75.0%" in result.stdout
-    )
-    assert "4 of those that do not raise: kernelfuzz kills 2 (50.0%" in result.stdout
-    assert "assert_close 2 (40.0%" in result.stdout
+    assert "4 that are not equivalent: kernelfuzz kills 2 (50.0%" in result.stdout
+    assert "assert_close 1 (25.0%" in result.stdout
+    assert "3 of those on lines that ran: kernelfuzz kills 2 (66.7%" in result.stdout
+    assert "5 that a direct launch could tell apart: kernelfuzz kills 2 (40.0%" in result.stdout
 
     labels["ours"] = labels.pop("equivalent")
     result = CliRunner().invoke(script["score"], [str(tmp_path)])
