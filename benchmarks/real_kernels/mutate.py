@@ -17,6 +17,7 @@ from collections import Counter, defaultdict
 
 import click
 from example_call import ExampleCall
+from limits import ROW_STRIDES
 from scipy.stats import binomtest
 from trials import HERE, TRIALS
 
@@ -36,8 +37,11 @@ from mutation import folder_argument, read_results
 
 LABELS = HERE / "survivors.toml"
 GUIDES = HERE / "guides.txt"
-# A kernel has to pass unmutated, so a real fault gets the term that allows for it.
-EXCUSES = {"liger.group_norm": {"one_pass_variance": True}}
+# A kernel has to pass unmutated, so a real fault gets the terms that allow for it.
+EXCUSES = {
+    "liger.group_norm": {"one_pass_variance": True},
+    "liger.rope": {"layouts": ROW_STRIDES},
+}
 # A survivor's outcome is its label in survivors.toml. Any other mutant's is its fate.
 _RUN = ("killed", "missed", "outside", "unexplained")
 OUTCOMES = (*_RUN, "unreached", "internal", "equivalent", "invalid")

@@ -191,5 +191,5 @@ def moe_mul_sum(outputs, weights, ids, local_ids):
 
 def moe_mul_sum_example():
     both = torch.randn(5, 4, 640).bfloat16(), torch.randn(5, 4).softmax(-1)
-    ids, local_ids = torch.randint(-1, 7, (5, 4)), torch.tensor([-1, 0, 1, -1, 0, -1, 1])
+    ids, local_ids = torch.randperm(20).view(5, 4) % 8 - 1, torch.tensor([-1, 0, 1, -1, 0, -1, 1])
     return [(*both, ids.int(), local_ids.int()), (*both, None, None)]
