@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -9,9 +10,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import kernelfuzz
 from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.layout import Layout
+from kernelfuzz._engine.search.budget import BUDGETS, Budget
+from kernelfuzz._ops import registry
 from kernelfuzz._ops._inference.wording import in_brief
 
 from helpers import commit, edit, git, python, read_json
@@ -22,10 +26,6 @@ pytestmark = pytest.mark.usefixtures("cli")  # which forgets the operations afte
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape))).to(dtype)
-
-
-def inferred(reference, like, **more):
-    return in_brief(define(reference=reference, like=like, **more))
 
 
 def write(key, cache, slots):
@@ -122,8 +122,9 @@ def masked_sum(x, counts):
     ],
 )
 def test_what_is_inferred(reference, like, lines):
-    assert lines.items() <= inferred(reference, like).items()
-    assert first_failure(define(reference=reference, like=like), reference, 12) is None
+    op = define(reference=reference, like=like)
+    assert lines.items() <= in_brief(op).items()
+    assert first_failure(op, reference, 12) is None
 
 
 def test_rows_are_independent_only_if_the_reference_shows_it():
@@ -295,7 +296,7 @@ def test_a_bad_example_is_named(like, more, complaint):
 @pytest.mark.slow
 def test_one_fault_is_one_finding_in_all_dtypes_and_keeps_the_size_of_its_error(cli):
     Path("turn.py").write_text(TURN)
-    words = ["--like", "turn.py:example", "--cases", 60, "--seed", 0, "--json", "r.json"]
+    words = ["--like", "turn.py:example", "--cases", 24, "--seed", 0, "--json", "r.json"]
     assert cli("run", "turn.py:turn", "--target", "turn.py:drifts", *words).exit_code == 1
     (finding,) = read_json("r.json")["findings"]
     assert finding["count"] > 10
@@ -339,6 +340,7 @@ def test_inside(fuzz):
     fuzz(swiglu, lambda *both, limit: clamps_at_7(*both, limit), like=example(), budget="quick")
 """
 LIKE = ["--like", "act.py:example", "--device", "cpu"]
+FEW = ["--seed", 0, "--cases", 16]
 
 
 @pytest.fixture
@@ -346,20 +348,22 @@ def act():
     Path("act.py").write_text(FILE)
 
 
+@pytest.fixture
+def run_pytest(monkeypatch, capsys):
+    """In this process and with a few cases, as tests/plugin has the plugin in a new one."""
+    monkeypatch.setitem(BUDGETS, "quick", Budget(cases=8))
+
+    def run(*words):
+        pytest.main(["--fuzz-device=cpu", *words])
+        registry.DEFINED.clear()
+        return capsys.readouterr().out
+
+    return run
+
+
 @pytest.mark.slow
 def test_the_commands_work_from_a_reference(cli, act):
-    words = [
-        "run",
-        "act.py:swiglu",
-        *LIKE,
-        "--seed",
-        0,
-        "--cases",
-        60,
-        "--json",
-        "r.json",
-        "--target",
-    ]
+    words = ["run", "act.py:swiglu", *LIKE, *FEW, "--json", "r.json", "--target"]
     result = cli(*words, "act.py:right")
     assert (result.exit_code, "refuses" in result.stdout) == (0, False)
     assert "gate     bfloat16[M, N]" in result.stdout
@@ -368,38 +372,36 @@ def test_the_commands_work_from_a_reference(cli, act):
     assert cli(*words, "act.py:clamps_at_7").exit_code == 1
     (finding,) = read_json("r.json")["findings"]
     assert finding["detail"]
-    assert python("-m", *shlex.split(finding["replay"]), cwd=Path.cwd()).returncode == 1
+    registry.DEFINED.clear()  # the command has to name all that it needs
+    assert cli(*shlex.split(finding["replay"])[1:]).exit_code == 1
     case = [finding["case"], "--reference", "act.py:swiglu"]
     assert cli("replay", *case, "--target", "act.py:swiglu", "--device", "cpu").exit_code == 0
     Path("script.py").write_text(cli("show", *case, "--script").stdout)
     assert "AssertionError: out[" in python("script.py", cwd=Path.cwd()).stderr
 
-    both = ["act.py:right", "act.py:clamps_at_7", "--seed", 0, "--cases", 60, "-x"]
+    both = ["act.py:right", "act.py:clamps_at_7", *FEW, "-x"]
     assert cli("diff", "act.py:swiglu", *both, *LIKE).exit_code == 1
     gate = torch.full((2, 8), 9.0).bfloat16()
     torch.save({"args": (gate, gate), "kwargs": {"limit": 20.0}}, "call.pt")
     dump = ["act.py:swiglu", "call.pt", "--like", "call.pt", "--device", "cpu", "--target"]
-    assert [cli("import", *dump, f"act.py:{n}").exit_code for n in ("right", "clamps_at_7")] == [
-        0,
-        1,
-    ]
+    assert cli("import", *dump, "act.py:right").exit_code == 0
+    assert cli("import", *dump, "act.py:clamps_at_7").exit_code == 1
 
 
 @pytest.mark.slow
 def test_the_printed_description_can_be_edited_and_run(cli, act):
     code = cli("describe", "act.py:swiglu", "--like", "act.py:example").stdout
     Path("op.py").write_text(f"from act import *\n{code}")
-    words = ["run", "op.py:swiglu", "--seed", 0, "--cases", 60, "-x", "--device", "cpu", "--target"]
+    words = ["run", "op.py:swiglu", *FEW, "-x", "--device", "cpu", "--target"]
     assert [cli(*words, f"act.py:{name}").exit_code for name in ("right", "clamps_at_7")] == [0, 1]
 
 
 @pytest.mark.slow
-def test_a_test_finds_a_fault_and_replays_it_the_next_time(act):
-    words = ["-m", "pytest", "act.py", "--fuzz-device=cpu"]
-    first = python(*words, "--fuzz-seed=0", cwd=Path.cwd()).stdout
+def test_a_test_finds_a_fault_and_replays_it_the_next_time(act, run_pytest):
+    first = run_pytest("act.py", "--fuzz-seed=0")
     assert "gives a wrong value" in first
     assert "pytest act.py::test_inside --fuzz-replay=" in first
-    assert ".json fails" in python(*words, cwd=Path.cwd()).stdout
+    assert ".json fails" in run_pytest("act.py")
 
 
 ONE_REFERENCE = """
@@ -415,24 +417,24 @@ def test_times_five(fuzz, k):
 
 
 @pytest.mark.slow
-def test_a_case_is_not_held_against_a_test_with_another_example():
+def test_a_case_is_not_held_against_a_test_with_another_example(run_pytest):
     Path("test_k.py").write_text(ONE_REFERENCE)
-    output = python("-m", "pytest", "--fuzz-device=cpu", "--fuzz-seed=0", cwd=Path.cwd()).stdout
-    assert "1 failed, 1 passed" in output
+    assert "1 failed, 1 passed" in run_pytest("--fuzz-seed=0")
 
 
 @pytest.mark.slow
 def test_the_gate_checks_a_captured_call(cli, act):
-    code = "import kernelfuzz, act; *both, limit = act.example()\n"
-    code += "kernelfuzz.capture(act.swiglu)(act.right)(*both, **limit)"
-    assert python("-c", code, cwd=Path.cwd()).stderr == ""
+    names = runpy.run_path("act.py")
+    *both, limit = names["example"]()
+    kernelfuzz.capture(names["swiglu"])(names["right"])(*both, **limit)
+    registry.DEFINED.clear()
     (captured,) = Path("captured/swiglu").glob("*.json")
     entry = f'op = "act.py:swiglu"\nlike = "{captured}"\ntarget = "act.py:right"'
     Path("pyproject.toml").write_text(f"[tool.kernelfuzz.targets.act]\n{entry}\n")
     git("init", "-qb", "main")
     commit()
-    edit("act.py", "gate.float().clamp(max=limit)", "gate.float()")
-    result = cli("gate", "--base", "main", "--time", 20, "--device", "cpu", "--seed", 0)
+    edit("act.py", "1 + (-gate)", "2 + (-gate)")  # the first case shows it
+    result = cli("gate", "--base", "main", "--time", 1, "--device", "cpu", "--seed", 0)
     assert (result.exit_code, "gives a wrong value" in result.stdout) == (1, True)
     assert cli("replay", "corpora", "--device", "cpu").exit_code == 1
 

@@ -92,17 +92,13 @@ def test_a_negated_flag_may_change_what_is_returned_or_written(reference):
     assert outcome(op, lambda x, flag: reference(x, False), case).fault
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "through_fp16",
-    [
-        lambda x: x.clamp(-65504, 65504),
-        lambda x: x.where(x.abs().amax(1, True) > 2**-19, x.half().to(x.dtype)),
-    ],
-)
-def test_bf16_gets_values_that_fp16_cannot_hold(through_fp16):
+def test_bf16_gets_values_that_fp16_cannot_hold():
+    def underflows(x):
+        return x.where(x.abs().amax(1, True) > 2**-19, x.half().to(x.dtype)) * 3
+
     op = define(reference=lambda x: x * 3, like=X.bfloat16())
-    assert first_failure(op, lambda x: through_fp16(x) * 3)
+    assert first_failure(op, lambda x: x.clamp(-65504, 65504) * 3)
+    assert first_failure(op, underflows)
     assert first_failure(op, lambda x: (x.float() * 3).bfloat16()) is None
 
 

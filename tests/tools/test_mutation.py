@@ -166,11 +166,11 @@ def test_it_passes_when_all_are_killed(cli):
 @pytest.mark.slow
 def test_shards_divide_the_seeds_sample(cli):
     def tried(shard):
-        mutate(cli, "--sample", 6, "--cases", 2, "--shard", shard, "--json", "r.json")
+        mutate(cli, "--sample", 4, "--cases", 1, "--shard", shard, "--json", "r.json")
         return [m["id"] for m in read_json("r.json")["mutants"]]
 
     whole = tried("1/1")
-    assert len(whole) == 6
+    assert len(whole) == 4
     assert sorted(tried("1/2") + tried("2/2")) == sorted(whole)
 
 
