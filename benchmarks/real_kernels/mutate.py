@@ -1,7 +1,7 @@
 """How many mutants of the real kernels are killed, by the fuzzer and by `assert_close`.
 
     python benchmarks/real_kernels/mutate.py run FOLDER [liger.rms_norm vllm ...]
-    python benchmarks/real_kernels/mutate.py score FOLDER
+    python benchmarks/real_kernels/mutate.py score FOLDER...
 
 A run writes each result as it comes, and goes on where the last one in its folder stopped. After a
 change to the kernels or the fuzzer, take a new folder. docs/mutation.md has the method.
@@ -14,6 +14,7 @@ import pickle
 import sys
 import tomllib
 from collections import Counter, defaultdict
+from pathlib import Path
 
 import click
 from example_call import ExampleCall
@@ -37,6 +38,7 @@ from mutation import folder_argument, read_results
 
 LABELS = HERE / "survivors.toml"
 GUIDES = HERE / "guides.txt"
+ORDER = 2  # the seed of the one order from which all samples are cut, so that none overlap
 # A kernel has to pass unmutated, so a real fault gets the terms that allow for it.
 EXCUSES = {
     "liger.group_norm": {"one_pass_variance": True},
@@ -52,11 +54,11 @@ SHARES = {
 }
 
 
-def sample_of(passed, count, seed):
+def mutants_in_order(passed):
     """Of the kernels that ran, without the mutants that have guided a change."""
     reached = {site for case in passed for site in case.trace.sites}
     every, guides = mutants_of(kernels_behind(reached, ())), GUIDES.read_text().split()
-    return [one for one in shuffled(every, seed) if one.id not in guides][:count]
+    return [one for one in shuffled(every, ORDER) if one.id not in guides]
 
 
 def target_of(trial):
@@ -71,7 +73,7 @@ def read_labels():
     return {name: group["label"] for group in groups for name in group["mutants"]}
 
 
-def try_mutants(trial, folder, sample, seed, cases, seconds):
+def try_mutants(trial, folder, sample, skip, seed, cases, seconds):
     done = {(one["trial"], one["id"]) for some in read_results(folder).values() for one in some}
     with Worker(trial.operation(), target_of(trial), "cpu", DEFAULT_ALPHA) as worker:
         if not (traces := folder / f"{trial}-{seed}-{cases}.pickle").exists():
@@ -79,7 +81,7 @@ def try_mutants(trial, folder, sample, seed, cases, seconds):
             write_atomically(traces, pickle.dumps(list(itertools.islice(stream, cases))))
         passed = pickle.loads(traces.read_bytes())
         hunt, example = Hunt(worker, passed), ExampleCall(trial)
-        for mutant in sample_of(passed, sample, seed):
+        for mutant in mutants_in_order(passed)[skip : skip + sample]:
             if (str(trial), mutant.id) not in done:
                 yield {
                     **{"trial": str(trial), "seed": seed, "cases": cases, "seconds": seconds},
@@ -97,7 +99,8 @@ def main():
 @folder_argument
 @click.argument("names", nargs=-1)
 @click.option("--sample", default=6, help="Mutants of each kernel.")
-@click.option("--seed", default=2, help="Of the cases and the sample.")
+@click.option("--skip", default=0, help="Mutants of each kernel that earlier samples took.")
+@click.option("--seed", default=2, help="Of the cases.")
 @click.option("--cases", default=100, help="For each kernel.")
 @click.option("--time", "seconds", default=10.0, help="For each mutant.")
 def run(folder, names, **options):
@@ -119,12 +122,12 @@ def share(killed, count):
 
 
 @main.command()
-@folder_argument
-def score(folder):
+@click.argument("folders", nargs=-1, type=click.Path(exists=True, path_type=Path), required=True)
+def score(folders):
     """Fails if a survivor is unexplained, or a mutant was killed against its label."""
     labels, table, problems = read_labels(), defaultdict(Counter), []
     by_outcome = defaultdict(list)
-    for result in itertools.chain(*read_results(folder).values()):
+    for result in (one for f in folders for some in read_results(f).values() for one in some):
         label = labels.get(result["id"], "unexplained")
         outcome = label if result["status"] == "survived" else result["status"]
         change = "{id} {trial} line {line}: {before}  ->  {after}".format(**result)

@@ -50,11 +50,11 @@ def script(monkeypatch):
 def test_a_sample_has_lines_that_never_ran_but_no_guide(script, tmp_path, monkeypatch):
     kernels = [*filter(is_jitted, functions_in(ROOT / "tests" / "targets" / "mutable.py"))]
     passed = [SimpleNamespace(trace=Trace({kernel.entry for kernel in kernels}))]
-    guide, *rest = (one.id for one in script["sample_of"](passed, 1000, seed=0))
+    guide, *rest = (one.id for one in script["mutants_in_order"](passed))
     assert {guide, *rest} == {one.id for one in mutants_of(kernels)}
     (tmp_path / "guides").write_text(guide)
     monkeypatch.setitem(script, "GUIDES", tmp_path / "guides")
-    assert [one.id for one in script["sample_of"](passed, 3, seed=0)] == rest[:3]
+    assert [one.id for one in script["mutants_in_order"](passed)] == rest
 
 
 def test_the_score_counts_both_sides_and_refuses_a_wrong_label(script, tmp_path, monkeypatch):
