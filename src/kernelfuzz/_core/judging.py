@@ -88,6 +88,7 @@ def judge(op: Operation, args: Args, outputs: Outputs, contract: Contract, **mor
                     explain, args, outputs, contract, fault=failure.fault, output=right.output
                 )
                 failure.fault = replace(failure.fault, **told)
+                failure.args = (failure.fault.message,)
             raise failure
         if right.where is not None or not right.cause:
             mask = masks.setdefault(right.output, torch.zeros_like(output, dtype=torch.bool))

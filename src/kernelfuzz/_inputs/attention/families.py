@@ -159,7 +159,7 @@ def faint(c: Canvas) -> Scores:
 
 def ramp(c: Canvas) -> Scores:
     """Scores rise or fall along the context, so each tile and split has another maximum."""
-    place = c.batch.position / max(int(c.batch.position.max()), 1)
+    place = c.batch.position / (int(c.batch.position.max()) + 1)
     place = pick(c.rng, (place, place, np.floor(place * 3) / 3))
     rise = c.rng.choice((4.0, 12, 40, 200, 1000, -4, -40, -200), c.q_shape[:2])
     return _plus(c, equal(c), rise, place - pick(c.rng, (0, 1)))

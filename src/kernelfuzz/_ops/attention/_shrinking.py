@@ -100,7 +100,9 @@ def fewer_blocks(args: Args, index: torch.Tensor, keep: Callback) -> Iterator[Ar
 
 
 def _fewer_values(args: Args) -> Iterator[Args]:
-    """A fault that needs a long context keeps its keys, but only one of them needs a value."""
+    """A fault that needs a long context keeps its keys, but only one of them needs a value.
+
+    In a short one, a lost key without a value would still show in the sum of the weights."""
     name = "v_cache" if "v_cache" in args else "cache"
     values = bits(args[name]).flatten(0, 1)
     slots = values.flatten(1).any(1).nonzero().flatten()
@@ -121,4 +123,4 @@ def simpler(args: Args) -> Iterator[Args]:
         longest = int(args["context_lens"].max())
         for dropped in dict.fromkeys((0, longest - 1, longest // 2, longest // 4, 1)):
             yield _repaged(args, _block(args), dropped)
-    yield from _fewer_values(args)
+        yield from _fewer_values(args) if longest > _LONG_CONTEXT else ()
