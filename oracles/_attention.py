@@ -18,7 +18,7 @@ one query, s are the scores, p the weights, and u is the roundoff of the output'
    Partial results in 16 bits cost u·A, the last rounding u·|out|, and an FP8 value times its scale
    u·A. Each fp32 sum of N terms costs γ = (N + 16)·2⁻²⁴ of its size.
 6. A weight or a result that underflows loses at most t, half the smallest subnormal. That costs
-   F = Σmin(p, t)·|v| + 3t.
+   F = Σmin(p, t)(|v| + |out|) + 3t.
 
 So |error| ≤ S + (2u + γ)(A + |out| + S) + F to first order in u, with 3u for an FP8 cache. The lse
 is off by at most log Σp·exp(e), plus what all scores share, plus u + γ + Σmin(p, t).
@@ -104,11 +104,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, how: Scoring, precision: Precision) 
     lowest, highest, lse_error = _weight_ranges(scores, error, lse, how)
     moved = torch.maximum(highest - weights, weights - lowest)
     lost = highest.clamp(max=precision.underflow)
+    all_lost = lost.sum(-1, keepdim=True)
     keys = how.seen.sum(-1, keepdim=True).double()
     rounding = precision.of_sums(keys)
-    out_error = (moved + rounding * (weights + moved) + lost) @ v.abs() + rounding * out.abs()
-    out_error += 3 * precision.underflow + _FLUSHED
-    lse_error += shared + precision.roundoff + _summing(keys) + lost.sum(-1, keepdim=True)
+    out_error = (moved + rounding * (weights + moved) + lost) @ v.abs()
+    out_error += (rounding + all_lost) * out.abs() + 3 * precision.underflow + _FLUSHED
+    lse_error += shared + precision.roundoff + _summing(keys) + all_lost
     return Answer(out, out_error, lse[..., 0], lse_error[..., 0])
 
 

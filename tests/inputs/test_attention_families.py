@@ -51,7 +51,7 @@ def mean(r, weights, total):
 
 def loses_a_lane_of_one_value(r):
     v = r.v.clone()
-    v[..., -2, 5] = 0
+    v[..., 1, 5] = 0
     return textbook(replace(r, v=v))
 
 

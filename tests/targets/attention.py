@@ -264,18 +264,10 @@ def splits_only_small_batches(q, k_cache, v_cache, starts, lengths, *rest, split
     return by_request(q, k_cache, v_cache, starts, lengths, *rest, softmax=flash, splits=splits)
 
 
-# Those that show soon enough for test_detection.py, with their kinds of failure.
+# For test_detection.py, with their kinds of failure. Each needs another part of the inputs.
 FAULTY = {
     "has_no_window_to_the_right": "wrong",
-    "masks_with_minus_50000": "wrong",
-    "narrows_its_values_to_fp16": "wrong invalid",
-    "caps_after_the_bias": "wrong",
-    "returns_its_lse_in_base_2": "wrong",
-    "rounds_the_ratio_of_heads_up": "wrong",
     "numbers_only_the_requests_with_queries": "wrong",
     "takes_positions_first_for_granted": "wrong",
-    "takes_blocks_to_lie_back_to_back": "wrong",
-    "wraps_a_blocks_offset": "wrong",
-    "leaves_an_empty_row_unwritten": "invalid wrong",
     "splits_only_small_batches": "unstable",
 }

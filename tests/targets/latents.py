@@ -73,9 +73,4 @@ def leaves_a_partial_tile_of_heads_unwritten(q, *rest):
     return out
 
 
-FAULTY = {
-    "takes_the_last_512_for_values": "wrong",
-    "lets_draft_tokens_see_each_other": "wrong",
-    "loses_the_last_rotary_pair": "wrong",
-    "leaves_a_partial_tile_of_heads_unwritten": "invalid",
-}
+FAULTY = {"loses_the_last_rotary_pair": "wrong"}

@@ -81,11 +81,4 @@ def scales_its_sinks(q, kv, ids, scale, sinks=None):
     return gathering(q, kv, ids, scale, sinks=None if sinks is None else sinks * scale)
 
 
-FAULTY = {
-    "takes_a_skipped_id_for_the_last_row": "wrong",
-    "stops_at_the_first_skipped_id": "wrong",
-    "skips_row_zero": "wrong",
-    "subtracts_infinities_after_a_skipped_tile": "invalid",
-    "wraps_a_rows_offset": "wrong",
-    "scales_its_sinks": "wrong",
-}
+FAULTY = {"subtracts_infinities_after_a_skipped_tile": "invalid"}

@@ -93,18 +93,8 @@ def multiplies_the_rest_of_the_last_page_by_zero(*args):
     return latents.as_paged(*args, loads=whole_blocks)
 
 
-# Those that show soon enough for test_detection.py, with their kinds of failure.
+# For test_detection.py, with their kinds of failure. The corpus has a case for each of the others.
 FAULTY = {
     "multiplies_values_before_the_window_by_zero": "invalid",
-    "multiplies_values_after_the_context_by_zero": "invalid",
-    "makes_tanh_of_exponentials": "invalid",
-    "counts_the_sink_in_an_empty_first_split": "wrong",
-    "never_passes_the_cap_on": "wrong",
-    "decodes_with_a_window_one_short": "wrong",
-    "leaves_the_scales_out_of_a_prefill": "wrong",
-    "loses_the_weights_that_e4m3_cannot_hold": "wrong",
     "wraps_a_pages_unsigned_offset": "wrong",
-    "merges_splits_without_their_maximum": "invalid wrong",
-    "merges_splits_that_the_window_left_unwritten": "invalid wrong",
-    "multiplies_the_rest_of_the_last_page_by_zero": "invalid",
 }

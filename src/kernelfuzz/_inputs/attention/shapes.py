@@ -147,7 +147,7 @@ def fit_pages(rng: Generator, shape: Shape, contract: Contract, counts: list[int
     block, longest, most = shape["P"], shape[LONGEST], max(counts, default=0)
     longest += most * (longest <= most)  # so that a chunk can follow cached keys
     # A server's table is as wide as its longest context could be.
-    unused = pick(rng, (0, 0, 0, 0, 1, 1, 4, 2048 // block))
+    unused = 0 if ONLY_CASE in shape else pick(rng, (0, 0, 0, 0, 1, 1, 4, 2048 // block))
     entries = contract.nearest("W", -(-longest // block) + unused)
     longest = min(longest, entries * block)
     counts = [min(count, longest) for count in counts]
@@ -173,7 +173,7 @@ def fit_options(rng: Generator, shape: Shape) -> None:
 
 def cost(rows: int, keys: int, size: int, cached: int) -> int:
     """For so many queries and heads that each see `keys`, and `cached` elements to make."""
-    return rows * (2 * keys + size + 128) + cached // 4
+    return rows * (keys * (2 + size // 128) + size + 128) + cached // 4
 
 
 def _extent(shape: Shape) -> tuple[int, int, int]:
@@ -197,7 +197,10 @@ def programs(shape: Shape) -> Shape:
 
 def paged_cost(shape: Shape, size: int, per_slot: int) -> int:
     tokens, heads, keys = _extent(shape)
-    slots = shape["B"] * (keys + shape["P"]) + shape.get(SPARE_BLOCKS, 0) * shape["P"]
-    # A kernel in plain torch may loop in Python over the requests, and over their blocks.
+    # A kernel in plain torch may gather all that the table names, or loop in Python over the
+    # requests and their blocks.
+    listed = shape["W"] * shape["P"] if "W" in shape else keys + shape["P"]
+    keys = max(keys, listed // 4)
+    slots = shape["B"] * listed + shape.get(SPARE_BLOCKS, 0) * shape["P"]
     loops = shape["B"] * (1024 + 128 * keys // shape["P"])
     return cost(tokens * heads, keys, size, slots * per_slot) + int(loops)
