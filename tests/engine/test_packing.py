@@ -78,7 +78,7 @@ def test_a_closure_launches_a_modules_kernel_or_its_own():
 
 def test_an_operation_can_be_packed_too():
     op = find_operation("top_k_top_p")
-    renamed = replace(op, name="packed_mask")
+    renamed = replace(op, name="packed_mask", bundled=False)
     assert packing.pack(renamed, renamed.name) == "packed_mask"
     with Worker(renamed, "targets.masks:drops_ties", "cpu", 1e-6) as worker:
         assert worker.run(TIES).fault.kind == "wrong"

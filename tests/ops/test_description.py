@@ -379,7 +379,7 @@ def test_a_stated_tolerance_is_not_held_against_inputs_that_it_never_foresaw():
     [
         ({"verdict": len}, "either a reference or a verdict"),
         ({"batch": "T"}, "describe its outputs"),
-        ({"sizes": {"t": [1]}}, "unknown mine axis 't'"),
+        ({"sizes": {"t": [1]}}, "unknown mistaken axis 't'"),
         ({"tolerance": {"eps": 1}}, 'should be "derived"'),
         ({"outputs": {"x": tensor("T")}}, "mark the argument as updated"),
         ({"outputs": {"y": tensor("T", dtypes="z")}}, "dtype of y"),
@@ -388,5 +388,5 @@ def test_a_stated_tolerance_is_not_held_against_inputs_that_it_never_foresaw():
 )
 def test_a_mistake_in_a_description_is_named(description, complaint):
     with pytest.raises(SetupError, match=complaint):
-        define(**{"arguments": {"x": tensor("T")}, "reference": abs, **description})
-    assert "mine" not in registry.DEFINED
+        define("mistaken", **{"arguments": {"x": tensor("T")}, "reference": abs, **description})
+    assert "mistaken" not in registry.DEFINED
