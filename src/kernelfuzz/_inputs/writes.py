@@ -31,11 +31,11 @@ _PADDING = (
 
 
 def slots(
-    rng: Generator, tokens: int, blocks: int, block_size: int, padding: int, far: bool
+    rng: Generator, tokens: int, blocks: int, block_size: int, padding: int, to_last: bool
 ) -> np.ndarray:
-    """Distinct ones, or else `padding`. With `far`, the last block is sure to be written."""
+    """Distinct ones, or else `padding`. With `to_last`, the last block is sure to be written."""
     size = blocks * block_size
-    match "the last ones" if far else choose(rng, "slots", _SLOTS):
+    match "the last ones" if to_last else choose(rng, "slots", _SLOTS):
         case "prefills":
             order = _requests(rng, blocks, block_size, pick(rng, (2, 5, tokens, tokens)))
         case "decodes":  # one token for each request, or a few drafts
@@ -52,7 +52,7 @@ def slots(
             order = np.arange(size)[::-1]
         case _:
             order = size - 1 - rng.permutation(min(tokens, size))
-    live = ~_padded(rng, tokens, "none" if far else choose(rng, "padding", _PADDING))
+    live = ~_padded(rng, tokens, "none" if to_last else choose(rng, "padding", _PADDING))
     live[: max(tokens - MOST_LIVE, 0)] = False
     order = order[order != padding][: live.sum()]
     chosen = np.full(tokens, padding)

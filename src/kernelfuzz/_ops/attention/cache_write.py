@@ -23,15 +23,17 @@ from kernelfuzz.oracles.cache_write import E4M3, SCALES, WriteContract
 
 _HALVES = [torch.bfloat16, torch.float16]
 _CACHE = ("blocks", "P", "G", "D")
+_LAST_BLOCK = "writes the last block"  # a key of a shape
 _SCALE = scalar(float, [1, 0.5, 2], keyword=True, least=2**-20, most=2**20)
 
 
 def shapes(rng: Generator, shape: Shape, contract: WriteContract) -> Shape:
-    scale = shape["k_scale"]  # an FP8 cache has both scales, and any other has neither
-    shape |= {"v_scale": scale, "k_cache.dtype": E4M3 if scale else shape["k.dtype"]}
+    # An FP8 cache has both scales, which each case draws anew, and any other has neither.
+    scaled = shape["k_scale"] and True
+    shape |= dict.fromkeys(SCALES, scaled) | {"k_cache.dtype": E4M3 if scaled else shape["k.dtype"]}
     if ROWS_BEFORE in shape:
         wide = widened(shape, contract, {"P": (128, 256), "G": (8, 64), "D": (128, 576)})
-        return wide | {"blocks": contract.nearest("blocks", 3), "far": True}
+        return wide | {"blocks": contract.nearest("blocks", 3), _LAST_BLOCK: True}
     shape = as_in_a_model(rng, shape, contract, "G")
     # Few blocks can lie gigabytes apart, and many have ids beyond 8 and 16 bits.
     spare = pick(rng, (0, 1, 1, 2, 2, 3, 5, 8, 20, 300, 70_000))
@@ -47,7 +49,8 @@ def tokens_and_slots(
     rng: Generator, shape: Shape, dtype: torch.dtype, contract: WriteContract, device: torch.device
 ) -> Args:
     tokens, cache = [shape[axis] for axis in ("T", "G", "D")], [shape[axis] for axis in _CACHE]
-    slots = writes.slots(rng, tokens[0], cache[0], cache[1], contract.padding_slot, "far" in shape)
+    to_last = _LAST_BLOCK in shape
+    slots = writes.slots(rng, tokens[0], cache[0], cache[1], contract.padding_slot, to_last)
     args: dict[str, Any] = {"slots": torch.from_numpy(slots).to(device)}
     with_nan = contract.nan_padding and rng.random() < 1 / 2
     for name in ("k", "v"):
