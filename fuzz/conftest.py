@@ -1,10 +1,15 @@
 import itertools
 import os
+from dataclasses import replace
 
 import pytest
 
+from kernelfuzz._engine.search.budget import BUDGETS
+
 # More workers only queue for the card, and each holds a context and its largest case there.
 WORKERS_PER_GPU = 12
+# What the searches of one worker share. With the replays, that makes under five minutes.
+SEARCH_SECONDS = 170
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -19,8 +24,12 @@ def pytest_configure(config):
     config.option.maxschedchunk = 1
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """A worker holds two tests at a time, so a short one follows each of the long ones."""
     long = [item for item in items if item.name.startswith("test_fuzz")]
     short = [item for item in items if item not in long]
     items[:] = [item for pair in itertools.zip_longest(long, short) for item in pair if item]
+    if long and not config.option.fuzz_budget:
+        workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
+        seconds = min(BUDGETS["default"].seconds, SEARCH_SECONDS * workers / len(long))
+        BUDGETS["default"] = replace(BUDGETS["default"], seconds=seconds)

@@ -125,6 +125,19 @@ def test_list_says_what_cannot_run_and_why(cli):
     assert "cannot run here: tensorrt_llm is not installed" in cli("list").stdout
 
 
+def test_list_describes_one_operation(cli):
+    lines = [" ".join(line.split()) for line in cli("list", "moe_gate").stdout.splitlines()]
+    assert {
+        "logits [T, E] of float32 or float16 or bfloat16",
+        "scoring 'sigmoid' or 'softmax'",
+        "ties 'any' or 'first'",
+        "nan_rows False or True",
+    } <= set(lines)
+    assert any(line.startswith("aiter cannot run here") for line in lines)
+    assert "top_k_top_p" not in str(lines)
+    assert "did you mean 'moe_gate'" in cli("list", "moegate").stderr
+
+
 @pytest.mark.slow
 def test_hugging_faces_warpers_come_out_clean(cli):
     assert (

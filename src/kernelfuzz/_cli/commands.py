@@ -4,9 +4,8 @@ from pathlib import Path
 
 from kernelfuzz._engine.execute.devices import available_devices, describe_device
 from kernelfuzz._ops import registry
-from kernelfuzz._ops.adapter import adapters
-from kernelfuzz._ops.catalogue import NAMES, find_operation
-from kernelfuzz._report import text
+from kernelfuzz._ops.catalogue import NAMES, find_operation, open_operation
+from kernelfuzz._report import listing, text
 from kernelfuzz._report.documents import read_reports
 from kernelfuzz._report.outputs import Outputs
 
@@ -18,12 +17,11 @@ def list_everything() -> None:
         print("  cuda cannot run here: torch sees no GPU")
     registry.import_configured()
     for op in map(find_operation, dict.fromkeys((*NAMES, *registry.DEFINED))):
-        rows = {}
-        for name, adapter in adapters(op.name).items() if op.bundled else ():
-            reason = adapter.why_unavailable(devices[0])
-            state = f"cannot run here: {reason}" if reason else "installed"
-            rows[name] = f"{state} ({adapter.verified})"
-        print(f"\n{op.name}{op.signature}: {op.summary}\n{text.table(rows)}".rstrip())
+        print(f"\n{listing.in_short(op, devices[0])}")
+
+
+def list_one(name: str) -> None:
+    print(listing.in_full(open_operation(name), available_devices()[0]))
 
 
 def write_page(paths: tuple[Path, ...], page: Path) -> None:

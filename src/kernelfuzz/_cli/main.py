@@ -74,11 +74,18 @@ main.add_command(tuned)
 
 
 @main.command("list")
-def list_() -> None:
-    """Show operations, targets and devices, and what cannot run here."""
+@click.argument("op", required=False)
+def list_(op: str | None) -> None:
+    """Show operations, targets and devices, and what cannot run here.
+
+    With OP, show that operation's arguments, options, terms and targets.
+    """
     from kernelfuzz._cli import commands
 
-    commands.list_everything()
+    if op is None:
+        commands.list_everything()
+    else:
+        commands.list_one(op)
 
 
 @main.command()

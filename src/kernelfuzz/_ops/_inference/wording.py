@@ -31,7 +31,13 @@ def _brief(one: Argument) -> str:
     if not one.is_tensor:
         values = dict.fromkeys(map(repr, [*one.values, *[None] * one.optional]))
         return " or ".join(values) or f"the size of the axis {one.name}"
-    words = [f"{dtype_name(one.types[0])}[{', '.join(one.axes)}]"]
+    words = [f"{dtype_name(one.types[0])}[{', '.join(one.axes)}]", *remarks(one)]
+    return ", ".join(words + ["with the example's values"] * one.fixed)
+
+
+def remarks(one: Argument) -> list[str]:
+    """What there is to say of an argument beside its type."""
+    words = []
     match one.role:
         case roles.Index(into, distinct=distinct, skip=skip):
             words += [f"{'distinct ' * distinct}indices into {into}"]
@@ -41,8 +47,7 @@ def _brief(one: Argument) -> str:
         case roles.Offsets(into):
             words += [f"offsets into {into}"]
     words += ["updated in place"] * (one.access == "updated")
-    words += ["with the example's values"] * one.fixed
-    return ", ".join(words + ["or None"] * one.optional)
+    return words + ["or None"] * one.optional
 
 
 def as_code(op: Operation, example: str) -> str:
