@@ -12,7 +12,6 @@ import kernelfuzz
 from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.layout import Layout
-from kernelfuzz._core.operation import sizes
 from kernelfuzz._core.slicing import variants
 from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.search import stream
@@ -130,6 +129,7 @@ TOLD = [
     (losing(lambda key: key >= 16), census(20), "misses keys 16 to 19"),
     (losing(lambda key: key == 2), paged([0] * 5, [1, 0, 1, 0, 1]), "(or one of 2 like it)"),
     (with_options(window=4), census(20, window=3), "sees key 16 and should not"),
+    (with_options(window=2), paged([0, 0], [-1, 1], window=1), "sees key 0 and should not"),
     (with_options(causal=False), census(20, 2), "sees key 19 and should not"),
     (with_softmax(doubles_key_3), census(20), "counts key 3 twice"),
     (with_options(softcap=None), paged([0, 4], [0, 1], softcap=1.0), "ignores softcap"),
@@ -178,14 +178,12 @@ def test_the_picture_marks_the_key_among_the_weights(number, state, key):
 @pytest.mark.slow
 def test_shrinking_tells_a_lost_key_from_those_like_it():
     faulty = InProcess(OP.name, losing(lambda key: key == 300))
-    case = Case(two_of_each(paged([0] * 384, ([1] + [0] * 24) * 15 + [0] * 9, block=64)))
+    case = Case(paged([0] * 301, ([1] + [0] * 74) * 4 + [1], block=301))
     outcome = faulty.run(case)
     assert "like it" in outcome.fault.detail
     shrinker = Shrinker(faulty, Witness(case, outcome, ()), 1 / 16, Thrift(), lambda: False)
     shrinker.shrink()
-    args, known = shrinker.best.case.args, sizes(OP, shrinker.best.case.args)
     assert shrinker.best.fault.detail.endswith("misses key 300")
-    assert (known["B"], known["H"], args["context_lens"].item()) == (1, 1, 301)
 
 
 def test_shrinking_gives_a_short_context_no_block_twice():

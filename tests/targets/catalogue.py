@@ -153,7 +153,7 @@ _ENTRIES = {
         ("sparse_latents:skips_row_zero", 3),
         ("sparse_latents:subtracts_infinities_after_a_skipped_tile", 3),
         ("sparse_latents:wraps_a_rows_offset", 7),
-        ("sparse_latents:wraps_an_unsigned_packed_offset", 7, "", SIZE),
+        ("sparse_latents:wraps_in_packed_rows", 7, "", SIZE),
         ("sparse_latents:stops_at_the_first_skipped_id", 10),
         ("sparse_latents:keeps_ids_in_16_bits", 16),
         ("sparse_latents:scales_its_sinks", 17),

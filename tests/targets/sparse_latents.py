@@ -70,7 +70,7 @@ def wraps_a_rows_offset(q, kv, ids, scale):
     return gathering(q, kv, ids.masked_fill(wraps(kv)[ids.long()] & (ids >= 0), 0), scale)
 
 
-def wraps_an_unsigned_packed_offset(q, kv, ids, scale):
+def wraps_in_packed_rows(q, kv, ids, scale):
     if not kv.is_contiguous():
         raise ValueError("kv must be contiguous")
     return gathering(q, kv, ids.masked_fill(ids.long() * kv.shape[1] >= 2**32, 0), scale)

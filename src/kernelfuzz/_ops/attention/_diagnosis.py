@@ -106,13 +106,17 @@ class Row:
         return self.scores(counted).softmax(-1)[: len(counted)]
 
     @cached_property
+    def unmasked_scores(self) -> Tensor:
+        return self.scores(torch.ones_like(self.counted))[: len(self.counted)]
+
+    @cached_property
     def pulls(self) -> Tensor:
         """The way in which more weight on each key would move the output."""
         return self.operands(self.call, self.kv_head)[2] - self.right.out
 
     def keys_like(self, key: int) -> Tensor:
         """The mask of those whose loss or gain would look much the same."""
-        scores = self.scores(torch.ones_like(self.counted))[: len(self.counted)]
+        scores = self.unmasked_scores
         alike = ((scores - scores[key]).abs() < 1 / 2) & (self.counted == self.counted[key])
         if self.output == "out":
             alike &= torch.cosine_similarity(self.pulls, self.pulls[key], eps=1e-300) > 0.99
@@ -122,7 +126,8 @@ class Row:
         """For each of the answer's rows."""
         if self.output == "lse":
             return ((self.got - answer.lse).abs() <= answer.lse_error) & (answer.lse_error < 1 / 8)
-        sharp = answer.out_error.amax(-1) <= _TOO_WIDE * answer.out.abs().amax(-1) + 2.0**-20
+        size = answer.out.abs().amax(-1).maximum(self.right.out.abs().max())
+        sharp = answer.out_error.amax(-1) <= _TOO_WIDE * size + 2.0**-20
         return ((self.got - answer.out).abs() <= answer.out_error).all(-1) & sharp
 
 
@@ -177,12 +182,20 @@ def _ignored(row: Row, options: tuple[str, ...]) -> Iterator[Guess]:
                 yield Guess(words)
 
 
+def _likeliest(row: Row) -> list[int]:
+    """The keys whose loss or gain would bring the output nearest to what it is."""
+    error, pulls = row.got - row.right.out[0], row.pulls
+    weights = (row.unmasked_scores - row.right.lse).clamp(max=600).exp()
+    # One more count of a key moves the output by w / (1 + w) of its pull, and one fewer likewise.
+    changes = torch.stack([weights, -weights * row.counted])
+    steps = changes / (1 + changes)
+    misses = (steps**2 * pulls.square().sum(-1) - 2 * steps * (pulls @ error)).nan_to_num(math.inf)
+    return misses.amin(0).argsort(stable=True)[:_LIKELIEST].tolist()
+
+
 def _suspects(row: Row, seen: range) -> list[int]:
-    """The keys whose values point the way of the error, and those at the edges."""
-    likeliest = []
-    if row.output == "out":
-        alike = torch.cosine_similarity(row.pulls, row.got - row.right.out, eps=1e-300).abs()
-        likeliest = alike.argsort(descending=True, stable=True)[:_LIKELIEST].tolist()
+    """The likeliest keys, and those at the edges."""
+    likeliest = _likeliest(row) if row.output == "out" else []
     edges = [seen[-1], seen.stop, seen.start, seen.start - 1, row.length - 1, row.length]
     for tile in (row.call.k_cache.shape[1], 16, 32, 64, 128, 512):
         first, last = seen.start // tile * tile, seen[-1] // tile * tile
@@ -214,9 +227,12 @@ def _other_keys(row: Row) -> Iterator[Guess]:
     words = ("misses {}", "sees {} and should not", "counts {} twice")
     named = torch.zeros_like(row.counted, dtype=torch.bool)
     for fits, (keys, times) in zip(row.fits(row.answer(row.call, counted)), tried, strict=True):
-        if fits and keys[1:]:
+        if not fits or named[keys.start : keys.stop].any():
+            continue
+        if keys[1:]:
+            named[keys.start : keys.stop] = True
             yield Guess(words[times], keys, times)
-        elif fits and not named[keys.start]:
+        else:
             named |= (alike := row.keys_like(keys.start))
             others = len(set(row.slots[alike].tolist()) - {int(row.slots[keys.start])})
             yield Guess(words[times], keys, times, others)
