@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -36,12 +37,12 @@ class Call:
     splits: int | None = None
     return_lse: bool = False
 
-    @property
+    @cached_property
     def counts(self) -> Tensor:
         """Each request's queries."""
         return self.query_starts.diff().long()
 
-    @property
+    @cached_property
     def first_keys(self) -> Tensor:
         """For each request, the first position that one of its queries sees, or else its length."""
         lengths = self.context_lens.long()
@@ -92,18 +93,18 @@ def used_slots(call: Call) -> Tensor:
     return used
 
 
-def _alike(call: Call) -> Iterator[list[int]]:
-    """Requests of which none has twice another's queries or keys, as many as fit in memory.
-
-    They are taken together, since a GPU would spend its time on launches for each."""
+def _alike(call: Call) -> Iterator[tuple[Tensor, int, int]]:
+    """Requests of which none has twice another's queries or keys, as many as fit in memory, with
+    the most queries and keys among them. A GPU would spend its time on launches for each."""
+    queries, keys = torch.stack([call.counts, call.context_lens - call.first_keys]).tolist()
     classes = defaultdict(list)
-    keys = (call.context_lens - call.first_keys).tolist()
-    for request, (queries, length) in enumerate(zip(call.counts.tolist(), keys, strict=True)):
-        if length:
-            classes[queries.bit_length(), length.bit_length()].append(request)
+    for request in (request for request, length in enumerate(keys) if length):
+        classes[queries[request].bit_length(), keys[request].bit_length()].append(request)
     per_key = call.q.shape[1] + math.prod(call.v_cache.shape[2:])
     for (_, bits), members in classes.items():
-        yield from (members[part] for part in row_chunks(len(members), per_key << bits))
+        for some in (members[part] for part in row_chunks(len(members), per_key << bits)):
+            requests = torch.tensor(some)[:, None].to(call.q.device, non_blocking=True)
+            yield requests, max(queries[one] for one in some), max(keys[one] for one in some)
 
 
 def _without_idle_lanes(call: Call) -> Call:
@@ -121,14 +122,13 @@ def answer(call: Call) -> Answer:
     out = torch.zeros(2, tokens, heads, width, dtype=torch.float64, device=device)
     lse = torch.zeros(2, tokens, heads, dtype=torch.float64, device=device)
     whole = Answer(out[0], out[1], lse[0].fill_(-math.inf), lse[1])
-    for members in _alike(call):
-        requests = torch.tensor(members, device=device)[:, None]
+    for requests, most_queries, most_keys in _alike(call):
         counts, first = call.counts[requests], call.first_keys[requests]
         lengths = call.context_lens[requests]
         # A shorter request repeats its last key, which is masked, and its last query.
-        positions = first + torch.arange(int((lengths - first).max()), device=device)
+        positions = first + torch.arange(most_keys, device=device)
         k, v = call.gathered(call.slots(requests, positions.minimum(lengths - 1)))
-        steps = torch.arange(int(counts.max()), device=device).minimum(counts - 1)
+        steps = torch.arange(most_queries, device=device).minimum(counts - 1)
         for part in row_chunks(steps.shape[1], _WORKING_COPIES * heads * positions.numel()):
             # From here on the axes are request, KV head, query and head within the group, and key.
             rows = steps[:, part].repeat_interleave(ratio, 1)[:, None]
@@ -149,8 +149,8 @@ def ranges(call: Call, rows: torch.Size, ignores_empty_rows: bool) -> Iterator[R
     """`rows` is the shape of the lse."""
     out, out_error, lse, lse_error = answer(call)
     if ignores_empty_rows:
-        empty = torch.repeat_interleave(call.context_lens == 0, call.counts)
-        out[empty], lse[empty] = math.nan, math.nan
+        out.masked_fill_(lse.isneginf()[..., None], math.nan)
+        lse.masked_fill_(lse.isneginf(), math.nan)
     out, out_error = (part.view(*rows, out.shape[-1]) for part in (out, out_error))
     yield Range("out", out - out_error, out + out_error)
     if call.return_lse:

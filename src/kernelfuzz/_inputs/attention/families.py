@@ -50,7 +50,7 @@ class Canvas:
 
     def tensor(self, values: np.ndarray) -> Tensor:
         narrow = values.astype(np.float32) if values.dtype == np.float64 else values
-        return torch.from_numpy(narrow).to(self.device)
+        return torch.from_numpy(narrow).to(self.device, non_blocking=True)
 
     def zeros(self, shape: tuple[int, int, int]) -> Tensor:
         return torch.zeros(shape, device=self.device)

@@ -54,12 +54,15 @@ def operands(
     k_limit = min(LARGEST[stored], LARGEST[dtype] / 2 / k_scale)
     v_limit = min(LARGEST[stored], LARGEST[dtype] / 2 / (shape.get("v_scale") or 1))
     q_limit = LARGEST[dtype] / 2 / max(1, shape["scale"], shape["scale"] * k_scale)
-    factor = _fitting(2.0 ** pick(rng, _EXPONENTS[stored]), k, k_limit)
-    q, k = q * (1 / (factor * shape["scale"] * k_scale)), k.mul_(factor)
-    if (excess := 1 / _fitting(1, q, q_limit)) > 1:  # the keys take as much of that as they can
-        q, k = q / excess, k.mul_(_fitting(excess, k, k_limit))
-    v = v.mul_(_fitting(2.0 ** pick(rng, _EXPONENTS[stored]), v, v_limit))
-    _poison(canvas, contract, k, v, k_limit, v_limit)
+    q_peak, k_peak, v_peak = torch.stack([_peak(q), _peak(k), _peak(v)]).tolist()
+    k_factor = _fitting(2.0 ** pick(rng, _EXPONENTS[stored]), k_peak, k_limit)
+    v_factor = _fitting(2.0 ** pick(rng, _EXPONENTS[stored]), v_peak, v_limit)
+    q_factor = 1 / (k_factor * shape["scale"] * k_scale)
+    # If q would be too large, the keys take as much of the excess as they can.
+    excess = 1 / _fitting(1, q_peak * q_factor, q_limit)
+    k_factor = _fitting(k_factor * excess, k_peak, k_limit)
+    q, k, v = q * (q_factor / excess), k.mul_(k_factor), v.mul_(v_factor)
+    _poison(canvas, contract, k, v, k_limit, min(_POISON * (v_peak * v_factor or 1), v_limit))
     index = canvas.tensor(copied)
     if latent_size:  # a lane that some query scores by has to hold the keys
         cache = torch.where(scored, k, v).to(dtype)[index]
@@ -67,13 +70,12 @@ def operands(
     return q.to(dtype), k.to(stored)[index], v.to(stored)[index]
 
 
-def _peak(values: Tensor) -> float:
-    return float(max(-values.min(), values.max())) if values.numel() else 0
+def _peak(values: Tensor) -> Tensor:
+    return torch.stack(values.aminmax()).abs().max() if values.numel() else values.new_zeros(())
 
 
-def _fitting(factor: float, values: Tensor, limit: float) -> float:
-    """`factor`, or the largest power of two that keeps the values within the limit."""
-    peak = _peak(values)
+def _fitting(factor: float, peak: float, limit: float) -> float:
+    """`factor`, or the largest power of two that keeps the peak within the limit."""
     return min(factor, 2.0 ** math.floor(math.log2(limit / peak))) if peak else factor
 
 
@@ -83,7 +85,7 @@ def _poison(
     k: Tensor,
     v: Tensor,
     k_limit: float,
-    v_limit: float,
+    large_value: float,
 ) -> None:
     """An unused value is large. Its key scores as the others do, or far above or below them."""
     rng, unused = canvas.rng, canvas.tensor(np.flatnonzero(~canvas.batch.used))
@@ -91,10 +93,13 @@ def _poison(
     kind = choose(
         rng, "unused slots", kinds + ("NaN", "NaN", "NaN", "infinity") * contract.nan_padding
     )
-    if kind in ("NaN", "infinity"):  # e4m3fn has no infinity
-        k[unused] = v[unused] = math.nan if kind == "NaN" or v_limit <= 448 else math.inf
+    if kind in ("NaN", "infinity"):
+        # e4m3fn has no infinity.
+        value = math.nan if kind == "NaN" or k_limit <= LARGEST[FP8_CACHE] else math.inf
+        k.index_fill_(0, unused, value)
+        v.index_fill_(0, unused, value)
         return
-    v[unused] = min(_POISON * (_peak(v) or 1), v_limit) * pick(rng, (1, -1))
+    v.index_fill_(0, unused, large_value * pick(rng, (1, -1)))
     if kind != "large values":
         factor = 0 if kind == "zero keys" else pick(rng, (64, -64))
         k[unused] = (k[unused] * factor).clamp(-k_limit, k_limit)

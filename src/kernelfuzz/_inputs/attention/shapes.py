@@ -65,7 +65,7 @@ _AFFORDABLE = (2**13, 2**16, 2**19, 2**19, 2**21, math.inf, math.inf)
 _MANY_REQUESTS = (257, 257, 513, 1025)  # no server has the 65,537 that other operations get as rows
 _ROOMY = {"P": 16, "G": 2, "D": 64}  # smaller blocks would be too many in a cache of gigabytes
 # A CPU would seldom take the longest contexts by chance, so they have turns of their own.
-_SCHEDULED, _FIRST_TURN, _EVERY = (17_000, 66_200, 33_400, 131_072), 34, 53
+_SCHEDULED, _FIRST_TURN, _EVERY = (131_072, 17_000, 66_200, 33_400), 23, 53
 _BLUNTING = ("window", "softcap", "alibi", "sinks", "k_scale")
 
 Cost = Callable[[Shape], int]
@@ -113,7 +113,7 @@ def draw_context(
         shape |= {"B": contract.nearest("B", 1), "P": contract.nearest("P", max(shape["P"], 16))}
         shape |= {LONGEST: length, EFFORT: 0, ONLY_CASE: True}
         shape |= {name: None for name in ("window", "alibi", "sinks") if name in shape}
-        thin(rng, shape, contract, [n for n in others if n != "D" or length > _SCHEDULED[0]])
+        thin(rng, shape, contract, [n for n in others if n != "D" or length > min(_SCHEDULED)])
     else:
         # Ids beyond 8 and 16 bits are affordable in small blocks.
         slots = pick(rng, (2**16, 2**16, 2**16, 2**20))
