@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from kernelfuzz._core.bounds.ball import Ball, around, between, largest, monotone
+from kernelfuzz._core.bounds.ball import Ball, around, between, both_integers, largest, monotone
+from kernelfuzz._core.bounds.fusion import fused
 from kernelfuzz._core.bounds.rounding import STEP, TINY, Step, certain_infinity, counted, rounded
 from kernelfuzz._core.bounds.rules import rule
 
@@ -21,6 +22,11 @@ def neg(step: Step, x: Ball) -> Ball:
 def absolute(step: Step, x: Ball) -> Ball:
     if x.radius is None or x.exact_so_far:
         return Ball(x.value.abs(), x.radius, x.exact_so_far)
+    return _absolute(x)
+
+
+@fused
+def _absolute(x: Ball) -> Ball:
     return between(*_magnitudes(x))
 
 
@@ -38,16 +44,24 @@ def add(step: Step, a: Operand, b: Operand, alpha: float = 1) -> Ball:
     a, b = step.ball(a), step.ball(b)
     if abs(alpha) != 1:
         b, alpha = mul(step.inner, b, step.ball(alpha)), 1
-    value = torch.add(a.value, b.value, alpha=alpha)
+    result = _sum(step, a, b, float(alpha))
+    return counted(step, result, _terms(a, b)) if both_integers(a, b) else result
+
+
+def _terms(a: Ball, b: Ball) -> Tensor:
+    return a.value.abs() + b.value.abs()
+
+
+@fused
+def _sum(step: Step, a: Ball, b: Ball, sign: float) -> Ball:
+    value = a.value.add(b.value, alpha=sign)
     radius = a.radius if b.radius is None else b.radius if a.radius is None else a.radius + b.radius
-    terms = a.value.abs() + b.value.abs()
-    result = rounded(
+    return rounded(
         step,
         Ball(value, None if radius is None else radius.expand_as(value)),
-        slack=terms * STEP,
+        slack=_terms(a, b).mul_(STEP),
         infinite=lambda: value.isinf() if radius is None else radius < math.inf,
     )
-    return counted(step, result, terms) if b.integers and a.integers else result
 
 
 @rule("sub", elementwise=True)
@@ -70,26 +84,33 @@ def mul(step: Step, a: Operand, b: Operand) -> Ball:
     a, b = step.ball(a), step.ball(b)
     if a is b:
         return square(step, a)
+    result = _product(step, a, b, b.powers_of_two or a.powers_of_two)
+    return counted(step, result, result.value.abs()) if both_integers(a, b) else result
+
+
+@fused
+def _product(step: Step, a: Ball, b: Ball, exact: bool) -> Ball:
     radius = None if a.radius is None else a.radius * b.magnitude()
     if b.radius is not None:
         size = a.value.abs()
         radius = size * b.radius if radius is None else radius.addcmul_(size, b.radius)
-    result = rounded(
-        step,
-        Ball(a.value * b.value, radius),
-        exact=b.powers_of_two or a.powers_of_two,
-        infinite=lambda: _signed(a) & _signed(b),
-    )
-    return counted(step, result, result.value.abs()) if b.integers and a.integers else result
+    image = Ball(a.value * b.value, radius)
+    return rounded(step, image, exact=exact, infinite=lambda: _signed(a) & _signed(b))
 
 
 def square(step: Step, x: Ball) -> Ball:
     """Both factors have the same error, so the result is never negative."""
-    image = (
-        Ball(x.value.square()) if x.radius is None else around(*map(torch.square_, _magnitudes(x)))
-    )
-    result = rounded(step, image, infinite=lambda: certain_infinity(x))
-    return counted(step, result, result.value) if x.integers and x.radius is None else result
+    result = _square(step, x)
+    return counted(step, result, result.value) if x.radius is None and x.integers else result
+
+
+@fused
+def _square(step: Step, x: Ball) -> Ball:
+    if x.radius is None:
+        image = Ball(x.value.square())
+    else:
+        image = around(*(each.square_() for each in _magnitudes(x)))
+    return rounded(step, image, infinite=lambda: certain_infinity(x))
 
 
 @rule("div", elementwise=True)
@@ -108,6 +129,11 @@ def div(step: Step, a: Operand, b: Operand, rounding_mode: str | None = None) ->
         ends = whole(a.low / b.value), whole(a.high / b.value)
         quotient = around(*ends)
         return quotient if b.radius is None else quotient.unknown_at(b.radius != 0)
+    return _quotient(step, a, b, b.powers_of_two)
+
+
+@fused
+def _quotient(step: Step, a: Ball, b: Ball, exact: bool) -> Ball:
     value, radius, least = a.value / b.value, a.radius, b.value.abs()
     flushes = not largest(least) < 0.5 / TINY
     if b.radius is not None:
@@ -119,7 +145,7 @@ def div(step: Step, a: Operand, b: Operand, rounding_mode: str | None = None) ->
         Ball(value, None if radius is None else radius / least),
         2 * STEP,
         slack=torch.where(b.magnitude() < 1 / TINY, 0, value.abs()) if flushes else None,
-        exact=b.powers_of_two,
+        exact=exact,
         infinite=lambda: certain_infinity(a) & _signed(b),
     )
 

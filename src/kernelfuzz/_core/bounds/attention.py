@@ -10,12 +10,14 @@ from torch import Tensor
 from kernelfuzz._core.bounds.arithmetic import add, mul
 from kernelfuzz._core.bounds.ball import Ball, largest
 from kernelfuzz._core.bounds.choices import where
+from kernelfuzz._core.bounds.fusion import fused
 from kernelfuzz._core.bounds.products import bilinear, matmul
 from kernelfuzz._core.bounds.rounding import Step, rounded
 from kernelfuzz._core.bounds.softmax import softmax
 
 _SCORES = {"cpu": 2**18}  # held at one time; 2^24 on other devices
 _CAUSAL_ROWS = {"cpu": 128}
+_rounded = fused(rounded)
 
 
 def attention(
@@ -60,12 +62,19 @@ def attention(
 
     operands = [each.moved(by_head) for each in operands]
     heads = max(_SCORES.get(step.device.type, 2**24) // max(rows * columns, 1), 1)
-    attend = _attend_causally if is_causal and _all_fit(step, *operands[:3]) else _attend
+    skips = is_causal and rows > _causal_rows(step) and _all_fit(step, *operands[:3])
+    attend = _attend_causally if skips else _attend
+    if heads >= math.prod(batch):
+        return attend(step, *operands)
     results = [
         attend(step, *(each.moved(itemgetter(slice(start, start + heads))) for each in operands))
-        for start in range(0, max(math.prod(batch), 1), heads)
+        for start in range(0, math.prod(batch), heads)
     ]
     return _joined(results, 0)
+
+
+def _causal_rows(step: Step) -> int:
+    return _CAUSAL_ROWS.get(step.device.type, 2**12)
 
 
 def _joined(parts: list[Ball], dim: int) -> Ball:
@@ -81,7 +90,7 @@ def _attend(
     if bias is not None:
         scores = add(step.inner, scores, bias)
     weights, depth = softmax(step, scores, [2], hidden), key.value.shape[1] + hidden
-    return rounded(step, bilinear(step.inner, weights, value, torch.matmul, depth))
+    return _rounded(step, bilinear(step.inner, weights, value, torch.matmul, depth))
 
 
 def _all_fit(step: Step, query: Ball, key: Ball, value: Ball) -> bool:
@@ -93,8 +102,8 @@ def _all_fit(step: Step, query: Ball, key: Ball, value: Ball) -> bool:
 def _attend_causally(step: Step, query: Ball, key: Ball, value: Ball, bias: Ball) -> Ball:
     """The same bound, from a few queries at a time and only the keys that they see."""
     rows, columns, results = query.value.shape[1], key.value.shape[1], []
-    count = _CAUSAL_ROWS.get(step.device.type, 2**12)
-    for start in range(0, max(rows, 1), count):
+    count = _causal_rows(step)
+    for start in range(0, rows, count):
         own, seen = slice(start, start + count), slice(start + count)
         queries = query.moved(itemgetter((slice(None), own)))
         keys, values = (each.moved(itemgetter((slice(None), seen))) for each in (key, value))

@@ -8,8 +8,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 _MANTISSA = 2**52 - 1
+MAY_BE_ZERO = "may_be_zero"  # marks a traced radius, for fusion.py
 
 
 @dataclass(eq=False)
@@ -49,8 +51,8 @@ class Ball:
         return Ball(self.value) if self.exact_so_far else self
 
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Ball":
-        radius = None if self.radius is None else move(self.radius)
-        return Ball(move(self.value), radius, self.exact_so_far)
+        value = move(self.value)
+        return Ball(value, None if self.radius is None else move(self.radius), self.exact_so_far)
 
     def widened(self, extra: Tensor) -> "Ball":
         return Ball(self.value, extra if self.radius is None else self.radius + extra)
@@ -59,33 +61,49 @@ class Ball:
         return Ball(self.value, torch.where(mask, math.nan, self.spread))
 
     def unknown_if_nan(self) -> "Ball":
-        if self.radius is not None or not self.value.sum().isnan():
+        if self.radius is not None or not math.isnan(self.value.sum().item()):
             return self
         return self.unknown_at(self.value.isnan())
 
     @cached_property
+    def _last(self) -> float:
+        """One element nearly always saves the pass over a tensor. A table's first is often 1."""
+        value = self.value
+        return value[(-1,) * value.dim()].item() if value.numel() else 0.0
+
+    @cached_property
     def integers(self) -> bool:
-        exact = self.radius is None and _all(self.value, lambda part: part.frac() == 0)
-        return exact or self.exact_so_far
+        if self.radius is not None or not self._last.is_integer():
+            return self.exact_so_far
+        return self.exact_so_far or not self.value.frac().any()
 
     @cached_property
     def powers_of_two(self) -> bool:
         """Whether every element is exactly 0 or ±2^k, so that multiplying by it rounds nothing."""
-        return self.radius is None and _all(
-            self.value, lambda part: part.view(torch.int64) & _MANTISSA == 0
-        )
+        if self.radius is not None or 0.5 < abs(math.frexp(self._last)[0]) < 1:
+            return False
+        return not (self.value.view(torch.int64) & _MANTISSA).any()
 
 
-def _all(values: Tensor, test: Callable[[Tensor], Tensor]) -> bool:
-    """Tries one row first, which nearly always saves the pass over a large tensor."""
-    if values.numel() > 4096 and not test(values[(0,) * (values.dim() - 1)][:64]).all():
-        return False
-    return bool(test(values).all())
+def both_integers(a: Ball, b: Ball) -> bool:
+    """Asks first the one that can say no without a look at its elements."""
+    return a.integers and b.integers if a.radius is not None else b.integers and a.integers
 
 
 def largest(values: Tensor) -> float:
-    """The largest of values that are not negative, or NaN if there is one."""
+    """The largest value, or NaN if there is one, or 0 if there are none.
+
+    It is also NaN while a fused function is traced, so that the kernel takes no shortcut.
+    """
+    if isinstance(values, Proxy):
+        return math.nan
     return values.amax().item() if values.numel() else 0.0
+
+
+def unless_zero(radius: Tensor) -> Tensor | None:
+    if isinstance(radius, Proxy):  # the kernel's output is tested instead
+        radius.node.meta[MAY_BE_ZERO] = True
+    return None if largest(radius) == 0 else radius
 
 
 def around(one_end: Tensor, other_end: Tensor) -> Ball:
@@ -93,10 +111,10 @@ def around(one_end: Tensor, other_end: Tensor) -> Ball:
     value = torch.add(one_end, other_end).mul_(0.5)
     radius = torch.sub(other_end, value).abs_()
     widest = largest(radius)
-    if not widest < math.inf:
-        radius.nan_to_num_(math.nan, math.nan).masked_fill_(one_end == other_end, 0.0)
-        widest = largest(radius)
-    return Ball(value, None if widest == 0 else radius)
+    if widest < math.inf:
+        return Ball(value, radius if widest else None)
+    radius.nan_to_num_(math.nan, math.nan).masked_fill_(one_end == other_end, 0.0)
+    return Ball(value, unless_zero(radius))
 
 
 def between(low: Tensor, high: Tensor) -> Ball:
@@ -105,13 +123,11 @@ def between(low: Tensor, high: Tensor) -> Ball:
     if ball.radius is None:
         return ball
     # Both differences are exact if the ends lie within a factor of 2 of the midpoint, or at 0.
-    radius = torch.maximum(
-        ball.radius, torch.sub(ball.value, low).nan_to_num_(0.0), out=ball.radius
-    )
-    if ball.value.abs().sub_(radius, alpha=2).min() >= 0:
+    radius = ball.radius.clamp_(min=torch.sub(ball.value, low).nan_to_num_(0.0))
+    if largest(ball.value.abs().mul_(-0.5).add_(radius)) <= 0:
         return ball
     lost = (ball.low > low) | (ball.high < high)
-    return Ball(ball.value, radius.where(~lost, radius * (1 + 2.0**-50)))
+    return Ball(ball.value, unless_zero(radius.where(~lost, radius * (1 + 2.0**-50))))
 
 
 def monotone(function: Callable[..., Tensor], *balls: Ball) -> Ball:

@@ -4,6 +4,7 @@ A rule makes a dozen temporaries. In blocks they take little memory, and on a CP
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ Part = Callable[[Tensor], Tensor]  # takes the block out of any tensor that broa
 
 
 def block_size(device: torch.device) -> int:
-    return 2**16 if device.type == "cpu" else 2**23
+    return 2**16 if device.type == "cpu" else 2**25
 
 
 def _blocks(shape: Sequence[int], free: int, size: int, count: int) -> Iterator[tuple[slice, ...]]:
@@ -29,15 +30,21 @@ def _blocks(shape: Sequence[int], free: int, size: int, count: int) -> Iterator[
             yield (slice(start, start + rows), *rest)
 
 
-def blocks_of(tensor: Tensor) -> Iterator[tuple[slice, ...]]:
-    return _blocks(tensor.shape, tensor.dim(), block_size(tensor.device), tensor.numel())
+def _all_of(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def parts_of(tensor: Tensor) -> Iterator[Part]:
+    """Each takes one block out of a tensor of the same shape."""
+    for block in _blocks(tensor.shape, tensor.dim(), block_size(tensor.device), tensor.numel()):
+        yield itemgetter(block) if block else _all_of
 
 
 def in_blocks(compute: Callable[[Part], Ball], whole: Tensor, output: Tensor, free: int) -> Ball:
     """`output` shares its first `free` axes with `whole`, and nothing is mixed along them."""
     size = block_size(whole.device)
     if whole.numel() <= size or not free or output.is_complex():
-        return compute(lambda tensor: tensor)
+        return compute(_all_of)
     value, radius = (torch.empty_like(output, dtype=torch.float64) for _ in range(2))
     exact_so_far, exact_blocks = True, []
     for block in _blocks(whole.shape, free, size, whole.numel()):

@@ -2,14 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from kernelfuzz._core.bounds.ball import Ball, largest
-from kernelfuzz._core.bounds.blocks import blocks_of
-from kernelfuzz._core.bounds.rounding import nearest_fp8, precision
+from kernelfuzz._core.bounds.blocks import parts_of
+from kernelfuzz._core.bounds.casts import nearest_fp8
+from kernelfuzz._core.bounds.fusion import fused
+from kernelfuzz._core.bounds.rounding import precision
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,19 +82,24 @@ def bound_of(tensor: Tensor, ball: Ball | None, written: Tensor | None = None) -
         return Bound(tensor, low, high, dtype, unjudged, written)
     # Rounding is monotone, so rounding the ends to fp32 shuts out no value of `dtype`.
     low, high = (torch.empty_like(tensor, dtype=ends) for _ in range(2))
-    for block in blocks_of(tensor):
-        part = ball.moved(itemgetter(block))
+    for part in parts_of(tensor):
         if dtype.itemsize > 1:
-            torch.sub(part.value, part.spread, out=low[block])
-            torch.add(part.value, part.spread, out=high[block])
+            torch.sub(part(ball.value), part(ball.radius), out=part(low))
+            torch.add(part(ball.value), part(ball.radius), out=part(high))
         else:
-            low[block], high[block] = nearest_fp8(part.low, dtype), nearest_fp8(part.high, dtype)
+            for end, rounded in zip((low, high), _fp8_ends(dtype, ball.moved(part)), strict=True):
+                part(end).copy_(rounded)
     if not largest(ball.radius) < math.inf:
         unjudged = ~ball.radius.isfinite()
         low.masked_fill_(unjudged, -math.inf)
         high.masked_fill_(unjudged, math.inf)
     value = ball.value if dtype.itemsize > 1 else tensor.double()
     return Bound(value, low, high, dtype, unjudged, written)
+
+
+@fused
+def _fp8_ends(dtype: torch.dtype, ball: Ball) -> tuple[Tensor, Tensor]:
+    return nearest_fp8(ball.low, dtype), nearest_fp8(ball.high, dtype)
 
 
 def _integer_ends(ball: Ball, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

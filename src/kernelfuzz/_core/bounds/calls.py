@@ -2,7 +2,6 @@
 
 import functools
 import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,9 @@ class Schema:
     passive: bool  # it makes a view, or leaves all data alone in another way
     arguments: tuple[str, ...]
     written: tuple[str, ...]
-    tags: frozenset[torch.Tag]
+    random: bool
+    pointwise: bool
+    dynamic_shape: bool  # the shape of its result depends on the data
 
 
 def _is_in_python(func: Any) -> bool:
@@ -46,36 +47,33 @@ def schema_of(func: Any) -> Schema:
         passive=passive or func.namespace == "profiler",
         arguments=tuple(each.name for each in arguments),
         written=tuple(written),
-        tags=frozenset(func.tags),
+        random=torch.Tag.nondeterministic_seeded in func.tags,
+        pointwise=torch.Tag.pointwise in func.tags,
+        dynamic_shape=torch.Tag.dynamic_output_shape in func.tags,
     )
 
 
-@dataclass(frozen=True)
 class Call:
-    func: Any
-    schema: Schema
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @property
-    def name(self) -> str:
-        return self.schema.name
+    def __init__(
+        self, func: Any, schema: Schema, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.func, self.schema, self.name = func, schema, schema.name
+        self.args, self.kwargs = args, kwargs
+        self.inputs = tensors((*args, *kwargs.values()))
 
     @functools.cached_property
     def arguments(self) -> dict[str, Any]:
         return dict(zip(self.schema.arguments, self.args, strict=False)) | self.kwargs
 
-    @functools.cached_property
-    def inputs(self) -> list[Tensor]:
-        return list(tensors([*self.args, *self.kwargs.values()]))
 
-
-def tensors(values: Any) -> Iterator[Tensor]:
-    if isinstance(values, Tensor):
-        yield values
-    elif isinstance(values, list | tuple):
-        for each in values:
-            yield from tensors(each)
+def tensors(values: Any) -> list[Tensor]:
+    found = []
+    for each in values if isinstance(values, (list, tuple)) else [values]:
+        if isinstance(each, Tensor):
+            found.append(each)
+        elif isinstance(each, (list, tuple)):
+            found += tensors(each)
+    return found
 
 
 def rounds(tensor: Tensor) -> bool:

@@ -10,8 +10,12 @@ from torch import Tensor
 
 from kernelfuzz._core.bounds.arithmetic import Operand
 from kernelfuzz._core.bounds.ball import Ball, between, monotone
-from kernelfuzz._core.bounds.rounding import Step, cast
+from kernelfuzz._core.bounds.casts import cast
+from kernelfuzz._core.bounds.fusion import fused
+from kernelfuzz._core.bounds.rounding import Step
 from kernelfuzz._core.bounds.rules import rule
+
+_monotone = fused(monotone)
 
 
 def _staircase(function: Callable[[Tensor], Tensor], step: Step, x: Ball, **options: Any) -> Ball:
@@ -38,7 +42,11 @@ def _compare(name: str, step: Step, a: Operand, b: Operand) -> Ball:
     if a is b and isinstance(a, Ball):  # x == x, as isfinite has it
         same = getattr(torch, name)(a.value, a.value)
         return _truth(same & a.spread.isfinite(), ~same & a.spread.isfinite())
-    a, b = step.ball(a).settled(), step.ball(b).settled()
+    return _order(name, step.ball(a).settled(), step.ball(b).settled())
+
+
+@fused
+def _order(name: str, a: Ball, b: Ball) -> Ball:
     if name in ("lt", "le"):
         a, b = b, a
     if name in ("gt", "lt"):
@@ -65,7 +73,12 @@ for _name in ("isnan", "isinf", "isposinf", "isneginf"):
 
 @rule("where", elementwise=True, selects=True)
 def where(step: Step, condition: Ball, a: Operand, b: Operand) -> Ball:
-    a, b, chosen = step.ball(a), step.ball(b), condition.value != 0
+    return _chosen(condition, step.ball(a), step.ball(b))
+
+
+@fused
+def _chosen(condition: Ball, a: Ball, b: Ball) -> Ball:
+    chosen = condition.value != 0
     result = Ball(a.value.where(chosen, b.value), a.spread.where(chosen, b.spread))
     if condition.radius is None:
         return result
@@ -82,20 +95,21 @@ def masked_fill(step: Step, x: Ball, mask: Ball, filler: Operand) -> Ball:
 @rule("maximum", "fmax", "clamp_min", elementwise=True)
 def maximum(step: Step, a: Operand, b: Operand) -> Ball:
     """torch passes NaN on, where a GPU's max instruction drops it."""
-    return monotone(torch.maximum, step.ball(a), step.ball(b)).unknown_if_nan()
+    return _monotone(torch.maximum, step.ball(a), step.ball(b)).unknown_if_nan()
 
 
 @rule("minimum", "fmin", "clamp_max", elementwise=True)
 def minimum(step: Step, a: Operand, b: Operand) -> Ball:
-    return monotone(torch.minimum, step.ball(a), step.ball(b)).unknown_if_nan()
+    return _monotone(torch.minimum, step.ball(a), step.ball(b)).unknown_if_nan()
 
 
 @rule("clamp", "hardtanh", elementwise=True)
 def clamp(step: Step, x: Ball, min: Operand | None = None, max: Operand | None = None) -> Ball:
-    if isinstance(min, int | float) and isinstance(max, int | float) and x.radius is not None:
+    numbers = isinstance(min, int | float) and isinstance(max, int | float)
+    if numbers and x.radius is not None and x.value.is_cpu:
         return _clamp_to_numbers(x, step.ball(min), step.ball(max))
     if min is not None and max is not None:
-        return monotone(torch.clamp, x, step.ball(min), step.ball(max)).unknown_if_nan()
+        return _monotone(torch.clamp, x, step.ball(min), step.ball(max)).unknown_if_nan()
     return minimum(step, x, max) if max is not None else maximum(step, x, min)  # type: ignore[arg-type]
 
 

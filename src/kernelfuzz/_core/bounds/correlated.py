@@ -20,9 +20,13 @@ from kernelfuzz._core.bounds.sums import axes, cancellation
 
 Peek = Callable[[Any], Ball | None]  # the stored ball of a tensor, if that is all of its storage
 
+_LINKS = {"add", "sub", "rsub", "amax", "max", "exp", "sum", "div"}  # the steps of these chains
+_VARIANCE_LINKS = _LINKS | {"mean", "mul", "pow"}
+
 
 def correlate(step: Step, call: Call, peek: Peek, result: Ball) -> Ball:
-    if not step.dtype.is_floating_point or result.radius is None or not call.args:
+    links = _VARIANCE_LINKS if step.allowances.one_pass_variance else _LINKS
+    if call.name not in links or not step.dtype.is_floating_point or result.radius is None:
         return result
     balls = [peek(each) for each in call.args[:2]]
     if step.allowances.one_pass_variance and (found := _variance(call, balls, result)):
@@ -35,7 +39,7 @@ def correlate(step: Step, call: Call, peek: Peek, result: Ball) -> Ball:
 
 
 def _made(ball: Ball, *origin: Any) -> Ball:
-    return dataclasses.replace(ball, origin=origin)
+    return Ball(ball.value, ball.radius, ball.exact_so_far, origin)
 
 
 def _origin(ball: Ball | None) -> tuple[Any, ...]:
@@ -101,20 +105,23 @@ def _chain(step: Step, call: Call, balls: list[Ball | None], result: Ball) -> Ba
     Of n terms whose magnitudes add up to T, each of the n - 2 partial sums is at most T. This step
     adds what the steps before it have not yet been charged of that.
     """
-    parts = []
+    parts: list[tuple[Any, ...]] = []  # for each operand: what adds up to its T, and its n
     for operand, ball in zip(call.args, balls, strict=False):
-        whole = _origin(ball)[0] == "terms" and ball and ball.value.shape == operand.shape
-        if whole and ball:
+        if ball and ball.origin[0] == "terms" and ball.value.shape == operand.shape:
             parts.append(ball.origin[1:])
         else:
-            parts.append((abs(operand.float() if isinstance(operand, Tensor) else operand), 1))
-    size, count = parts[0][0] + parts[1][0], parts[0][1] + parts[1][1]
-    if count > 2:
-        first, second = (terms * (count - max(own, 2)) for terms, own in parts)
-        # An infinite term leaves nothing to round.
-        owed = torch.nan_to_num((first + second).double(), 0.0, 0.0).mul_(
-            step.precision.unit + UNIT
-        )
-        exact_so_far = result.exact_so_far and bool((owed <= 1).all())
-        result = dataclasses.replace(result.widened(owed), exact_so_far=exact_so_far)
-    return _made(result, "terms", size, count)
+            parts.append(([operand.clone() if isinstance(operand, Tensor) else operand], 1))
+    count = parts[0][1] + parts[1][1]
+    if count == 2:  # most chains end here, so the magnitudes are left until they are needed
+        return _made(result, "terms", parts[0][0] + parts[1][0], count)
+    sizes = [(sum(map(_size, terms)), own) for terms, own in parts]
+    first, second = (size * (count - max(own, 2)) for size, own in sizes)
+    # An infinite term leaves nothing to round.
+    owed = torch.nan_to_num((first + second).double(), 0.0, 0.0).mul_(step.precision.unit + UNIT)
+    exact_so_far = result.exact_so_far and bool((owed <= 1).all())
+    result = dataclasses.replace(result.widened(owed), exact_so_far=exact_so_far)
+    return _made(result, "terms", [sizes[0][0] + sizes[1][0]], count)
+
+
+def _size(term: Tensor | float) -> Any:
+    return abs(term.float() if isinstance(term, Tensor) else term)

@@ -28,6 +28,10 @@ class Derivation:
     doubt: str | None = None  # why nothing is judged, if its control flow could go either way
 
 
+def _for_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
+    return change(tree) if isinstance(tree, Tensor) else tree_map_only(Tensor, change, tree)
+
+
 def derive(
     reference: Callable[..., Any],
     args: tuple[Any, ...],
@@ -45,7 +49,8 @@ def derive(
             tracer.writes.watch(copies[id(tensor)])
         return copies[id(tensor)]
 
-    args, kwargs = tree_map_only(Tensor, copy, (args, dict(kwargs)))
+    args = tuple(_for_tensors(copy, each) for each in args)
+    kwargs = {name: _for_tensors(copy, each) for name, each in kwargs.items()}
     try:
         with torch.no_grad(), tracing(tracer):
             returned = reference(*args, **kwargs)
@@ -61,4 +66,4 @@ def derive(
             for key, each in given
             if isinstance(each, Tensor) and (written := tracer.writes.of(each)) is not None
         }
-        return Derivation(tree_map_only(Tensor, tracer.bound, returned), updated, tracer.doubt)
+        return Derivation(_for_tensors(tracer.bound, returned), updated, tracer.doubt)

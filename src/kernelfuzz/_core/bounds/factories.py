@@ -7,7 +7,8 @@ from torch import Tensor
 
 from kernelfuzz._core.bounds.ball import Ball
 from kernelfuzz._core.bounds.calls import Call
-from kernelfuzz._core.bounds.rounding import STEP, Step, cast, rounded
+from kernelfuzz._core.bounds.casts import cast
+from kernelfuzz._core.bounds.rounding import STEP, Step, rounded
 from kernelfuzz._core.bounds.shadows import exact
 
 _EMPTY = {

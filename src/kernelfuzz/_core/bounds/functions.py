@@ -13,7 +13,9 @@ from torch import Tensor
 
 from kernelfuzz._core.bounds.arithmetic import Operand, add, div, mul, neg, square
 from kernelfuzz._core.bounds.ball import Ball, image_of
-from kernelfuzz._core.bounds.rounding import STEP, Step, certain_infinity, narrowed, rounded
+from kernelfuzz._core.bounds.casts import narrowed
+from kernelfuzz._core.bounds.fusion import fused
+from kernelfuzz._core.bounds.rounding import STEP, Step, certain_infinity, rounded
 from kernelfuzz._core.bounds.rules import rule
 
 
@@ -31,6 +33,7 @@ def _exponent_error(x: Ball, image: Ball) -> Tensor:
 
 
 @rule("exp", elementwise=True)
+@fused
 def exp(step: Step, x: Ball) -> Ball:
     image = image_of(torch.exp, x)
     slack = _exponent_error(x, image)
@@ -66,6 +69,7 @@ rule("sinh", elementwise=True)(partial(_hyperbolic, -1))
 rule("cosh", elementwise=True)(partial(_hyperbolic, 1))
 
 
+@fused
 def _logarithm(function: Callable[[Tensor], Tensor], step: Step, x: Ball) -> Ball:
     """Near 1 the fast logarithm's error is absolute, 2^-21.4. That also covers log(1 + x)."""
     image = _with_absolute_error(image_of(function, x), 2 * STEP)
@@ -78,11 +82,13 @@ for _name in ("log", "log2", "log10", "log1p"):
 
 
 @rule("sqrt", elementwise=True)
+@fused
 def sqrt(step: Step, x: Ball) -> Ball:
     return rounded(step, image_of(torch.sqrt, x), 2 * STEP, infinite=lambda: certain_infinity(x))
 
 
 @rule("rsqrt", elementwise=True)
+@fused
 def rsqrt(step: Step, x: Ball) -> Ball:
     """A root and a division, each of which torch may round to the step's dtype."""
     return rounded(step, image_of(torch.rsqrt, x), 3 * STEP + step.precision.unit)
@@ -113,6 +119,7 @@ def power(step: Step, base: Operand, exponent: Operand) -> Ball:
     return exp(step, logarithm)
 
 
+@fused
 def _wave(function: Callable[[Tensor], Tensor], step: Step, x: Ball) -> Ball:
     """The slope is at most 1. The fast versions err by 2^-21.2, and round x/2π before that."""
     radius = x.magnitude().add_(2).mul_(STEP).add_(x.spread).clamp_(max=2)
@@ -134,12 +141,14 @@ def _tanh_error(step: Step) -> float:
 
 
 @rule("tanh", elementwise=True)
+@fused
 def tanh(step: Step, x: Ball) -> Ball:
     """As 2·sigmoid(2x) - 1 or (e^2x - 1)/(e^2x + 1), its error near 0 is absolute."""
     image = image_of(torch.tanh, x)
     return rounded(step, _with_absolute_error(image, 4 * STEP + _tanh_error(step)))
 
 
+@fused
 def _polynomial(function: Callable[[Tensor], Tensor], step: Step, x: Ball) -> Ball:
     """The usual polynomials have an absolute error of a few ulps of 1."""
     return rounded(step, _with_absolute_error(image_of(function, x), 4 * STEP))
@@ -151,12 +160,13 @@ for _name in ("erf", "erfc", "atan", "asin", "acos", "asinh", "atanh"):
 
 
 @rule("sigmoid", elementwise=True)
+@fused
 def sigmoid(step: Step, x: Ball) -> Ball:
     """1/(1 + exp(-x)): exp's error, which counts where x is negative, a sum and a division."""
     image = image_of(torch.sigmoid, x)
     slack = x.low.clamp(-200, 0).mul_(image.high).mul_(-STEP)
     if step.allowances.tanh_bits is not None:
-        slack += _tanh_error(step) / 2  # as (1 + tanh(x/2))/2
+        slack.add_(_tanh_error(step) / 2)  # as (1 + tanh(x/2))/2
     return rounded(step, image, 4 * STEP, slack=slack)
 
 

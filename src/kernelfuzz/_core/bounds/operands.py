@@ -10,7 +10,8 @@ from kernelfuzz._core.bounds.allowances import Allowances
 from kernelfuzz._core.bounds.ball import Ball
 from kernelfuzz._core.bounds.blocks import Part, in_blocks
 from kernelfuzz._core.bounds.calls import rounds
-from kernelfuzz._core.bounds.rounding import HALVES, TINY, Step, cast, holds
+from kernelfuzz._core.bounds.casts import cast, holds
+from kernelfuzz._core.bounds.rounding import HALVES, TINY, Step
 from kernelfuzz._core.bounds.shadows import Shadows
 
 
@@ -30,7 +31,7 @@ class Operands:
     def inspect(self, argument: Tensor) -> None:
         if argument.dtype in (torch.bfloat16, torch.float32, torch.float64) and argument.numel():
             size = argument.abs()
-            if not size.min() >= TINY:
+            if not size.amin().item() >= TINY:
                 self._subnormals |= bool(((size < TINY) & (size > 0)).any())
 
     def overwritten(self, tensor: Tensor) -> None:

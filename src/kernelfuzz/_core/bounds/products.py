@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from kernelfuzz._core.bounds.arithmetic import add, mul
-from kernelfuzz._core.bounds.ball import Ball, largest
-from kernelfuzz._core.bounds.rounding import TINY, UNIT, Step, counted, narrowed, precision, rounded
+from kernelfuzz._core.bounds.ball import Ball, both_integers, largest
+from kernelfuzz._core.bounds.casts import narrowed
+from kernelfuzz._core.bounds.fusion import fused
+from kernelfuzz._core.bounds.rounding import TINY, UNIT, Step, counted, precision, rounded
 from kernelfuzz._core.bounds.rules import rule
 from kernelfuzz._core.bounds.sums import growth, unless_overflowing
 
@@ -39,22 +41,35 @@ def bilinear(
     if not step.dtype.is_floating_point:
         share = 0.0
     a, b = _operand(step, a), _operand(step, b)
-    left, right = a.magnitude(), b.magnitude()
-    may_overflow = not largest(left) * largest(right) * depth < precision(torch.float32).limit
-    integers = bits is None and b.integers and a.integers
-    size = product(left, right) if may_overflow or integers else None
-    left.mul_(share)
-    radius = product(left if a.radius is None else left.add_(a.radius), right)
-    del left, right
+    radius = product(_charged(a, share), b.magnitude())
+    # This is at least γ times the sum of the products' magnitudes, which is seldom needed itself.
+    may_overflow = share and not largest(radius) < share * precision(torch.float32).limit / 2
     if b.radius is not None:
         radius += product(a.value.abs(), b.radius)
-    if share:
-        radius += (radius / share).clamp_(max=2 * depth * TINY)  # products and sums may be flushed
-    result = rounded(step, Ball(product(a.value, b.value), radius), 0.0)
-    if size is None:
+    sums = Ball(product(a.value, b.value), radius)
+    if not share:
+        return rounded(step, sums)
+    result = _flushed(step, sums, share, 2 * depth * TINY)
+    integers = bits is None and both_integers(a, b)
+    if not (may_overflow or integers):
         return result
-    result = unless_overflowing(step, result, size)
+    size = product(a.magnitude(), b.magnitude())
+    result = unless_overflowing(result, size)
     return counted(step, result, size) if integers else result
+
+
+@fused
+def _charged(a: Ball, share: float) -> Tensor:
+    """γA + r."""
+    size = a.value.abs().mul_(share)
+    return size if a.radius is None else size.add_(a.radius, alpha=1 + share)
+
+
+@fused
+def _flushed(step: Step, sums: Ball, share: float, most: float) -> Ball:
+    """Products and sums may be flushed to zero, which loses no more than their magnitudes."""
+    radius = (sums.spread / share).clamp_(max=most).add_(sums.spread)
+    return rounded(step, Ball(sums.value, radius), 0.0)
 
 
 @rule("mm", "bmm", "mv", "dot", "_int_mm")

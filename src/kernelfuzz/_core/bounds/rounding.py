@@ -5,13 +5,13 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from kernelfuzz._core.bounds.allowances import Allowances
-from kernelfuzz._core.bounds.ball import Ball, between, largest, monotone
+from kernelfuzz._core.bounds.ball import Ball, largest, unless_zero
 
 UNIT = 2.0**-24  # the relative error of one rounding to fp32
 # What any fp32 step is given: 2 ulps, the error of CUDA's and Triton's fast division. It also
@@ -19,7 +19,6 @@ UNIT = 2.0**-24  # the relative error of one rounding to fp32
 STEP = 4 * UNIT
 TINY = 2.0**-126  # anything smaller may be flushed to zero
 HALVES = (torch.float16, torch.bfloat16)
-_EXPONENTS = {torch.float32: (torch.int32, 0xFF << 23), torch.float64: (torch.int64, 0x7FF << 52)}
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def precision(dtype: torch.dtype, intermediates: torch.dtype | None = None) -> P
             own.unit + other.unit, max(own.floor, other.floor), min(own.limit, other.limit)
         )
     info = torch.finfo(torch.float32 if dtype == torch.float64 else dtype)
-    unit = max(_epsilon(dtype) / 2, UNIT)
+    unit = max(epsilon(dtype) / 2, UNIT)
     return Precision(
         unit=unit if info.bits < 32 else 0.0,
         floor=max(TINY, info.smallest_normal * unit),
@@ -49,8 +48,7 @@ def precision(dtype: torch.dtype, intermediates: torch.dtype | None = None) -> P
     )
 
 
-@dataclass(frozen=True)
-class Step:
+class Step(NamedTuple):
     """One operator of the reference, as a rule sees it."""
 
     dtype: torch.dtype  # of its result
@@ -123,7 +121,7 @@ def rounded(
         radius.masked_fill_((size < form.limit).logical_not_(), math.nan)
         if infinite is not None:
             radius.masked_fill_(ball.value.isinf() & infinite(), 0.0)
-    return Ball(ball.value, None if exact and largest(radius) == 0 else radius)
+    return Ball(ball.value, unless_zero(radius) if exact else radius)
 
 
 def certain_infinity(ball: Ball) -> Tensor:
@@ -140,95 +138,7 @@ def counted(step: Step, result: Ball, magnitude: Tensor) -> Ball:
     return result
 
 
-@functools.cache
-def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    """Whether every value of `narrow` is a value of `wide`."""
-    if wide == narrow or narrow == torch.bool:
-        return True
-    if wide.is_complex or narrow.is_complex:
-        return wide.is_complex and holds(wide.to_real(), narrow.to_real())
-    if wide == torch.bool or (narrow.is_floating_point and not wide.is_floating_point):
-        return False
-    if not wide.is_floating_point:
-        outer, inner = torch.iinfo(wide), torch.iinfo(narrow)
-        return outer.min <= inner.min and inner.max <= outer.max
-    if not narrow.is_floating_point:
-        return torch.iinfo(narrow).max <= 2 / torch.finfo(wide).eps
-    return wide.itemsize > narrow.itemsize and torch.finfo(wide).max >= torch.finfo(narrow).max
-
-
-def cast(step: Step, ball: Ball) -> Ball:
-    """A conversion to a dtype that cannot hold every value of the source's."""
-    if not step.dtype.is_floating_point:
-        return _to_integer(step.dtype, ball.settled())
-    if step.dtype.itemsize == 1:
-        return _to_fp8(step.dtype, ball.settled())
-    if ball.radius is not None:
-        result = rounded(step, ball, UNIT, infinite=lambda: certain_infinity(ball))
-        if ball.exact_so_far:
-            return counted(step, result, ball.value.abs())
-        if not math.isfinite(largest(result.spread)):
-            result.spread.masked_fill_(ball.value.isnan() & (ball.radius == 0), 0.0)
-        return result
-    # The rounding of an exact value is known: a kernel either makes it or skips it.
-    nearest = ball.value.to(torch.float32 if step.dtype == torch.float64 else step.dtype)
-    radius = (nearest - ball.value).abs_()
-    if not largest(radius) < math.inf:
-        radius.nan_to_num_(0.0, math.nan)  # NaN and ±inf convert exactly; overflow is unknown
-    return Ball(ball.value, None if largest(radius) == 0 else radius)
-
-
-def narrowed(step: Step, ball: Ball) -> Ball:
-    """The end of a fused operator, whose `ball` was computed in fp32."""
-    return cast(step, ball) if step.dtype in HALVES else ball
-
-
-def _epsilon(dtype: torch.dtype) -> float:
+def epsilon(dtype: torch.dtype) -> float:
     """torch.finfo has it wrong for e5m2fnuz, so an FP8 format's is read from its name."""
     named = re.search(r"float8_e\dm(\d)", str(dtype))
     return 2.0 ** -int(named[1]) if named else torch.finfo(dtype).eps
-
-
-def nearest_fp8(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Rounds without leaving the dtype of `values`, several times faster than a CPU casts.
-
-    Adding a number whose last place is FP8's ulp rounds to that place, with ties to even.
-    """
-    integers, exponent = _EXPONENTS[values.dtype]
-    binade = (values.view(integers) & exponent).view(values.dtype)
-    info = torch.finfo(dtype)
-    binade.clamp_(info.smallest_normal, 2 * info.max)
-    factor = 1.5 * _epsilon(dtype) / torch.finfo(values.dtype).eps
-    return values.add(binade, alpha=factor).sub_(binade, alpha=factor)
-
-
-def _to_fp8(dtype: torch.dtype, ball: Ball) -> Ball:
-    """Rounding is monotone, so the results lie between those of the two ends.
-
-    The ends themselves stay in the range, for a kernel that skips the rounding. That admits no
-    further FP8 value, as none lies between a number and its nearest.
-    """
-    low, high = ball.low, ball.high
-    lowest, highest = nearest_fp8(low, dtype), nearest_fp8(high, dtype)
-    result = between(lowest.clamp_(max=low), highest.clamp_(min=high))
-    return within_fp8(dtype, ball, result)
-
-
-def within_fp8(dtype: torch.dtype, source: Ball, result: Ball) -> Ball:
-    """Past the largest value some casts saturate and others give NaN, so nothing is known there."""
-    if not source.value.numel():
-        return result
-    limit, (least, most) = precision(dtype).limit, source.value.aminmax()
-    if torch.maximum(-least, most) + source.spread.max() < limit:
-        return result
-    fits = source.magnitude() < limit
-    return result if fits.all() else result.unknown_at(~fits)
-
-
-def _to_integer(dtype: torch.dtype, ball: Ball) -> Ball:
-    if dtype == torch.bool:
-        surely, maybe = ball.value.abs() > ball.spread, ball.magnitude() != 0
-        return between((surely | (maybe & (ball.spread == 0))).double(), maybe.double())
-    result, info = monotone(torch.trunc, ball), torch.iinfo(dtype)
-    fits = (result.low >= info.min) & (result.high < info.max + 1.0)
-    return result if fits.all() else result.unknown_at(~fits)  # C leaves the rest undefined

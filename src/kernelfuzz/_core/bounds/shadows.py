@@ -154,7 +154,7 @@ def _like(tensor: Tensor, ball: Ball) -> Ball:
         part = part.reshape(tensor.shape) if part.numel() == tensor.numel() else part
         return part.new_empty_strided(tensor.shape, tensor.stride()).copy_(part)
 
-    if fits(ball.value) and fits(ball.spread):
+    if fits(ball.value) and (ball.radius is None or fits(ball.radius)):
         return ball
     origin = ball.origin if ball.value.shape == tensor.shape else ("",)
     return dataclasses.replace(ball.moved(laid_out), origin=origin)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelfuzz._core.bounds.ball import Ball, around, image_of
+from kernelfuzz._core.bounds.fusion import fused
 from kernelfuzz._core.bounds.rounding import STEP, Step, rounded
 from kernelfuzz._core.bounds.rules import rule
 from kernelfuzz._core.bounds.sums import Dims, axes, growth
@@ -24,16 +25,20 @@ def _exp_(values: Tensor) -> Tensor:
     return values.mul_(math.log2(math.e)).exp2_()
 
 
-def _exponent_error(step: Step, x: Ball, dims: list[int]) -> Tensor:
+def _peak(x: Ball, dims: list[int]) -> Tensor:
+    return x.high.amax(dims, keepdim=True)
+
+
+@fused
+def _exponent_error(step: Step, x: Ball, peak: Tensor) -> Tensor:
     """The error of x - max, as a kernel computes it.
 
     It may scale both by log2 e before it subtracts, so the error follows their magnitudes and
     not their difference. An online softmax subtracts a running maximum, and later the rest of
     the way. That maximum lies between x and the last one, so it is no larger than both.
     """
-    peak = _finite(x.high.amax(dims, keepdim=True).abs_())
     share = 2 * STEP + step.inner.precision.unit
-    return torch.add(peak.mul_(share), _finite(x.magnitude()), alpha=share)
+    return torch.add(_finite(peak.abs()).mul_(share), _finite(x.magnitude()), alpha=share)
 
 
 def _sum_error(step: Step, x: Ball, dims: list[int], hidden: int = 0) -> float:
@@ -42,17 +47,24 @@ def _sum_error(step: Step, x: Ball, dims: list[int], hidden: int = 0) -> float:
     return growth(2 * count) + 6 * STEP + 3 * step.inner.precision.unit
 
 
-def _shares(x: Ball, dims: list[int]) -> tuple[Tensor, Tensor]:
-    """A share is least when its own score is least and the others are greatest, and the reverse.
+def _shares(x: Ball, peak: Tensor, dims: list[int]) -> Ball:
+    """A share is least when its own score is least and the others are greatest, and the reverse."""
+    low, high = _weights(x, peak)
+    return _normalised(low, high, low.sum(dims, keepdim=True), high.sum(dims, keepdim=True))
 
-    The 2^-50 covers float64's own error where one term is taken back out of the sum.
-    """
-    high = x.high
-    peak = high.amax(dims, keepdim=True)
-    high, low = _exp_(high.sub_(peak)), _exp_(x.low.sub_(peak))
-    most = (high.sum(dims, keepdim=True) * (1 + 2.0**-50) - high).add_(low)
-    least = (low.sum(dims, keepdim=True) * (1 - 2.0**-50) - low).clamp_(min=0).add_(high)
-    return low.div_(most), high.div_(least.clamp_(min=1e-300))
+
+@fused
+def _weights(x: Ball, peak: Tensor) -> tuple[Tensor, Tensor]:
+    shifted = x.value - peak
+    return _exp_(shifted - x.spread), _exp_(shifted.add_(x.spread))
+
+
+@fused
+def _normalised(low: Tensor, high: Tensor, low_sum: Tensor, high_sum: Tensor) -> Ball:
+    """The 2^-50 covers float64's own error where one term is taken back out of the sum."""
+    most = (high_sum * (1 + 2.0**-50) - high).add_(low)
+    least = (low_sum * (1 - 2.0**-50) - low).clamp_(min=0).add_(high)
+    return around(low.div_(most), high.div_(least.clamp_(min=1e-300)))
 
 
 def softmax(step: Step, x: Ball, dims: list[int], hidden: int = 0) -> Ball:
@@ -63,18 +75,31 @@ def softmax(step: Step, x: Ball, dims: list[int], hidden: int = 0) -> Ball:
     """
     if not x.value.numel():
         return x
-    if x.radius is None and len(dims) == 1:
-        image = Ball(x.value.softmax(dims[0]))
-    else:
-        image = around(*_shares(Ball(x.value, x.spread), dims))
-    high = image.high
-    # A share that is 0 in float64 stays 0 under the capped factor; in fp32 it would too, unless
-    # the maximum's own error is as large, which leaves the whole row without a bound.
-    factor = _exponent_error(step, x, dims).clamp_(max=300).exp_().mul_(high)
-    common = factor.sum(dims, keepdim=True).div_(high.sum(dims, keepdim=True))
+    peak = _peak(x, dims)
+    exact = x.radius is None and len(dims) == 1
+    image = Ball(x.value.softmax(dims[0])) if exact else _shares(x, peak, dims)
+    high, numerators = _numerators(step, x, peak, image)
+    common = numerators.sum(dims, keepdim=True).div_(high.sum(dims, keepdim=True))
+    return _quotients(step, image, high, numerators, common, _sum_error(step, x, dims, hidden))
+
+
+@fused
+def _numerators(step: Step, x: Ball, peak: Tensor, shares: Ball) -> tuple[Tensor, Tensor]:
+    """The largest shares, without and with the errors of their own exponents.
+
+    A share that is 0 in float64 stays 0 under the capped factor; in fp32 it would too, unless
+    the maximum's own error is as large, which leaves the whole row without a bound.
+    """
+    high = shares.high
+    return high, _exponent_error(step, x, peak).clamp_(max=300).exp_().mul_(high)
+
+
+@fused
+def _quotients(
+    step: Step, shares: Ball, high: Tensor, numerators: Tensor, common: Tensor, sum_error: float
+) -> Ball:
     common.masked_fill_(common > math.exp(_HOPELESS), math.nan)
-    slack = factor.mul_(common * (1 + _sum_error(step, x, dims, hidden))).sub_(high)
-    return rounded(step, image, slack=slack)
+    return rounded(step, shares, slack=numerators.mul_(common * (1 + sum_error)).sub_(high))
 
 
 @rule("_softmax", "_safe_softmax", by_rows=True)
@@ -98,7 +123,7 @@ def logsumexp(step: Step, x: Ball, dim: Dims, keepdim: bool = False) -> Ball:
     dims = axes(x, dim)
     if not x.value.numel():
         return Ball(x.value.logsumexp(dims, keepdim))
-    scores = x.widened(_exponent_error(step, x, dims))
+    scores = x.widened(_exponent_error(step, x, _peak(x, dims)))
     image = image_of(lambda each: each.logsumexp(dims, keepdim), scores)
     slack = torch.full_like(
         image.value, _sum_error(step, x, dims) + _logarithm_error(step, x, dims)
@@ -119,9 +144,9 @@ def log_softmax(step: Step, x: Ball, dim: int, half_to_float: bool = False) -> B
     radius += _logarithm_error(step, x, dims)
     if x.radius is not None:
         moved = x.high.logsumexp(dims, True) - normaliser.value  # the larger way, by convexity
-        others = 1 - _shares(x, dims)[0]
+        others = 1 - _shares(x, _peak(x, dims), dims).low
         widest = x.radius.amax(dims, keepdim=True)
         radius += torch.minimum(x.radius + moved, others.mul_(x.radius + widest))
-        radius += _exponent_error(step, x, dims).where(x.radius > 0, 0)
+        radius += _exponent_error(step, x, _peak(x, dims)).where(x.radius > 0, 0)
     image = Ball(x.value - normaliser.value, radius)
     return rounded(step, image, infinite=lambda: radius.isfinite())

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from kernelfuzz._core.bounds.arithmetic import absolute, add, div, mul, square, sub
 from kernelfuzz._core.bounds.ball import Ball, largest, monotone
+from kernelfuzz._core.bounds.casts import narrowed
 from kernelfuzz._core.bounds.functions import power, rsqrt, sqrt
+from kernelfuzz._core.bounds.fusion import fused
 from kernelfuzz._core.bounds.rounding import (
     HALVES,
     STEP,
@@ -18,7 +20,6 @@ from kernelfuzz._core.bounds.rounding import (
     UNIT,
     Step,
     counted,
-    narrowed,
     precision,
     rounded,
 )
@@ -38,27 +39,29 @@ def growth(count: int, unit: float = UNIT) -> float:
 
 def accumulated(step: Step, x: Ball, add_up: Callable[[Tensor], Tensor], count: int) -> Ball:
     """Any sum in which each result has at most `count` terms of x. It accumulates in fp32."""
-    size = add_up(x.value.abs())
-    radius = size * growth(count)
-    if x.radius is not None:
-        radius.add_(add_up(x.radius), alpha=1 + growth(count))
     if not step.dtype.is_floating_point:
         return rounded(step, x.moved(add_up))
-    radius.add_(size.clamp(max=count * TINY))  # each partial sum may be flushed
-    result = rounded(
-        step,
-        Ball(add_up(x.value), radius),
-        0.0,
-        infinite=lambda: add_up(x.spread).isfinite(),
-    )
-    result = unless_overflowing(step, result, size)
+    size = add_up(x.value.abs())
+    result = _summed(step, x.moved(add_up), size, growth(count), count * TINY)
     return counted(step, result, size) if x.integers else result
 
 
-def unless_overflowing(step: Step, result: Ball, size: Tensor) -> Ball:
+@fused
+def _summed(step: Step, sums: Ball, size: Tensor, share: float, flushed: float) -> Ball:
+    """Each partial sum may be flushed to zero, which loses at most `flushed` in all."""
+    radius = size.clamp(max=flushed).add_(size, alpha=share)
+    if sums.radius is not None:
+        radius.add_(sums.radius, alpha=1 + share)
+    result = rounded(step, Ball(sums.value, radius), 0.0, infinite=lambda: sums.spread.isfinite())
+    return unless_overflowing(result, size)
+
+
+def unless_overflowing(result: Ball, size: Tensor) -> Ball:
     """Terms that cancel may still overflow fp32 in some order."""
-    risky = (size >= torch.finfo(torch.float32).max) & result.value.isfinite()
-    return result.unknown_at(risky) if risky.any() else result
+    limit = torch.finfo(torch.float32).max
+    if largest(size) < limit:
+        return result
+    return result.unknown_at((size >= limit) & result.value.isfinite())
 
 
 def axes(x: Ball, dim: Dims) -> list[int]:

@@ -17,11 +17,12 @@ from kernelfuzz._core.bounds.ball import Ball, largest
 from kernelfuzz._core.bounds.blocks import Part, in_blocks
 from kernelfuzz._core.bounds.bound import Bound, bound_of
 from kernelfuzz._core.bounds.calls import Call, current_line, rounds, schema_of, tensors
+from kernelfuzz._core.bounds.casts import within_fp8
 from kernelfuzz._core.bounds.complex_numbers import COMPLEX_RULES
 from kernelfuzz._core.bounds.correlated import correlate
 from kernelfuzz._core.bounds.factories import FACTORIES, made
 from kernelfuzz._core.bounds.operands import Operands
-from kernelfuzz._core.bounds.rounding import Step, within_fp8
+from kernelfuzz._core.bounds.rounding import Step
 from kernelfuzz._core.bounds.rules import RULES, Rule
 from kernelfuzz._core.bounds.shadows import Shadows, exact
 from kernelfuzz._core.bounds.writes import Writes
@@ -68,16 +69,16 @@ class Tracer:
         if schema.composite:  # it arrives whole in inference mode, and from a decomposition
             with self.mode:
                 return func.decompose(*args, **kwargs)
-        call = Call(func, schema, args, kwargs)
         if schema.in_python:
-            on_gpu = any(each.is_cuda for each in call.inputs)
+            on_gpu = any(each.is_cuda for each in tensors((*args, *kwargs.values())))
             backend = torch.DispatchKey.CUDA if on_gpu else torch.DispatchKey.CPU
             with self.function_mode, self.mode:
                 return func.redispatch(torch.DispatchKeySet(backend), *args, **kwargs)
         if schema.passive:
             return func(*args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in schema.tags:
+        if schema.random:
             raise self.no_rule(func)
+        call = Call(func, schema, args, kwargs)
         if schema.written:
             return self._run_in_place(call)
         result = func(*args, **kwargs)
@@ -113,7 +114,7 @@ class Tracer:
     def _run_in_place(self, call: Call) -> Any:
         """Traces the operator's functional form, and copies its result to where this one writes."""
         written = call.schema.written
-        targets = list(tensors([call.arguments[each] for each in written]))
+        targets = tensors([call.arguments[each] for each in written])
         if call.name == "copy":
             sources = [call.args[1]]
         elif moves.is_exact(call, self.shadows) and written == ("self",):
@@ -121,7 +122,7 @@ class Tracer:
         elif call.func.namespace == "aten" and hasattr(torch.ops.aten, call.name):
             inputs = {key: each for key, each in call.kwargs.items() if key not in written}
             with self.mode:
-                sources = list(tensors(getattr(torch.ops.aten, call.name)(*call.args, **inputs)))
+                sources = tensors(getattr(torch.ops.aten, call.name)(*call.args, **inputs))
         else:
             raise self.no_rule(call.func)
         result = call.func(*call.args, **call.kwargs)
@@ -133,10 +134,10 @@ class Tracer:
         return result
 
     def _follow(self, call: Call, result: Any) -> None:
-        outputs = list(tensors(result))
+        outputs = tensors(result)
         if not outputs:
             self.escapes(call.inputs)
-        elif torch.Tag.dynamic_output_shape in call.schema.tags and call.name not in moves.MOVES:
+        elif call.schema.dynamic_shape and call.name not in moves.MOVES:
             self.escapes(call.inputs)  # such as nonzero, where even the shape may be in doubt
         elif call.name in moves.MOVES or outputs[0].numel():
             first = outputs[0]
@@ -173,7 +174,7 @@ class Tracer:
         balls = NotImplemented if rule is None else self._apply(rule, step, call, outputs)
         if balls is NotImplemented and integers:
             doubts = [self.shadows.read(each).spread != 0 for each in call.inputs]
-            if torch.Tag.pointwise not in call.schema.tags:
+            if not call.schema.pointwise:
                 doubts = [each.any() for each in doubts]
             doubt = functools.reduce(torch.logical_or, doubts)
             balls = tuple(exact(output).unknown_at(doubt) for output in outputs)

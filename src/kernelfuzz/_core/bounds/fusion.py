@@ -1,0 +1,124 @@
+"""Runs the elementwise steps of a rule as one kernel on a GPU.
+
+Step by step, a rule takes dozens of launches, as many passes over memory, and a wait for the
+device at each shortcut. So it is traced once with torch.fx, and compiled by torch's jiterator.
+A compiled kernel serves every shape, and torch keeps it on disk for later runs.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+from torch import Tensor
+from torch.cuda.jiterator import _create_multi_output_jit_fn
+from torch.fx import Graph, Proxy
+from torch.fx.proxy import GraphAppendingTracer
+
+from kernelfuzz._core.bounds.ball import MAY_BE_ZERO, Ball, unless_zero
+from kernelfuzz._core.bounds.cuda_source import CudaSource
+from kernelfuzz._core.bounds.rounding import Step
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _has_kernels(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def fused(function: Function) -> Function:
+    """Marks a function that is elementwise, and returns a ball, a tensor or a tuple of them.
+
+    Its balls, float64 tensors and floats are the kernel's inputs, with at most 8 tensors in all.
+    It is compiled anew for each value of any other argument. It may look at its data only through
+    `largest` and `unless_zero`, and may overwrite a tensor only if its caller is done with that.
+    """
+    kernels: dict[tuple[Any, ...], _Kernel] = {}
+
+    @functools.wraps(function)
+    def call(*args: Any) -> Any:
+        tensors, numbers, kinds = _split(args)
+        # One that another calls is traced as a part of that one.
+        if Proxy in map(type, tensors) or not _has_kernels(tensors[0]):
+            return function(*args)
+        if (kernel := kernels.get(kinds)) is None:
+            kernel = kernels[kinds] = _Kernel(function, args)
+        return kernel(tensors, numbers)
+
+    return call  # type: ignore[return-value]
+
+
+def _split(args: Sequence[Any]) -> tuple[list[Tensor], list[float], tuple[Any, ...]]:
+    """The kernel's two lists of inputs, and all else that its code depends on."""
+    tensors, numbers = [], []
+    kinds: list[Any] = []
+    for each in args:
+        if type(each) is Ball:
+            tensors += [each.value] if each.radius is None else [each.value, each.radius]
+            kinds.append((each.radius is None, each.exact_so_far))
+        elif type(each) is Step:
+            kinds.append((each.dtype, each.allowances))
+        elif isinstance(each, float):
+            numbers.append(each)
+            kinds.append(float)
+        elif isinstance(each, (Tensor, Proxy)):
+            tensors.append(each)
+            kinds.append(Tensor)
+        else:
+            kinds.append(each)
+    return tensors, numbers, tuple(kinds)
+
+
+class _Recorder(GraphAppendingTracer):
+    def create_arg(self, a: Any) -> Any:
+        return a.item() if isinstance(a, Tensor) else super().create_arg(a)  # a Step's constant
+
+
+class _Kernel:
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+        graph = Graph()
+        recorder = _Recorder(graph)
+
+        def placeholder(example: Any) -> Any:
+            if isinstance(example, Ball):
+                return example.moved(placeholder)
+            if not isinstance(example, Tensor | float):
+                return example
+            return Proxy(graph.placeholder("n" if isinstance(example, float) else "x"), recorder)
+
+        self._results = function(*map(placeholder, args))
+        source = CudaSource(graph)
+        returned = [source.variable(each.node) for each in _proxies(self._results)]
+        outputs = [name for name in dict.fromkeys(returned) if name not in source.tensors]
+        # An input that is returned as it came, such as the value in a cast, is not copied.
+        self._places = [[*source.tensors, *outputs].index(name) for name in returned]
+        self._numbers = source.numbers
+        code = source.function(f"kernelfuzz{function.__name__}", outputs)
+        self._launch = _create_multi_output_jit_fn(
+            code, len(outputs), **dict.fromkeys(source.numbers, 0.0)
+        )
+
+    def __call__(self, tensors: list[Tensor], numbers: list[float]) -> Any:
+        outputs = self._launch(*tensors, **dict(zip(self._numbers, numbers, strict=True)))
+        tensors += [outputs] if isinstance(outputs, Tensor) else outputs
+        return _filled(self._results, map(tensors.__getitem__, self._places))
+
+
+def _proxies(result: Any) -> Iterator[Proxy]:
+    if isinstance(result, Ball):
+        yield from _proxies((result.value, result.radius))
+    elif isinstance(result, tuple):
+        for each in result:
+            yield from _proxies(each)
+    elif result is not None:
+        yield result
+
+
+def _filled(result: Any, tensors: Iterator[Tensor]) -> Any:
+    """A traced result, with the next of `tensors` for each of its proxies."""
+    if type(result) is Ball:
+        return Ball(next(tensors), _filled(result.radius, tensors), result.exact_so_far)
+    if type(result) is tuple:
+        return tuple(_filled(each, tensors) for each in result)
+    if result is None:
+        return None
+    return unless_zero(next(tensors)) if MAY_BE_ZERO in result.node.meta else next(tensors)
