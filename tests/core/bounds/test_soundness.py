@@ -29,7 +29,7 @@ def test_a_reference_passes_its_own_bound_whole_and_in_blocks(name, monkeypatch)
         args = maker(drawer(random.Random(seed), dtype), 3, 10)
         whole = derive(reference, args, {})
         with monkeypatch.context() as patch:
-            patch.setattr(blocks, "block_size", lambda device: 20)
+            patch.setattr(blocks, "block_size", lambda tensor: 20)
             split = derive(reference, args, {})
         outputs = [*tree_leaves(reference(*args)), *(args[each] for each in whole.updated)]
         bounds = ([*tree_leaves(each.returned), *each.updated.values()] for each in (whole, split))

@@ -14,8 +14,8 @@ from kernelfuzz._core.bounds.ball import Ball
 Part = Callable[[Tensor], Tensor]  # takes the block out of any tensor that broadcasts to the whole
 
 
-def block_size(device: torch.device) -> int:
-    return 2**16 if device.type == "cpu" else 2**25
+def block_size(tensor: Tensor) -> int:
+    return 2**16 if tensor.is_cpu else 2**25
 
 
 def _blocks(shape: Sequence[int], free: int, size: int, count: int) -> Iterator[tuple[slice, ...]]:
@@ -36,13 +36,13 @@ def _all_of(tensor: Tensor) -> Tensor:
 
 def parts_of(tensor: Tensor) -> Iterator[Part]:
     """Each takes one block out of a tensor of the same shape."""
-    for block in _blocks(tensor.shape, tensor.dim(), block_size(tensor.device), tensor.numel()):
+    for block in _blocks(tensor.shape, tensor.dim(), block_size(tensor), tensor.numel()):
         yield itemgetter(block) if block else _all_of
 
 
 def in_blocks(compute: Callable[[Part], Ball], whole: Tensor, output: Tensor, free: int) -> Ball:
     """`output` shares its first `free` axes with `whole`, and nothing is mixed along them."""
-    size = block_size(whole.device)
+    size = block_size(whole)
     if whole.numel() <= size or not free or output.is_complex():
         return compute(_all_of)
     value, radius = (torch.empty_like(output, dtype=torch.float64) for _ in range(2))

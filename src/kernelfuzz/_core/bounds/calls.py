@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 _METADATA = ("_unsafe_view", "lift_fresh", "is_same_size", "resize_", "set_", "record_stream")
+_DTYPES = {each for each in vars(torch).values() if isinstance(each, torch.dtype)}
+COMPLEX = {each for each in _DTYPES if each.is_complex}
+INTEGERS = {each for each in _DTYPES - COMPLEX if not each.is_floating_point}  # and bool
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ def tensors(values: Any) -> list[Tensor]:
 
 
 def rounds(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
+    return tensor.dtype not in INTEGERS
 
 
 def current_line() -> str:

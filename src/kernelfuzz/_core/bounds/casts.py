@@ -99,10 +99,23 @@ def within_fp8(dtype: torch.dtype, source: Ball, result: Ball) -> Ball:
     return result if largest(size) < limit else result.unknown_at(~(size < limit))
 
 
+def fits_fp8(dtype: torch.dtype, ball: Ball) -> bool:
+    """A test that needs no temporaries. If it fails, each element may fit all the same."""
+    least, most = (end.item() for end in ball.value.aminmax())
+    return max(-least, most) + largest(ball.spread) < precision(dtype).limit
+
+
+@fused
+def _to_bool(ball: Ball) -> Ball:
+    if ball.radius is None:
+        return Ball((ball.value != 0).double())
+    surely, maybe = ball.value.abs() > ball.radius, ball.magnitude() != 0
+    return between((surely | (maybe & (ball.radius == 0))).double(), maybe.double())
+
+
 def _to_integer(dtype: torch.dtype, ball: Ball) -> Ball:
     if dtype == torch.bool:
-        surely, maybe = ball.value.abs() > ball.spread, ball.magnitude() != 0
-        return between((surely | (maybe & (ball.spread == 0))).double(), maybe.double())
+        return _to_bool(ball)
     result, info = monotone(torch.trunc, ball), torch.iinfo(dtype)
     fits = (result.low >= info.min) & (result.high < info.max + 1.0)
     return result if fits.all() else result.unknown_at(~fits)  # C leaves the rest undefined

@@ -92,7 +92,7 @@ class _Kernel:
         # An input that is returned as it came, such as the value in a cast, is not copied.
         self._places = [[*source.tensors, *outputs].index(name) for name in returned]
         self._numbers = source.numbers
-        code = source.function(f"kernelfuzz{function.__name__}", outputs)
+        code = source.function(f"bound_{function.__name__.lstrip('_')}", outputs)
         self._launch = _create_multi_output_jit_fn(
             code, len(outputs), **dict.fromkeys(source.numbers, 0.0)
         )

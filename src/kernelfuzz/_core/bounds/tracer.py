@@ -16,8 +16,8 @@ from kernelfuzz._core.bounds.attention import attention
 from kernelfuzz._core.bounds.ball import Ball, largest
 from kernelfuzz._core.bounds.blocks import Part, in_blocks
 from kernelfuzz._core.bounds.bound import Bound, bound_of
-from kernelfuzz._core.bounds.calls import Call, current_line, rounds, schema_of, tensors
-from kernelfuzz._core.bounds.casts import within_fp8
+from kernelfuzz._core.bounds.calls import COMPLEX, INTEGERS, Call, current_line, schema_of, tensors
+from kernelfuzz._core.bounds.casts import fits_fp8, within_fp8
 from kernelfuzz._core.bounds.complex_numbers import COMPLEX_RULES
 from kernelfuzz._core.bounds.correlated import correlate
 from kernelfuzz._core.bounds.factories import FACTORIES, made
@@ -46,7 +46,7 @@ class Tracer:
 
     def bound(self, tensor: Tensor, written: Tensor | None = None) -> Bound:
         if ball := self.shadows.unrounded(tensor):  # bound_of rounds the ends to FP8 anyway
-            ball = within_fp8(tensor.dtype, ball, ball)
+            ball = ball if fits_fp8(tensor.dtype, ball) else within_fp8(tensor.dtype, ball, ball)
         elif tensor in self.shadows:
             ball = self.shadows.read(tensor, borrow=True)
         if self.doubt is not None:
@@ -160,10 +160,10 @@ class Tracer:
             self.shadows.write(output, ball)
 
     def _compute(self, step: Step, call: Call, outputs: list[Tensor]) -> None:
-        involved = (*call.inputs, *outputs)
-        is_complex = any(each.is_complex() for each in involved)
+        dtypes = {each.dtype for each in (*call.inputs, *outputs)}
+        is_complex = not dtypes.isdisjoint(COMPLEX)
         rule = (COMPLEX_RULES if is_complex else RULES).get(call.name)
-        integers = call.func.namespace == "aten" and not any(map(rounds, involved))
+        integers = dtypes <= INTEGERS and call.func.namespace == "aten"
         selects = (
             rule
             and rule.selects
