@@ -117,6 +117,15 @@ def test_the_error_of_a_dominant_score_cancels_in_softmax(softmax):
     assert 0.999 < bound.low[0, 0] <= 1 <= bound.high[0, 0] < 1.001
 
 
+def test_large_scores_that_round_to_one_value_may_share_the_weight():
+    def reference(x):
+        return x.bfloat16().float().softmax(-1)
+
+    x = torch.tensor([1e6, 998_000])
+    assert reference(x).tolist() == [0.5, 0.5]
+    assert not bound_of(reference, x).outside(reference(x)).any()
+
+
 def test_dividing_by_the_largest_element_stays_sharp():
     def reference(x):
         x = (x * 3).float()

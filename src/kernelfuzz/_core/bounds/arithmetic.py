@@ -84,7 +84,10 @@ def mul(step: Step, a: Operand, b: Operand) -> Ball:
     a, b = step.ball(a), step.ball(b)
     if a is b:
         return square(step, a)
-    result = _product(step, a, b, b.powers_of_two or a.powers_of_two)
+    exact = b.powers_of_two or a.powers_of_two
+    result = _product(step, a, b, exact)
+    if exact and a.radius is None and b.radius is None:
+        result = result.trimmed()
     return counted(step, result, result.value.abs()) if both_integers(a, b) else result
 
 
@@ -125,11 +128,12 @@ def div(step: Step, a: Operand, b: Operand, rounding_mode: str | None = None) ->
         whole = torch.floor if rounding_mode == "floor" else torch.trunc
         if step.dtype.is_floating_point:
             quotient = monotone(whole, div(step, a, b))
-            return rounded(step, quotient, exact=largest(quotient.magnitude()) <= 256)
+            return rounded(step, quotient, exact=largest(quotient.magnitude()) <= 256).trimmed()
         ends = whole(a.low / b.value), whole(a.high / b.value)
         quotient = around(*ends)
         return quotient if b.radius is None else quotient.unknown_at(b.radius != 0)
-    return _quotient(step, a, b, b.powers_of_two)
+    result = _quotient(step, a, b, b.powers_of_two)
+    return result.trimmed() if b.powers_of_two and a.radius is None else result
 
 
 @fused

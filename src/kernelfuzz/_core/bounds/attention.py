@@ -58,7 +58,8 @@ def attention(
     operands = [mul(step.inner, read(query), scale), keys, values, *([bias] if bias else [])]
 
     def by_head(part: Tensor) -> Tensor:
-        return part.expand(*batch, *part.shape[-2:]).reshape(math.prod(batch), *part.shape[-2:])
+        matrix = part.shape[-2:]
+        return part.expand(*batch, *matrix).reshape(math.prod(batch), *matrix)
 
     operands = [each.moved(by_head) for each in operands]
     heads = max(_SCORES.get(step.device.type, 2**24) // max(rows * columns, 1), 1)
@@ -90,7 +91,7 @@ def _attend(
     if bias is not None:
         scores = add(step.inner, scores, bias)
     weights, depth = softmax(step, scores, [2], hidden), key.value.shape[1] + hidden
-    return _rounded(step, bilinear(step.inner, weights, value, torch.matmul, depth))
+    return _rounded(step, bilinear(step.inner, weights, value, torch.bmm, depth))
 
 
 def _all_fit(step: Step, query: Ball, key: Ball, value: Ball) -> bool:

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.fx import Proxy
 
 _MANTISSA = 2**52 - 1
-MAY_BE_ZERO = "may_be_zero"  # marks a traced radius, for fusion.py
 
 
 @dataclass(eq=False)
@@ -60,8 +59,12 @@ class Ball:
     def unknown_at(self, mask: Tensor) -> "Ball":
         return Ball(self.value, torch.where(mask, math.nan, self.spread))
 
+    def trimmed(self) -> "Ball":
+        """Drops a radius that is 0 everywhere, so that later steps see an exact operand."""
+        return Ball(self.value) if self.radius is not None and largest(self.radius) == 0 else self
+
     def unknown_if_nan(self) -> "Ball":
-        if self.radius is not None or not math.isnan(self.value.sum().item()):
+        if self.radius is not None or not math.isnan(largest(self.value)):
             return self
         return self.unknown_at(self.value.isnan())
 
@@ -85,6 +88,13 @@ class Ball:
         return not (self.value.view(torch.int64) & _MANTISSA).any()
 
 
+@dataclass(eq=False)
+class Constant(Ball):
+    """A Python number. A kernel is given the floats, as it compiles faster without a broadcast."""
+
+    numbers: tuple[float, ...] = ()  # the value, and the radius if there is one
+
+
 def both_integers(a: Ball, b: Ball) -> bool:
     """Asks first the one that can say no without a look at its elements."""
     return a.integers and b.integers if a.radius is not None else b.integers and a.integers
@@ -100,10 +110,12 @@ def largest(values: Tensor) -> float:
     return values.amax().item() if values.numel() else 0.0
 
 
-def unless_zero(radius: Tensor) -> Tensor | None:
-    if isinstance(radius, Proxy):  # the kernel's output is tested instead
-        radius.node.meta[MAY_BE_ZERO] = True
-    return None if largest(radius) == 0 else radius
+def largest_magnitude(ball: Ball) -> float:
+    """At least `largest(ball.magnitude())`, and found without a temporary."""
+    if isinstance(ball.value, Proxy) or not ball.value.numel():
+        return largest(ball.value)
+    least, most = (end.item() for end in ball.value.aminmax())
+    return max(-least, most) + (0.0 if ball.radius is None else largest(ball.radius))
 
 
 def around(one_end: Tensor, other_end: Tensor) -> Ball:
@@ -114,7 +126,7 @@ def around(one_end: Tensor, other_end: Tensor) -> Ball:
     if widest < math.inf:
         return Ball(value, radius if widest else None)
     radius.nan_to_num_(math.nan, math.nan).masked_fill_(one_end == other_end, 0.0)
-    return Ball(value, unless_zero(radius))
+    return Ball(value, radius).trimmed()
 
 
 def between(low: Tensor, high: Tensor) -> Ball:
@@ -127,7 +139,7 @@ def between(low: Tensor, high: Tensor) -> Ball:
     if largest(ball.value.abs().mul_(-0.5).add_(radius)) <= 0:
         return ball
     lost = (ball.low > low) | (ball.high < high)
-    return Ball(ball.value, unless_zero(radius.where(~lost, radius * (1 + 2.0**-50))))
+    return Ball(ball.value, radius.where(~lost, radius * (1 + 2.0**-50)))
 
 
 def monotone(function: Callable[..., Tensor], *balls: Ball) -> Ball:

@@ -34,10 +34,12 @@ def _all_of(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def parts_of(tensor: Tensor) -> Iterator[Part]:
+def parts_of(tensor: Tensor) -> list[Part]:
     """Each takes one block out of a tensor of the same shape."""
-    for block in _blocks(tensor.shape, tensor.dim(), block_size(tensor), tensor.numel()):
-        yield itemgetter(block) if block else _all_of
+    size, count = block_size(tensor), tensor.numel()
+    if count <= size:
+        return [_all_of]
+    return [itemgetter(block) for block in _blocks(tensor.shape, tensor.dim(), size, count)]
 
 
 def in_blocks(compute: Callable[[Part], Ball], whole: Tensor, output: Tensor, free: int) -> Ball:

@@ -1,5 +1,6 @@
 """The range of right answers for each element of one tensor."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -62,6 +63,11 @@ class Bound:
         return (width > size.clamp_(min=2 * least)) & ~self.unjudged
 
 
+@functools.cache
+def _false(device: torch.device) -> Tensor:
+    return torch.zeros((), dtype=torch.bool, device=device)
+
+
 def bound_of(tensor: Tensor, ball: Ball | None, written: Tensor | None = None) -> Bound:
     """`tensor` is what the reference computed. A `ball` of None says that it is exact."""
     if tensor.is_complex():
@@ -70,7 +76,7 @@ def bound_of(tensor: Tensor, ball: Ball | None, written: Tensor | None = None) -
         return bound_of(torch.view_as_real(tensor.resolve_conj()), parts, pairs)
     dtype, floats = tensor.dtype, tensor.is_floating_point()
     ends = torch.float64 if dtype == torch.float64 else torch.float32
-    unjudged = torch.zeros_like(tensor, dtype=torch.bool)
+    unjudged = _false(tensor.device).expand(tensor.shape)
     if ball is None or ball.radius is None or ball.exact_so_far:
         same = tensor.to(ends) if floats else tensor
         return Bound(tensor.double() if floats else tensor, same, same, dtype, unjudged, written)

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from kernelfuzz._core.bounds.ball import Ball, between, largest, monotone, unless_zero
+from kernelfuzz._core.bounds.ball import Ball, between, largest, largest_magnitude, monotone
 from kernelfuzz._core.bounds.fusion import fused
 from kernelfuzz._core.bounds.rounding import (
     HALVES,
@@ -52,7 +52,7 @@ def cast(step: Step, ball: Ball) -> Ball:
     radius = (nearest - ball.value).abs_()
     if not largest(radius) < math.inf:
         radius.nan_to_num_(0.0, math.nan)  # NaN and ±inf convert exactly; overflow is unknown
-    return Ball(ball.value, unless_zero(radius))
+    return Ball(ball.value, radius).trimmed()
 
 
 @fused
@@ -93,29 +93,19 @@ def _to_fp8(dtype: torch.dtype, ball: Ball) -> Ball:
     return within_fp8(dtype, ball, result)
 
 
+@fused
 def within_fp8(dtype: torch.dtype, source: Ball, result: Ball) -> Ball:
     """Past the largest value some casts saturate and others give NaN, so nothing is known there."""
-    size, limit = source.magnitude(), precision(dtype).limit
-    return result if largest(size) < limit else result.unknown_at(~(size < limit))
-
-
-def fits_fp8(dtype: torch.dtype, ball: Ball) -> bool:
-    """A test that needs no temporaries. If it fails, each element may fit all the same."""
-    least, most = (end.item() for end in ball.value.aminmax())
-    return max(-least, most) + largest(ball.spread) < precision(dtype).limit
-
-
-@fused
-def _to_bool(ball: Ball) -> Ball:
-    if ball.radius is None:
-        return Ball((ball.value != 0).double())
-    surely, maybe = ball.value.abs() > ball.radius, ball.magnitude() != 0
-    return between((surely | (maybe & (ball.radius == 0))).double(), maybe.double())
+    limit = precision(dtype).limit
+    if largest_magnitude(source) < limit:
+        return result
+    return result.unknown_at(~(source.magnitude() < limit))
 
 
 def _to_integer(dtype: torch.dtype, ball: Ball) -> Ball:
     if dtype == torch.bool:
-        return _to_bool(ball)
+        surely, maybe = ball.value.abs() > ball.spread, ball.magnitude() != 0
+        return between((surely | (maybe & (ball.spread == 0))).double(), maybe.double())
     result, info = monotone(torch.trunc, ball), torch.iinfo(dtype)
     fits = (result.low >= info.min) & (result.high < info.max + 1.0)
     return result if fits.all() else result.unknown_at(~fits)  # C leaves the rest undefined

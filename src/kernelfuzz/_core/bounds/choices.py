@@ -15,8 +15,6 @@ from kernelfuzz._core.bounds.fusion import fused
 from kernelfuzz._core.bounds.rounding import Step
 from kernelfuzz._core.bounds.rules import rule
 
-_monotone = fused(monotone)
-
 
 def _staircase(function: Callable[[Tensor], Tensor], step: Step, x: Ball, **options: Any) -> Ball:
     if options:
@@ -42,7 +40,7 @@ def _compare(name: str, step: Step, a: Operand, b: Operand) -> Ball:
     if a is b and isinstance(a, Ball):  # x == x, as isfinite has it
         same = getattr(torch, name)(a.value, a.value)
         return _truth(same & a.spread.isfinite(), ~same & a.spread.isfinite())
-    return _order(name, step.ball(a).settled(), step.ball(b).settled())
+    return _order(name, step.ball(a).settled(), step.ball(b).settled()).trimmed()
 
 
 @fused
@@ -92,15 +90,25 @@ def masked_fill(step: Step, x: Ball, mask: Ball, filler: Operand) -> Ball:
     return where(step, mask, filler, x)
 
 
+def _selected(select: Callable[..., Tensor], x: Ball, *others: Ball) -> Ball:
+    result = _selection(select, x, *others)
+    return result.trimmed() if x.radius is None else result
+
+
+@fused
+def _selection(select: Callable[..., Tensor], *balls: Ball) -> Ball:
+    """torch passes NaN on, where a GPU's max instruction drops it."""
+    return monotone(select, *balls).unknown_if_nan()
+
+
 @rule("maximum", "fmax", "clamp_min", elementwise=True)
 def maximum(step: Step, a: Operand, b: Operand) -> Ball:
-    """torch passes NaN on, where a GPU's max instruction drops it."""
-    return _monotone(torch.maximum, step.ball(a), step.ball(b)).unknown_if_nan()
+    return _selected(torch.maximum, step.ball(a), step.ball(b))
 
 
 @rule("minimum", "fmin", "clamp_max", elementwise=True)
 def minimum(step: Step, a: Operand, b: Operand) -> Ball:
-    return _monotone(torch.minimum, step.ball(a), step.ball(b)).unknown_if_nan()
+    return _selected(torch.minimum, step.ball(a), step.ball(b))
 
 
 @rule("clamp", "hardtanh", elementwise=True)
@@ -109,7 +117,7 @@ def clamp(step: Step, x: Ball, min: Operand | None = None, max: Operand | None =
     if numbers and x.radius is not None and x.value.is_cpu:
         return _clamp_to_numbers(x, step.ball(min), step.ball(max))
     if min is not None and max is not None:
-        return _monotone(torch.clamp, x, step.ball(min), step.ball(max)).unknown_if_nan()
+        return _selected(torch.clamp, x, step.ball(min), step.ball(max))
     return minimum(step, x, max) if max is not None else maximum(step, x, min)  # type: ignore[arg-type]
 
 

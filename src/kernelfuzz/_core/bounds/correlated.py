@@ -24,9 +24,13 @@ _LINKS = {"add", "sub", "rsub", "amax", "max", "exp", "sum", "div"}  # the steps
 _VARIANCE_LINKS = _LINKS | {"mean", "mul", "pow"}
 
 
-def correlate(step: Step, call: Call, peek: Peek, result: Ball) -> Ball:
+def may_correlate(step: Step, call: Call) -> bool:
     links = _VARIANCE_LINKS if step.allowances.one_pass_variance else _LINKS
-    if call.name not in links or not step.dtype.is_floating_point or result.radius is None:
+    return call.name in links and step.dtype.is_floating_point
+
+
+def correlate(step: Step, call: Call, peek: Peek, result: Ball) -> Ball:
+    if result.radius is None:
         return result
     balls = [peek(each) for each in call.args[:2]]
     if step.allowances.one_pass_variance and (found := _variance(call, balls, result)):

@@ -97,8 +97,8 @@ class CudaSource:
             if node.op != "placeholder":
                 self._add(node)
 
-    def variable(self, node: Node) -> str:
-        return self._variables[node]
+    def variable(self, proxy: Any) -> str:
+        return self._variables[proxy.node]
 
     def _operand(self, operand: Any) -> Any:
         if isinstance(operand, Node):

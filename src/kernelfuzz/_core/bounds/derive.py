@@ -29,9 +29,13 @@ class Derivation:
 
 
 def _for_tensors(change: Callable[[Tensor], Any], tree: Any) -> Any:
+    """The usual cases go round torch's pytrees, which take as long as a rule."""
+    if type(tree) is tuple:
+        return tuple(_for_tensors(change, each) for each in tree)
     return change(tree) if isinstance(tree, Tensor) else tree_map_only(Tensor, change, tree)
 
 
+@torch.no_grad()
 def derive(
     reference: Callable[..., Any],
     args: tuple[Any, ...],
@@ -44,15 +48,15 @@ def derive(
 
     def copy(tensor: Tensor) -> Tensor:
         if id(tensor) not in copies:
-            copies[id(tensor)] = tensor.detach().clone()
+            copies[id(tensor)] = tensor.clone()
             tracer.operands.inspect(copies[id(tensor)])
             tracer.writes.watch(copies[id(tensor)])
         return copies[id(tensor)]
 
-    args = tuple(_for_tensors(copy, each) for each in args)
+    args = _for_tensors(copy, args)
     kwargs = {name: _for_tensors(copy, each) for name, each in kwargs.items()}
     try:
-        with torch.no_grad(), tracing(tracer):
+        with tracing(tracer):
             returned = reference(*args, **kwargs)
     except Exception as error:
         if tracer.failure is None:
@@ -60,10 +64,9 @@ def derive(
     if tracer.failure is not None:  # even if the reference caught it
         raise tracer.failure
     given: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
-    with torch.no_grad():
-        updated = {
-            key: tracer.bound(each, written)
-            for key, each in given
-            if isinstance(each, Tensor) and (written := tracer.writes.of(each)) is not None
-        }
-        return Derivation(_for_tensors(tracer.bound, returned), updated, tracer.doubt)
+    updated = {
+        key: tracer.bound(each, written)
+        for key, each in given
+        if isinstance(each, Tensor) and (written := tracer.writes.of(each)) is not None
+    }
+    return Derivation(_for_tensors(tracer.bound, returned), updated, tracer.doubt)

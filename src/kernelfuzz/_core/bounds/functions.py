@@ -49,7 +49,7 @@ def exp2(step: Step, x: Ball) -> Ball:
     inexact = rounded(step, image, 2 * STEP, slack=_exponent_error(x, image))
     exact = rounded(step, image, exact=True)
     if whole.all():
-        return exact
+        return exact.trimmed()
     return Ball(image.value, torch.where(whole, exact.spread, inexact.spread))
 
 

@@ -6,7 +6,7 @@ A compiled kernel serves every shape, and torch keeps it on disk for later runs.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch.cuda.jiterator import _create_multi_output_jit_fn
 from torch.fx import Graph, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
-from kernelfuzz._core.bounds.ball import MAY_BE_ZERO, Ball, unless_zero
+from kernelfuzz._core.bounds.ball import Ball, Constant
 from kernelfuzz._core.bounds.cuda_source import CudaSource
 from kernelfuzz._core.bounds.rounding import Step
 
@@ -30,7 +30,7 @@ def fused(function: Function) -> Function:
 
     Its balls, float64 tensors and floats are the kernel's inputs, with at most 8 tensors in all.
     It is compiled anew for each value of any other argument. It may look at its data only through
-    `largest` and `unless_zero`, and may overwrite a tensor only if its caller is done with that.
+    `largest`, and may overwrite a tensor only if its caller is done with that.
     """
     kernels: dict[tuple[Any, ...], _Kernel] = {}
 
@@ -38,7 +38,7 @@ def fused(function: Function) -> Function:
     def call(*args: Any) -> Any:
         tensors, numbers, kinds = _split(args)
         # One that another calls is traced as a part of that one.
-        if Proxy in map(type, tensors) or not _has_kernels(tensors[0]):
+        if not tensors or Proxy in map(type, tensors) or not _has_kernels(tensors[0]):
             return function(*args)
         if (kernel := kernels.get(kinds)) is None:
             kernel = kernels[kinds] = _Kernel(function, args)
@@ -49,12 +49,16 @@ def fused(function: Function) -> Function:
 
 def _split(args: Sequence[Any]) -> tuple[list[Tensor], list[float], tuple[Any, ...]]:
     """The kernel's two lists of inputs, and all else that its code depends on."""
-    tensors, numbers = [], []
+    tensors: list[Tensor] = []
+    numbers: list[float] = []
     kinds: list[Any] = []
     for each in args:
         if type(each) is Ball:
             tensors += [each.value] if each.radius is None else [each.value, each.radius]
             kinds.append((each.radius is None, each.exact_so_far))
+        elif type(each) is Constant:
+            numbers += each.numbers
+            kinds.append((Constant, len(each.numbers)))
         elif type(each) is Step:
             kinds.append((each.dtype, each.allowances))
         elif isinstance(each, float):
@@ -79,46 +83,34 @@ class _Kernel:
         recorder = _Recorder(graph)
 
         def placeholder(example: Any) -> Any:
+            if isinstance(example, Constant):
+                return Ball(*map(placeholder, example.numbers))
             if isinstance(example, Ball):
                 return example.moved(placeholder)
             if not isinstance(example, Tensor | float):
                 return example
             return Proxy(graph.placeholder("n" if isinstance(example, float) else "x"), recorder)
 
-        self._results = function(*map(placeholder, args))
+        result = function(*map(placeholder, args))
+        self._pack: Callable[..., Any]
+        if isinstance(result, Ball):
+            proxies = [result.value] if result.radius is None else [result.value, result.radius]
+            self._pack = functools.partial(Ball, exact_so_far=result.exact_so_far)
+        elif isinstance(result, tuple):
+            proxies, self._pack = list(result), lambda *tensors: tensors
+        else:
+            proxies, self._pack = [result], lambda tensor: tensor
         source = CudaSource(graph)
-        returned = [source.variable(each.node) for each in _proxies(self._results)]
+        returned = [source.variable(each) for each in proxies]
         outputs = [name for name in dict.fromkeys(returned) if name not in source.tensors]
         # An input that is returned as it came, such as the value in a cast, is not copied.
         self._places = [[*source.tensors, *outputs].index(name) for name in returned]
         self._numbers = source.numbers
         code = source.function(f"bound_{function.__name__.lstrip('_')}", outputs)
-        self._launch = _create_multi_output_jit_fn(
-            code, len(outputs), **dict.fromkeys(source.numbers, 0.0)
-        )
+        defaults = dict.fromkeys(source.numbers, 0.0)
+        self._launch = _create_multi_output_jit_fn(code, len(outputs), **defaults)
 
     def __call__(self, tensors: list[Tensor], numbers: list[float]) -> Any:
         outputs = self._launch(*tensors, **dict(zip(self._numbers, numbers, strict=True)))
-        tensors += [outputs] if isinstance(outputs, Tensor) else outputs
-        return _filled(self._results, map(tensors.__getitem__, self._places))
-
-
-def _proxies(result: Any) -> Iterator[Proxy]:
-    if isinstance(result, Ball):
-        yield from _proxies((result.value, result.radius))
-    elif isinstance(result, tuple):
-        for each in result:
-            yield from _proxies(each)
-    elif result is not None:
-        yield result
-
-
-def _filled(result: Any, tensors: Iterator[Tensor]) -> Any:
-    """A traced result, with the next of `tensors` for each of its proxies."""
-    if type(result) is Ball:
-        return Ball(next(tensors), _filled(result.radius, tensors), result.exact_so_far)
-    if type(result) is tuple:
-        return tuple(_filled(each, tensors) for each in result)
-    if result is None:
-        return None
-    return unless_zero(next(tensors)) if MAY_BE_ZERO in result.node.meta else next(tensors)
+        tensors += [outputs] if type(outputs) is Tensor else outputs
+        return self._pack(*map(tensors.__getitem__, self._places))

@@ -1,18 +1,22 @@
 """Reads tensors as arithmetic may see them, and follows them through copies and casts."""
 
+import math
 from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.linalg import vector_norm
 
 from kernelfuzz._core.bounds.allowances import Allowances
 from kernelfuzz._core.bounds.ball import Ball
 from kernelfuzz._core.bounds.blocks import Part, in_blocks
-from kernelfuzz._core.bounds.calls import rounds
+from kernelfuzz._core.bounds.calls import COMPLEX, INTEGERS
 from kernelfuzz._core.bounds.casts import cast, holds
 from kernelfuzz._core.bounds.rounding import HALVES, TINY, Step
 from kernelfuzz._core.bounds.shadows import Shadows
+
+_WITH_SUBNORMALS = (torch.bfloat16, torch.float32, torch.float64)  # fp16's are normal in fp32
 
 
 def _cast_in_blocks(step: Step, ball: Ball) -> Ball:
@@ -29,10 +33,13 @@ class Operands:
         self._subnormals = False  # whether any argument has one, which a kernel may read as 0
 
     def inspect(self, argument: Tensor) -> None:
-        if argument.dtype in (torch.bfloat16, torch.float32, torch.float64) and argument.numel():
+        if argument.dtype not in _WITH_SUBNORMALS or not argument.numel():
+            return
+        # The norm is one launch on a GPU, and slow on a CPU.
+        least = argument.abs().amin() if argument.is_cpu else vector_norm(argument, -math.inf)
+        if not least.item() >= TINY:
             size = argument.abs()
-            if not size.amin().item() >= TINY:
-                self._subnormals |= bool(((size < TINY) & (size > 0)).any())
+            self._subnormals |= bool(((size < TINY) & (size > 0)).any())
 
     def overwritten(self, tensor: Tensor) -> None:
         self._stored_as.pop(tensor.untyped_storage(), None)
@@ -45,17 +52,19 @@ class Operands:
     def read(self, tensor: Tensor, step: Step, *, promoted: bool = False) -> Ball:
         """A `promoted` operand is first converted to the dtype of the step."""
         ball = self._read_on(tensor, step.device)
-        if tensor.is_complex():
+        own = tensor.dtype
+        if own in COMPLEX:
             return ball
         roundings = []
-        if tensor.dtype == torch.float64 and ball.radius is None:
+        if own == torch.float64 and ball.radius is None:
             roundings.append(torch.float32)
-        if promoted and step.dtype.is_floating_point and not holds(step.dtype, tensor.dtype):
+        if promoted and step.dtype.is_floating_point and not holds(step.dtype, own):
             roundings.append(step.dtype)
-        if tensor.untyped_storage() in self._stored_as:
-            roundings.append(self._stored_as[tensor.untyped_storage()])
-        elif self._allowances.intermediates and ball.radius is None and rounds(tensor):
-            roundings.append(self._allowances.intermediates)
+        if ball.radius is None:
+            if self._allowances.intermediates and own.is_floating_point:
+                roundings.append(self._allowances.intermediates)
+        elif stored_as := self._stored_as.get(tensor.untyped_storage()):
+            roundings.append(stored_as)
         for dtype in roundings:
             ball = cast(Step(dtype, step.device, self._allowances), ball)
         if self._subnormals and tensor.is_floating_point():
@@ -70,7 +79,8 @@ class Operands:
     def copy(self, target: Tensor, source: Tensor) -> None:
         """Follows a copy that torch has made, with any cast and broadcast."""
         lossless = holds(target.dtype, source.dtype) or target.is_complex()
-        if self._shadows.is_exact(source) and (lossless or not (rounds(source) or rounds(target))):
+        certain = target.dtype == torch.bool or {source.dtype, target.dtype} <= INTEGERS
+        if (lossless or certain) and self._shadows.is_exact(source):
             self._shadows.write(target, None)
             return
         step = Step(target.dtype, target.device, self._allowances)

@@ -74,7 +74,8 @@ def _flushed(step: Step, sums: Ball, share: float, most: float) -> Ball:
 
 @rule("mm", "bmm", "mv", "dot", "_int_mm")
 def matmul(step: Step, a: Ball, b: Ball, out_dtype: torch.dtype | None = None) -> Ball:
-    return bilinear(step, a, b, torch.matmul, a.value.shape[-1])
+    product = torch.bmm if a.value.dim() == 3 else torch.matmul  # which saves five views
+    return bilinear(step, a, b, product, a.value.shape[-1])
 
 
 @rule("addmm", "baddbmm", "addmv")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kernelfuzz._core.bounds.allowances import Allowances
-from kernelfuzz._core.bounds.ball import Ball, largest, unless_zero
+from kernelfuzz._core.bounds.ball import Ball, Constant, largest
 
 UNIT = 2.0**-24  # the relative error of one rounding to fp32
 # What any fp32 step is given: 2 ulps, the error of CUDA's and Triton's fast division. It also
@@ -82,9 +82,10 @@ def _constant(number: float, dtype: torch.dtype, device: torch.device) -> Ball:
         if abs(number) < precision(dtype).limit:
             error = max(error, abs(value.to(dtype).item() - number))
     if not error:
-        return Ball(value.to(device))
-    radius = torch.full_like(value, error if error < math.inf else math.nan)
-    return Ball(value.to(device), radius.to(device))
+        return Constant(value.to(device), numbers=(number,))
+    error = error if error < math.inf else math.nan
+    radius = torch.full_like(value, error)
+    return Constant(value.to(device), radius.to(device), numbers=(number, error))
 
 
 def rounded(
@@ -121,7 +122,7 @@ def rounded(
         radius.masked_fill_((size < form.limit).logical_not_(), math.nan)
         if infinite is not None:
             radius.masked_fill_(ball.value.isinf() & infinite(), 0.0)
-    return Ball(ball.value, unless_zero(radius) if exact else radius)
+    return Ball(ball.value, radius)
 
 
 def certain_infinity(ball: Ball) -> Tensor:

@@ -13,26 +13,30 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from kernelfuzz._core.bounds.ball import Ball, between, largest
+from kernelfuzz._core.bounds.calls import COMPLEX, INTEGERS
 
+_WIDE = {torch.float64, *COMPLEX}
 _Geometry = tuple[tuple[int, ...], tuple[int, ...], int]
 
 
 def _geometry(tensor: Tensor) -> _Geometry:
-    return tensor.shape, tensor.stride(), int(tensor.storage_offset())
+    return tensor.shape, tensor.stride(), tensor.storage_offset()  # type: ignore[return-value]
 
 
 def _whole(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _covers_storage(tensor: Tensor) -> bool:
-    return tensor.nbytes == tensor.untyped_storage().nbytes() and (
+def _covers(tensor: Tensor, storage: UntypedStorage) -> bool:
+    return tensor.nbytes == storage.nbytes() and (
         tensor.is_contiguous() or 0 not in tensor.stride()
     )
 
 
 def exact(tensor: Tensor) -> Ball:
-    return Ball(tensor.to(torch.complex128 if tensor.is_complex() else torch.float64, copy=True))
+    if tensor.dtype in _WIDE:
+        return Ball(tensor.to(torch.promote_types(tensor.dtype, torch.float64), copy=True))
+    return Ball(tensor.double())
 
 
 @dataclass
@@ -44,8 +48,8 @@ class _Shadow:
     rounding: Callable[[Ball], Ball] | None = None  # still to be applied to `ball`
 
     def view(self, tensor: Tensor) -> Ball:
-        shape, strides, offset = _geometry(tensor)
-        if (shape, strides, offset) == self.geometry:
+        shape, strides, offset = geometry = _geometry(tensor)
+        if geometry == self.geometry:
             return self.ball
         return self.ball.moved(
             lambda part: part.as_strided(shape, strides, part.storage_offset() + offset)
@@ -62,13 +66,14 @@ class Shadows:
     def _get(self, tensor: Tensor) -> _Shadow | None:
         shadow = self._shadows.get(tensor.untyped_storage())
         if shadow is not None and shadow.rounding is not None:
-            shadow.ball = _like(shadow.ball.value, shadow.rounding(shadow.ball))
+            shadow.ball = _like(shadow.geometry, shadow.rounding(shadow.ball))
             shadow.rounding = None
         return shadow
 
     def write_unrounded(self, tensor: Tensor, ball: Ball, rounding: Callable[[Ball], Ball]) -> None:
         """Puts off `rounding` until a step reads the tensor. None reads a quantiser's result."""
-        if ball.radius is None or ball.value.shape != tensor.shape or not _covers_storage(tensor):
+        whole = ball.value.shape == tensor.shape and _covers(tensor, tensor.untyped_storage())
+        if ball.radius is None or not whole:
             self.write(tensor, rounding(ball))
         elif tensor.numel():
             self.write(tensor, ball)
@@ -82,32 +87,32 @@ class Shadows:
     def is_exact(self, tensor: Tensor) -> bool:
         if tensor not in self:
             return True
-        if tensor.is_floating_point() or tensor.is_complex():
-            return False
-        return self.read(tensor, borrow=True).radius is None
+        return tensor.dtype in INTEGERS and self.read(tensor, borrow=True).radius is None
 
     def whole(self, tensor: Tensor) -> Ball | None:
         """The very ball that was stored, if `tensor` shows all of it in the same order."""
         shadow = self._get(tensor)
         if shadow is None or shadow.private or shadow.dtype != tensor.dtype:
             return None
+        if shadow.geometry == _geometry(tensor):
+            return shadow.ball
         reshaped = tensor.is_contiguous() and shadow.ball.value.is_contiguous()
-        same = shadow.geometry == _geometry(tensor) or (reshaped and _covers_storage(tensor))
-        return shadow.ball if same else None
+        return shadow.ball if reshaped and _covers(tensor, tensor.untyped_storage()) else None
 
     def read(self, tensor: Tensor, *, borrow: bool = False) -> Ball:
         """A borrowed ball may change at the next write."""
         shadow = self._get(tensor)
         if shadow is None:
             return exact(tensor)
-        if tensor.is_complex():
+        dtype = tensor.dtype
+        if dtype in COMPLEX:
             pairs = self.read(torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor))
             ball = pairs.moved(lambda part: torch.view_as_complex(part.contiguous()))
             return Ball(ball.value.conj_physical(), ball.radius) if tensor.is_conj() else ball
-        if shadow.dtype != tensor.dtype:
+        if shadow.dtype != dtype:
             shadow = _reinterpreted(shadow, tensor)
         ball = shadow.view(tensor)
-        if not tensor.is_floating_point() and largest(ball.spread) == 0:
+        if dtype in INTEGERS and largest(ball.spread) == 0:
             return exact(tensor)
         return ball.moved(torch.clone) if shadow.private and not borrow else ball
 
@@ -116,18 +121,19 @@ class Shadows:
         storage = tensor.untyped_storage()
         if ball is not None and ball.radius is None:
             ball = None
-        if not tensor.numel() or (ball is None and storage not in self._shadows):
+        if (ball is None and storage not in self._shadows) or not tensor.numel():
             return
         if tensor.is_complex():
             tensor, ball = torch.view_as_real(tensor), ball and ball.moved(torch.view_as_real)
-        if not _covers_storage(tensor):
+        if not _covers(tensor, storage):
             ball, target = ball or exact(tensor), self._private(tensor).view(tensor)
             target.value.copy_(ball.value)
             target.spread.copy_(ball.spread)
         elif ball is None:
             del self._shadows[storage]
         else:
-            self._shadows[storage] = _Shadow(tensor.dtype, _like(tensor, ball), _geometry(tensor))
+            geometry = _geometry(tensor)
+            self._shadows[storage] = _Shadow(tensor.dtype, _like(geometry, ball), geometry)
 
     def _private(self, tensor: Tensor) -> _Shadow:
         shadow = self._get(tensor)
@@ -141,22 +147,24 @@ class Shadows:
         return shadow
 
 
-def _like(tensor: Tensor, ball: Ball) -> Ball:
-    """The ball with the tensor's shape and strides, which every later view counts on."""
+def _like(geometry: _Geometry, ball: Ball) -> Ball:
+    """The ball with a tensor's shape and strides, which every later view counts on."""
+    shape, strides, _ = geometry
 
     def fits(part: Tensor) -> bool:
-        same_order = part.is_contiguous() and tensor.is_contiguous()
-        return part.shape == tensor.shape and (same_order or part.stride() == tensor.stride())
-
-    def laid_out(part: Tensor) -> Tensor:
-        if fits(part):
-            return part
-        part = part.reshape(tensor.shape) if part.numel() == tensor.numel() else part
-        return part.new_empty_strided(tensor.shape, tensor.stride()).copy_(part)
+        return part.stride() == strides and part.shape == shape
 
     if fits(ball.value) and (ball.radius is None or fits(ball.radius)):
         return ball
-    origin = ball.origin if ball.value.shape == tensor.shape else ("",)
+
+    def laid_out(part: Tensor) -> Tensor:
+        part = part.reshape(shape) if part.numel() == math.prod(shape) else part
+        axes = zip(shape, strides, part.stride(), strict=False)
+        if part.shape == shape and all(length == 1 or one == other for length, one, other in axes):
+            return part
+        return part.new_empty_strided(shape, strides).copy_(part)
+
+    origin = ball.origin if ball.value.shape == shape else ("",)
     return dataclasses.replace(ball.moved(laid_out), origin=origin)
 
 

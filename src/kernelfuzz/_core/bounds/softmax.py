@@ -47,10 +47,9 @@ def _sum_error(step: Step, x: Ball, dims: list[int], hidden: int = 0) -> float:
     return growth(2 * count) + 6 * STEP + 3 * step.inner.precision.unit
 
 
-def _shares(x: Ball, peak: Tensor, dims: list[int]) -> Ball:
-    """A share is least when its own score is least and the others are greatest, and the reverse."""
+def _weights_and_sums(x: Ball, peak: Tensor, dims: list[int]) -> tuple[Tensor, ...]:
     low, high = _weights(x, peak)
-    return _normalised(low, high, low.sum(dims, keepdim=True), high.sum(dims, keepdim=True))
+    return low, high, low.sum(dims, keepdim=True), high.sum(dims, keepdim=True)
 
 
 @fused
@@ -59,12 +58,16 @@ def _weights(x: Ball, peak: Tensor) -> tuple[Tensor, Tensor]:
     return _exp_(shifted - x.spread), _exp_(shifted.add_(x.spread))
 
 
-@fused
-def _normalised(low: Tensor, high: Tensor, low_sum: Tensor, high_sum: Tensor) -> Ball:
-    """The 2^-50 covers float64's own error where one term is taken back out of the sum."""
+def _shares(low: Tensor, high: Tensor, low_sum: Tensor, high_sum: Tensor) -> tuple[Tensor, Tensor]:
+    """A share is least when its own score is least and the others are greatest, and the reverse.
+
+    The 2^-50 covers float64's own error where one term is taken back out of the sum. Where all
+    the least weights underflow, one whose greatest underflows too may yet have any share.
+    """
     most = (high_sum * (1 + 2.0**-50) - high).add_(low)
+    low_sum = low_sum.masked_fill(low_sum < 1e-250, math.nan)
     least = (low_sum * (1 - 2.0**-50) - low).clamp_(min=0).add_(high)
-    return around(low.div_(most), high.div_(least.clamp_(min=1e-300)))
+    return low.div_(most), high.div_(least)
 
 
 def softmax(step: Step, x: Ball, dims: list[int], hidden: int = 0) -> Ball:
@@ -76,30 +79,50 @@ def softmax(step: Step, x: Ball, dims: list[int], hidden: int = 0) -> Ball:
     if not x.value.numel():
         return x
     peak = _peak(x, dims)
-    exact = x.radius is None and len(dims) == 1
-    image = Ball(x.value.softmax(dims[0])) if exact else _shares(x, peak, dims)
-    high, numerators = _numerators(step, x, peak, image)
-    common = numerators.sum(dims, keepdim=True).div_(high.sum(dims, keepdim=True))
-    return _quotients(step, image, high, numerators, common, _sum_error(step, x, dims, hidden))
+    if x.radius is None and len(dims) == 1:
+        low, high = None, x.value.softmax(dims[0])
+        numerators = _numerators(step, x, peak, high)
+    else:
+        low, high, numerators = _shares_and_numerators(
+            step, x, peak, *_weights_and_sums(x, peak, dims)
+        )
+    sums = numerators.sum(dims, keepdim=True), high.sum(dims, keepdim=True)
+    return _quotients(step, low, high, numerators, *sums, _sum_error(step, x, dims, hidden))
 
 
 @fused
-def _numerators(step: Step, x: Ball, peak: Tensor, shares: Ball) -> tuple[Tensor, Tensor]:
-    """The largest shares, without and with the errors of their own exponents.
+def _numerators(step: Step, x: Ball, peak: Tensor, high: Tensor) -> Tensor:
+    """The largest shares, with the errors of their own exponents.
 
     A share that is 0 in float64 stays 0 under the capped factor; in fp32 it would too, unless
     the maximum's own error is as large, which leaves the whole row without a bound.
     """
-    high = shares.high
-    return high, _exponent_error(step, x, peak).clamp_(max=300).exp_().mul_(high)
+    return _exponent_error(step, x, peak).clamp_(max=300).exp_().mul_(high)
+
+
+@fused
+def _shares_and_numerators(
+    step: Step, x: Ball, peak: Tensor, *weights: Tensor
+) -> tuple[Tensor, ...]:
+    low, high = _shares(*weights)
+    return low, high, _numerators(step, x, peak, high)
 
 
 @fused
 def _quotients(
-    step: Step, shares: Ball, high: Tensor, numerators: Tensor, common: Tensor, sum_error: float
+    step: Step,
+    low: Tensor | None,
+    high: Tensor,
+    numerators: Tensor,
+    numerator_sum: Tensor,
+    high_sum: Tensor,
+    sum_error: float,
 ) -> Ball:
+    """A `low` of None says that the shares are exact."""
+    common = numerator_sum / high_sum
     common.masked_fill_(common > math.exp(_HOPELESS), math.nan)
-    return rounded(step, shares, slack=numerators.mul_(common * (1 + sum_error)).sub_(high))
+    slack = numerators.mul_(common * (1 + sum_error)).sub_(high)
+    return rounded(step, Ball(high) if low is None else around(low, high), slack=slack)
 
 
 @rule("_softmax", "_safe_softmax", by_rows=True)
@@ -144,7 +167,7 @@ def log_softmax(step: Step, x: Ball, dim: int, half_to_float: bool = False) -> B
     radius += _logarithm_error(step, x, dims)
     if x.radius is not None:
         moved = x.high.logsumexp(dims, True) - normaliser.value  # the larger way, by convexity
-        others = 1 - _shares(x, _peak(x, dims), dims).low
+        others = 1 - _shares(*_weights_and_sums(x, _peak(x, dims), dims))[0]
         widest = x.radius.amax(dims, keepdim=True)
         radius += torch.minimum(x.radius + moved, others.mul_(x.radius + widest))
         radius += _exponent_error(step, x, _peak(x, dims)).where(x.radius > 0, 0)

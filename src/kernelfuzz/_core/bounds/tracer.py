@@ -17,9 +17,9 @@ from kernelfuzz._core.bounds.ball import Ball, largest
 from kernelfuzz._core.bounds.blocks import Part, in_blocks
 from kernelfuzz._core.bounds.bound import Bound, bound_of
 from kernelfuzz._core.bounds.calls import COMPLEX, INTEGERS, Call, current_line, schema_of, tensors
-from kernelfuzz._core.bounds.casts import fits_fp8, within_fp8
+from kernelfuzz._core.bounds.casts import within_fp8
 from kernelfuzz._core.bounds.complex_numbers import COMPLEX_RULES
-from kernelfuzz._core.bounds.correlated import correlate
+from kernelfuzz._core.bounds.correlated import correlate, may_correlate
 from kernelfuzz._core.bounds.factories import FACTORIES, made
 from kernelfuzz._core.bounds.operands import Operands
 from kernelfuzz._core.bounds.rounding import Step
@@ -46,7 +46,7 @@ class Tracer:
 
     def bound(self, tensor: Tensor, written: Tensor | None = None) -> Bound:
         if ball := self.shadows.unrounded(tensor):  # bound_of rounds the ends to FP8 anyway
-            ball = ball if fits_fp8(tensor.dtype, ball) else within_fp8(tensor.dtype, ball, ball)
+            ball = within_fp8(tensor.dtype, ball, ball)
         elif tensor in self.shadows:
             ball = self.shadows.read(tensor, borrow=True)
         if self.doubt is not None:
@@ -134,30 +134,34 @@ class Tracer:
         return result
 
     def _follow(self, call: Call, result: Any) -> None:
-        outputs = tensors(result)
-        if not outputs:
-            self.escapes(call.inputs)
-        elif call.schema.dynamic_shape and call.name not in moves.MOVES:
-            self.escapes(call.inputs)  # such as nonzero, where even the shape may be in doubt
-        elif call.name in moves.MOVES or outputs[0].numel():
-            first = outputs[0]
-            step = Step(first.dtype.to_real(), first.device, self.allowances, result)
-            if call.name in _COPIES or (call.name == "fill" and len(call.inputs) == 2):
-                self.operands.copy(first, call.inputs[-1])
-            elif call.name in FACTORIES:
-                self.shadows.write(first, made(step, call, first))
-            elif call.name in moves.MOVES:
-                self.escapes(moves.masks(call))
-                self._record(call, outputs, moves.moved(step, call, self.shadows))
-            else:
-                self._compute(step, call, outputs)
+        outputs, name = tensors(result), call.name
+        if not outputs or (call.schema.dynamic_shape and name not in moves.MOVES):
+            self.escapes(call.inputs)  # as in nonzero, where even the shape may be in doubt
+            return
+        first = outputs[0]
+        if not first.numel() and name not in moves.MOVES:
+            return
+        if name in _COPIES or (name == "fill" and len(call.inputs) == 2):
+            self.operands.copy(first, call.inputs[-1])
+            return
+        step = Step(first.dtype.to_real(), first.device, self.allowances, result)
+        if name in FACTORIES:
+            self.shadows.write(first, made(step, call, first))
+        elif name in moves.MOVES:
+            self.escapes(moves.masks(call))
+            self._record(call, outputs, moves.moved(step, call, self.shadows))
+        else:
+            self._compute(step, call, outputs)
 
     def _record(self, call: Call, outputs: list[Tensor], balls: Any) -> None:
         if balls is NotImplemented:
             self._decompose(call, outputs)
-            return
-        for output, ball in zip(outputs, balls if type(balls) is tuple else [balls], strict=True):
-            self.shadows.write(output, ball)
+        elif type(balls) is tuple:
+            for output, ball in zip(outputs, balls, strict=True):
+                self.shadows.write(output, ball)
+        else:
+            (output,) = outputs
+            self.shadows.write(output, balls)
 
     def _compute(self, step: Step, call: Call, outputs: list[Tensor]) -> None:
         dtypes = {each.dtype for each in (*call.inputs, *outputs)}
@@ -178,7 +182,7 @@ class Tracer:
                 doubts = [each.any() for each in doubts]
             doubt = functools.reduce(torch.logical_or, doubts)
             balls = tuple(exact(output).unknown_at(doubt) for output in outputs)
-        elif balls is not NotImplemented and not is_complex:
+        elif balls is not NotImplemented and not is_complex and may_correlate(step, call):
             first, *others = balls if type(balls) is tuple else [balls]
             balls = (correlate(step, call, self.operands.peek, first), *others)
         self._record(call, outputs, balls)
@@ -188,10 +192,12 @@ class Tracer:
             step = Step(torch.result_type(*call.args), step.device, step.allowances)
 
         def compute(part: Part) -> Any:
-            balls = {
-                key: self.operands.read(part(each), step, promoted=rule.elementwise)
-                for key, each in {id(each): each for each in call.inputs}.items()
-            }
+            balls: dict[int, Ball] = {}  # one for each tensor, as x * x is a square
+            for each in call.inputs:
+                if id(each) not in balls:
+                    balls[id(each)] = self.operands.read(
+                        part(each), step, promoted=rule.elementwise
+                    )
             args = [balls.get(id(each), each) for each in call.args]
             kwargs = {key: balls.get(id(each), each) for key, each in call.kwargs.items()}
             return rule.apply(step, *args, **kwargs)
