@@ -86,7 +86,9 @@ def both_ways(tmp_path_factory):
 
 
 def assert_same(one, other):
-    torch.testing.assert_close(one, other, rtol=1e-6, atol=1e-300, equal_nan=True)
+    torch.testing.assert_close(
+        one, other, rtol=1e-6, atol=1e-300, equal_nan=True, check_dtype=False
+    )
 
 
 VALUES = [0, 1e-40, 1e-20, 0.3, 1, 2.5, 90, 460, 7e4, 1e38, 1e39, math.inf]

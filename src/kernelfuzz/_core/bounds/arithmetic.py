@@ -5,7 +5,15 @@ import math
 import torch
 from torch import Tensor
 
-from kernelfuzz._core.bounds.ball import Ball, around, between, both_integers, largest, monotone
+from kernelfuzz._core.bounds.ball import (
+    NOT_NEGATIVE,
+    Ball,
+    around,
+    between,
+    both_integers,
+    largest,
+    monotone,
+)
 from kernelfuzz._core.bounds.fusion import fused
 from kernelfuzz._core.bounds.rounding import STEP, TINY, Step, certain_infinity, counted, rounded
 from kernelfuzz._core.bounds.rules import rule
@@ -104,6 +112,7 @@ def _product(step: Step, a: Ball, b: Ball, exact: bool) -> Ball:
 def square(step: Step, x: Ball) -> Ball:
     """Both factors have the same error, so the result is never negative."""
     result = _square(step, x)
+    result.origin = NOT_NEGATIVE
     return counted(step, result, result.value) if x.radius is None and x.integers else result
 
 
@@ -127,17 +136,17 @@ def div(step: Step, a: Operand, b: Operand, rounding_mode: str | None = None) ->
     if rounding_mode is not None:
         whole = torch.floor if rounding_mode == "floor" else torch.trunc
         if step.dtype.is_floating_point:
-            quotient = monotone(whole, div(step, a, b))
-            return rounded(step, quotient, exact=largest(quotient.magnitude()) <= 256).trimmed()
+            result = monotone(whole, div(step, a, b))
+            return rounded(step, result, exact=largest(result.magnitude()) <= 256).trimmed()
         ends = whole(a.low / b.value), whole(a.high / b.value)
-        quotient = around(*ends)
-        return quotient if b.radius is None else quotient.unknown_at(b.radius != 0)
-    result = _quotient(step, a, b, b.powers_of_two)
+        result = around(*ends)
+        return result if b.radius is None else result.unknown_at(b.radius != 0)
+    result = quotient(step, a, b, b.powers_of_two)
     return result.trimmed() if b.powers_of_two and a.radius is None else result
 
 
 @fused
-def _quotient(step: Step, a: Ball, b: Ball, exact: bool) -> Ball:
+def quotient(step: Step, a: Ball, b: Ball, exact: bool) -> Ball:
     value, radius, least = a.value / b.value, a.radius, b.value.abs()
     flushes = not largest(least) < 0.5 / TINY
     if b.radius is not None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 _MANTISSA = 2**52 - 1
+NOT_NEGATIVE = ("not negative",)  # the origin of a square
 
 
 @dataclass(eq=False)
@@ -26,7 +27,7 @@ class Ball:
     # Sums and products of small integers are exact in any order. They keep a radius all the same,
     # since a kernel may move a later factor inside them, as in (q * scale) @ k.
     exact_so_far: bool = False
-    origin: tuple[Any, ...] = ("",)  # how it was made, where correlated.py has a use for that
+    origin: tuple[Any, ...] = ("",)  # how it was made, where a later step has a use for that
 
     @property
     def low(self) -> Tensor:

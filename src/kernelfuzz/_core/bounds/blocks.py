@@ -34,12 +34,18 @@ def _all_of(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def parts_of(tensor: Tensor) -> list[Part]:
-    """Each takes one block out of a tensor of the same shape."""
-    size, count = block_size(tensor), tensor.numel()
+def joined(compute: Callable[[Part], Sequence[Tensor]], whole: Tensor) -> Sequence[Tensor]:
+    """The results of an elementwise function of tensors that have the shape of `whole`."""
+    size, count = block_size(whole), whole.numel()
     if count <= size:
-        return [_all_of]
-    return [itemgetter(block) for block in _blocks(tensor.shape, tensor.dim(), size, count)]
+        return compute(_all_of)
+    results: list[Tensor] = []
+    for block in _blocks(whole.shape, whole.dim(), size, count):
+        pieces = compute(itemgetter(block))
+        results = results or [torch.empty_like(whole, dtype=each.dtype) for each in pieces]
+        for result, piece in zip(results, pieces, strict=True):
+            result[block] = piece
+    return results
 
 
 def in_blocks(compute: Callable[[Part], Ball], whole: Tensor, output: Tensor, free: int) -> Ball:

@@ -1,6 +1,5 @@
 """The range of right answers for each element of one tensor."""
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernelfuzz._core.bounds.ball import Ball, largest
-from kernelfuzz._core.bounds.blocks import parts_of
+from kernelfuzz._core.bounds.blocks import joined
 from kernelfuzz._core.bounds.casts import nearest_fp8
 from kernelfuzz._core.bounds.fusion import fused
 from kernelfuzz._core.bounds.rounding import precision
@@ -63,11 +62,6 @@ class Bound:
         return (width > size.clamp_(min=2 * least)) & ~self.unjudged
 
 
-@functools.cache
-def _false(device: torch.device) -> Tensor:
-    return torch.zeros((), dtype=torch.bool, device=device)
-
-
 def bound_of(tensor: Tensor, ball: Ball | None, written: Tensor | None = None) -> Bound:
     """`tensor` is what the reference computed. A `ball` of None says that it is exact."""
     if tensor.is_complex():
@@ -75,37 +69,32 @@ def bound_of(tensor: Tensor, ball: Ball | None, written: Tensor | None = None) -
         parts = ball and ball.moved(torch.view_as_real)
         return bound_of(torch.view_as_real(tensor.resolve_conj()), parts, pairs)
     dtype, floats = tensor.dtype, tensor.is_floating_point()
-    ends = torch.float64 if dtype == torch.float64 else torch.float32
-    unjudged = _false(tensor.device).expand(tensor.shape)
     if ball is None or ball.radius is None or ball.exact_so_far:
-        same = tensor.to(ends) if floats else tensor
+        same = tensor.float() if floats and dtype != torch.float64 else tensor
+        unjudged = torch.zeros_like(tensor, dtype=torch.bool)
         return Bound(tensor.double() if floats else tensor, same, same, dtype, unjudged, written)
+    unjudged = ball.radius.lt(math.inf).logical_not_()
     if not floats:
-        unjudged, sure = ~ball.radius.isfinite(), ~(ball.radius > 0)
-        low, high = (
-            tensor.where(sure | unjudged, end.to(dtype)) for end in _integer_ends(ball, dtype)
-        )
+        known = unjudged | (ball.radius == 0)
+        low, high = (tensor.where(known, end.to(dtype)) for end in _integer_ends(ball, dtype))
         return Bound(tensor, low, high, dtype, unjudged, written)
-    # Rounding is monotone, so rounding the ends to fp32 shuts out no value of `dtype`.
-    low, high = (torch.empty_like(tensor, dtype=ends) for _ in range(2))
-    for part in parts_of(tensor):
-        if dtype.itemsize > 1:
-            torch.sub(part(ball.value), part(ball.radius), out=part(low))
-            torch.add(part(ball.value), part(ball.radius), out=part(high))
-        else:
-            for end, rounded in zip((low, high), _fp8_ends(dtype, ball.moved(part)), strict=True):
-                part(end).copy_(rounded)
-    if not largest(ball.radius) < math.inf:
-        unjudged = ~ball.radius.isfinite()
-        low.masked_fill_(unjudged, -math.inf)
-        high.masked_fill_(unjudged, math.inf)
+    low, high = joined(lambda part: _float_ends(ball.moved(part), dtype), tensor)
     value = ball.value if dtype.itemsize > 1 else tensor.double()
     return Bound(value, low, high, dtype, unjudged, written)
 
 
 @fused
-def _fp8_ends(dtype: torch.dtype, ball: Ball) -> tuple[Tensor, Tensor]:
-    return nearest_fp8(ball.low, dtype), nearest_fp8(ball.high, dtype)
+def _float_ends(ball: Ball, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    low, high = ball.low, ball.high
+    if dtype.itemsize == 1:
+        low, high = nearest_fp8(low, dtype), nearest_fp8(high, dtype)
+    if dtype != torch.float64:  # rounding is monotone, so this shuts out no value of `dtype`
+        low, high = low.float(), high.float()
+    if not largest(ball.spread) < math.inf:
+        unknown = ~(ball.spread < math.inf)
+        low.masked_fill_(unknown, -math.inf)
+        high.masked_fill_(unknown, math.inf)
+    return low, high
 
 
 def _integer_ends(ball: Ball, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -80,6 +80,7 @@ EXPRESSIONS: dict[str, Callable[..., str]] = {
     "full_like": "T({1})".format,
     "expand_as": "{0}".format,
     "double": "T({})".format,
+    "float": "T(float({}))".format,  # every output of a kernel is float64
     "view": _view,
 }
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelfuzz._core.bounds.arithmetic import absolute, add, div, mul, square, sub
-from kernelfuzz._core.bounds.ball import Ball, largest, monotone
+from kernelfuzz._core.bounds.arithmetic import absolute, add, div, mul, quotient, square, sub
+from kernelfuzz._core.bounds.ball import NOT_NEGATIVE, Ball, largest, monotone
 from kernelfuzz._core.bounds.casts import narrowed
 from kernelfuzz._core.bounds.functions import power, rsqrt, sqrt
 from kernelfuzz._core.bounds.fusion import fused
@@ -28,7 +28,7 @@ from kernelfuzz._core.bounds.rules import rule
 Dims = Sequence[int] | int | None
 
 
-def growth(count: int, unit: float = UNIT) -> float:
+def growth(count: float, unit: float = UNIT) -> float:
     """The error of a sum of `count` terms in any order, as a share of their magnitudes.
 
     It is at most (count - 1)·unit, with no term of higher order (Jeannerod and Rump, 2013).
@@ -41,15 +41,22 @@ def accumulated(step: Step, x: Ball, add_up: Callable[[Tensor], Tensor], count: 
     """Any sum in which each result has at most `count` terms of x. It accumulates in fp32."""
     if not step.dtype.is_floating_point:
         return rounded(step, x.moved(add_up))
-    size = add_up(x.value.abs())
-    result = _summed(step, x.moved(add_up), size, growth(count), count * TINY)
+    sums, size = _sums(x, add_up)
+    result = _summed(step, sums, size, float(count))
     return counted(step, result, size) if x.integers else result
 
 
+def _sums(x: Ball, add_up: Callable[[Tensor], Tensor]) -> tuple[Ball, Tensor]:
+    """Of the terms, and of their absolute values."""
+    sums = x.moved(add_up)
+    return sums, sums.value if x.origin is NOT_NEGATIVE else add_up(x.value.abs())
+
+
 @fused
-def _summed(step: Step, sums: Ball, size: Tensor, share: float, flushed: float) -> Ball:
-    """Each partial sum may be flushed to zero, which loses at most `flushed` in all."""
-    radius = size.clamp(max=flushed).add_(size, alpha=share)
+def _summed(step: Step, sums: Ball, size: Tensor, count: float) -> Ball:
+    share = growth(count)
+    radius = size.clamp(max=count * TINY)  # each partial sum may be flushed
+    radius.add_(size, alpha=share)
     if sums.radius is not None:
         radius.add_(sums.radius, alpha=1 + share)
     result = rounded(step, Ball(sums.value, radius), 0.0, infinite=lambda: sums.spread.isfinite())
@@ -95,8 +102,15 @@ def cumsum(step: Step, x: Ball, dim: int, **_: Any) -> Ball:
 
 @rule("mean", by_rows=True)
 def mean(step: Step, x: Ball, dim: Dims = None, keepdim: bool = False, **_: Any) -> Ball:
+    dims, count = axes(x, dim), _count(x, dim)
+    sums, size = _sums(x, partial(torch.sum, dim=dims, keepdim=keepdim))
+    return _mean(step, sums, size, float(count), step.inner.ball(count), count.bit_count() <= 1)
+
+
+@fused
+def _mean(step: Step, sums: Ball, size: Tensor, count: float, divisor: Ball, exact: bool) -> Ball:
     inner = step.inner
-    return narrowed(step, div(inner, total(inner, x, dim, keepdim), _count(x, dim)))
+    return narrowed(step, quotient(inner, _summed(inner, sums, size, count), divisor, exact))
 
 
 def _not_negative(x: Ball) -> Ball:

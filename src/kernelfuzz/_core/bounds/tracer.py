@@ -31,6 +31,10 @@ from kernelfuzz._core.errors import SetupError
 _COPIES = ("_to_copy", "clone", "copy", "lift_fresh_copy")
 
 
+def _numbers_are_exact(step: Step, call: Call) -> bool:
+    return all(step.ball(each).radius is None for each in call.args if isinstance(each, float))
+
+
 class Tracer:
     mode: AbstractContextManager[Any]  # under which the parts of an operator are traced in turn
     function_mode: AbstractContextManager[Any]
@@ -168,11 +172,7 @@ class Tracer:
         is_complex = not dtypes.isdisjoint(COMPLEX)
         rule = (COMPLEX_RULES if is_complex else RULES).get(call.name)
         integers = dtypes <= INTEGERS and call.func.namespace == "aten"
-        selects = (
-            rule
-            and rule.selects
-            and not any(step.ball(each).radius for each in call.args if isinstance(each, float))
-        )
+        selects = rule is not None and rule.selects and _numbers_are_exact(step, call)
         if (integers or selects) and all(map(self.shadows.is_exact, call.inputs)):
             return
         balls = NotImplemented if rule is None else self._apply(rule, step, call, outputs)
