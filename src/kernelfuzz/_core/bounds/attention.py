@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 
 import torch
@@ -14,6 +15,8 @@ from kernelfuzz._core.bounds.fusion import fused
 from kernelfuzz._core.bounds.products import bilinear, matmul
 from kernelfuzz._core.bounds.rounding import Step, rounded
 from kernelfuzz._core.bounds.softmax import softmax
+
+Combine = Callable[[Step, Ball, Ball], Ball]
 
 _SCORES = {"cpu": 2**18}  # held at one time; 2^24 on other devices
 _CAUSAL_ROWS = {"cpu": 128}
@@ -46,15 +49,7 @@ def attention(
         )
     if is_causal:
         attn_mask = torch.ones(rows, columns, dtype=torch.bool, device=step.device).tril_()
-    bias = (
-        None
-        if attn_mask is None
-        else read(attn_mask.view(1, -1) if attn_mask.dim() < 2 else attn_mask)
-    )
-    if bias is not None and attn_mask is not None and attn_mask.dtype == torch.bool:
-        exact = bias.radius is None
-        bias = where(step, bias, 0.0, -math.inf)
-        bias = Ball(bias.value) if exact else bias
+    bias, combine = _bias(step, read, attn_mask)
     operands = [mul(step.inner, read(query), scale), keys, values, *([bias] if bias else [])]
 
     def by_head(part: Tensor) -> Tensor:
@@ -64,14 +59,35 @@ def attention(
     operands = [each.moved(by_head) for each in operands]
     heads = max(_SCORES.get(step.device.type, 2**24) // max(rows * columns, 1), 1)
     skips = is_causal and rows > _causal_rows(step) and _all_fit(step, *operands[:3])
-    attend = _attend_causally if skips else _attend
+    attend = partial(_attend_causally if skips else _attend, step, combine)
     if heads >= math.prod(batch):
-        return attend(step, *operands)
+        return attend(*operands)
     results = [
-        attend(step, *(each.moved(itemgetter(slice(start, start + heads))) for each in operands))
+        attend(*(each.moved(itemgetter(slice(start, start + heads))) for each in operands))
         for start in range(0, math.prod(batch), heads)
     ]
     return _joined(results, 0)
+
+
+def _bias(
+    step: Step, read: Callable[[Tensor], Ball], mask: Tensor | None
+) -> tuple[Ball | None, Combine]:
+    """What a mask adds to the scores, and the rule for adding it."""
+    if mask is None:
+        return None, add
+    ball = read(mask.view(1, -1) if mask.dim() < 2 else mask)
+    if mask.dtype != torch.bool:
+        return ball, add
+    if ball.radius is None:
+        return Ball(1 - ball.value.reciprocal()), _masked  # 0 or -inf
+    return where(step, ball, 0.0, -math.inf), add
+
+
+@fused
+def _masked(step: Step, scores: Ball, bias: Ball) -> Ball:
+    """Adding 0 or -inf rounds nothing. A hidden score that is unknown may be NaN, and stays so."""
+    shown = (bias.value + 1).clamp_(min=0)
+    return Ball(scores.value + bias.value, shown.mul_(scores.spread))
 
 
 def _causal_rows(step: Step) -> int:
@@ -84,12 +100,18 @@ def _joined(parts: list[Ball], dim: int) -> Ball:
 
 
 def _attend(
-    step: Step, query: Ball, key: Ball, value: Ball, bias: Ball | None = None, hidden: int = 0
+    step: Step,
+    combine: Combine,
+    query: Ball,
+    key: Ball,
+    value: Ball,
+    bias: Ball | None = None,
+    hidden: int = 0,
 ) -> Ball:
     """`hidden` counts further keys, which are masked for all of these queries."""
     scores = matmul(step.inner, query, key.moved(lambda part: part.mT))
     if bias is not None:
-        scores = add(step.inner, scores, bias)
+        scores = combine(step.inner, scores, bias)
     weights, depth = softmax(step, scores, [2], hidden), key.value.shape[1] + hidden
     return _rounded(step, bilinear(step.inner, weights, value, torch.bmm, depth))
 
@@ -100,7 +122,9 @@ def _all_fit(step: Step, query: Ball, key: Ball, value: Ball) -> bool:
     return 2 * (sizes[0] * sizes[1] * query.value.shape[-1] + sizes[2]) < step.inner.precision.limit
 
 
-def _attend_causally(step: Step, query: Ball, key: Ball, value: Ball, bias: Ball) -> Ball:
+def _attend_causally(
+    step: Step, combine: Combine, query: Ball, key: Ball, value: Ball, bias: Ball
+) -> Ball:
     """The same bound, from a few queries at a time and only the keys that they see."""
     rows, columns, results = query.value.shape[1], key.value.shape[1], []
     count = _causal_rows(step)
@@ -109,5 +133,7 @@ def _attend_causally(step: Step, query: Ball, key: Ball, value: Ball, bias: Ball
         queries = query.moved(itemgetter((slice(None), own)))
         keys, values = (each.moved(itemgetter((slice(None), seen))) for each in (key, value))
         mask = bias.moved(itemgetter((slice(None), own, seen)))
-        results.append(_attend(step, queries, keys, values, mask, max(columns - start - count, 0)))
+        results.append(
+            _attend(step, combine, queries, keys, values, mask, max(columns - start - count, 0))
+        )
     return _joined(results, 1)

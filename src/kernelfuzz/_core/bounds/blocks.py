@@ -48,12 +48,22 @@ def joined(compute: Callable[[Part], Sequence[Tensor]], whole: Tensor) -> Sequen
     return results
 
 
-def in_blocks(compute: Callable[[Part], Ball], whole: Tensor, output: Tensor, free: int) -> Ball:
-    """`output` shares its first `free` axes with `whole`, and nothing is mixed along them."""
+def in_blocks(
+    compute: Callable[[Part], Ball],
+    whole: Tensor,
+    output: Tensor,
+    free: int,
+    value: Tensor | None = None,
+) -> Ball:
+    """`output` shares its first `free` axes with `whole`, and nothing is mixed along them.
+
+    A `value` that is known already is not put together again.
+    """
     size = block_size(whole)
     if whole.numel() <= size or not free or output.is_complex():
         return compute(_all_of)
-    value, radius = (torch.empty_like(output, dtype=torch.float64) for _ in range(2))
+    radius, known = torch.empty_like(output, dtype=torch.float64), value is not None
+    value = torch.empty_like(radius) if value is None else value
     exact_so_far, exact_blocks = True, []
     for block in _blocks(whole.shape, free, size, whole.numel()):
 
@@ -64,7 +74,8 @@ def in_blocks(compute: Callable[[Part], Ball], whole: Tensor, output: Tensor, fr
         ball = compute(part)
         if ball is NotImplemented:
             return ball  # type: ignore[no-any-return]
-        value[block] = ball.value
+        if not known:
+            value[block] = ball.value
         if ball.radius is None:
             exact_blocks.append(block)
         else:

@@ -71,27 +71,37 @@ def bound_of(tensor: Tensor, ball: Ball | None, written: Tensor | None = None) -
     dtype, floats = tensor.dtype, tensor.is_floating_point()
     if ball is None or ball.radius is None or ball.exact_so_far:
         same = tensor.float() if floats and dtype != torch.float64 else tensor
-        unjudged = torch.zeros_like(tensor, dtype=torch.bool)
-        return Bound(tensor.double() if floats else tensor, same, same, dtype, unjudged, written)
-    unjudged = ball.radius.lt(math.inf).logical_not_()
+        value = tensor.double() if floats else tensor
+        return Bound(value, same, same, dtype, _nowhere(tensor), written)
+    # On a CPU a comparison is slower than this shortcut. On a GPU the wait for its answer is.
+    all_known = tensor.is_cpu and largest(ball.radius) < math.inf
+    unjudged = _nowhere(tensor) if all_known else _unknown(ball)
     if not floats:
         known = unjudged | (ball.radius == 0)
         low, high = (tensor.where(known, end.to(dtype)) for end in _integer_ends(ball, dtype))
         return Bound(tensor, low, high, dtype, unjudged, written)
-    low, high = joined(lambda part: _float_ends(ball.moved(part), dtype), tensor)
+    low, high = joined(lambda part: _float_ends(ball.moved(part), dtype, all_known), tensor)
     value = ball.value if dtype.itemsize > 1 else tensor.double()
     return Bound(value, low, high, dtype, unjudged, written)
 
 
+def _nowhere(tensor: Tensor) -> Tensor:
+    return torch.zeros_like(tensor, dtype=torch.bool)
+
+
+def _unknown(ball: Ball) -> Tensor:
+    return (ball.spread < math.inf).logical_not_()
+
+
 @fused
-def _float_ends(ball: Ball, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _float_ends(ball: Ball, dtype: torch.dtype, all_known: bool) -> tuple[Tensor, Tensor]:
     low, high = ball.low, ball.high
     if dtype.itemsize == 1:
         low, high = nearest_fp8(low, dtype), nearest_fp8(high, dtype)
     if dtype != torch.float64:  # rounding is monotone, so this shuts out no value of `dtype`
         low, high = low.float(), high.float()
-    if not largest(ball.spread) < math.inf:
-        unknown = ~(ball.spread < math.inf)
+    if not all_known:
+        unknown = _unknown(ball)
         low.masked_fill_(unknown, -math.inf)
         high.masked_fill_(unknown, math.inf)
     return low, high

@@ -38,8 +38,8 @@ class Operands:
         # The norm is one launch on a GPU, and slow on a CPU.
         least = argument.abs().amin() if argument.is_cpu else vector_norm(argument, -math.inf)
         if not least.item() >= TINY:
-            size = argument.abs()
-            self._subnormals |= bool(((size < TINY) & (size > 0)).any())
+            size = argument.abs().nan_to_num_(0.0).clamp_(max=TINY).div_(TINY)
+            self._subnormals |= size.frac_().amax().item() > 0  # 0 and normal numbers are whole
 
     def overwritten(self, tensor: Tensor) -> None:
         self._stored_as.pop(tensor.untyped_storage(), None)
@@ -100,7 +100,18 @@ class Operands:
                 ball = ball.moved(lambda part: part.to(torch.complex128))
         else:
             free = target.dim() if source.dim() <= target.dim() else 0
-            ball = in_blocks(converted, target, target, free)
+            ball = in_blocks(converted, target, target, free, self._kept(target, source))
             if target.dtype in HALVES and source.itemsize > 2 and source in self._shadows:
                 self._stored_as[source.untyped_storage()] = target.dtype
         self._shadows.write(target, ball)
+
+    def _kept(self, target: Tensor, source: Tensor) -> Tensor | None:
+        """A cast to 16 or 32 bits changes only the radius."""
+        if target.dtype not in (*HALVES, torch.float32) or source.dtype not in (
+            torch.float32,
+            torch.float64,
+        ):
+            return None
+        ball = self._shadows.whole(source)
+        same = ball and ball.value.shape == target.shape and source.device == target.device
+        return ball.value if ball and same else None
