@@ -87,7 +87,7 @@ def _bias(
 def _masked(step: Step, scores: Ball, bias: Ball) -> Ball:
     """Adding 0 or -inf rounds nothing. A hidden score that is unknown may be NaN, and stays so."""
     shown = (bias.value + 1).clamp_(min=0)
-    return Ball(scores.value + bias.value, shown.mul_(scores.spread))
+    return Ball(scores.value + bias.value, scores.spread * shown)
 
 
 def _causal_rows(step: Step) -> int:

@@ -169,7 +169,7 @@ def log_softmax(step: Step, x: Ball, dim: int, half_to_float: bool = False) -> B
         moved = x.high.logsumexp(dims, True) - normaliser.value  # the larger way, by convexity
         others = 1 - _shares(*_weights_and_sums(x, _peak(x, dims), dims))[0]
         widest = x.radius.amax(dims, keepdim=True)
-        radius += torch.minimum(x.radius + moved, others.mul_(x.radius + widest))
+        radius += torch.fmin(x.radius + moved, others.mul_(x.radius + widest))
         radius += _exponent_error(step, x, _peak(x, dims)).where(x.radius > 0, 0)
     image = Ball(x.value - normaliser.value, radius)
     return rounded(step, image, infinite=lambda: radius.isfinite())
