@@ -206,9 +206,9 @@ class InFloat64(torch.overrides.TorchFunctionMode):
 
 
 def seconds_of(call, device):
-    """The best of three. On a CPU it is this process's own time, with one thread."""
+    """The best of 20 calls on a GPU. On a CPU it is of three, in this process's own time."""
     clock, times = time.perf_counter if device == "cuda" else time.process_time, []
-    for _ in range(3):
+    for _ in range(20 if device == "cuda" else 3):
         start = clock()
         call()
         torch.get_device_module(device).synchronize()
@@ -238,7 +238,7 @@ def compare_costs(function, args, device):
     plain, ours = (seconds_of(call, device) for call in calls)
     less, more = (peak_bytes(call, device) for call in calls)
     return (
-        f"{ours * 1e3:.1f} ms | {ours / plain:.1f}× | {more / 2**20:.0f} MiB | {more / less:.1f}×"
+        f"{ours * 1e3:.2f} ms | {ours / plain:.1f}× | {more / 2**20:.0f} MiB | {more / less:.1f}×"
     )
 
 

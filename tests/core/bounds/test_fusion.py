@@ -11,6 +11,7 @@ import random
 import re
 import shutil
 import subprocess
+import warnings
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ from helpers import DEVICE
 
 pytestmark = [
     pytest.mark.slow,
+    pytest.mark.filterwarnings("error:bounds are derived step by step"),
     pytest.mark.skipif(DEVICE == "cpu" and not shutil.which("c++"), reason="needs a compiler"),
 ]
 
@@ -40,49 +42,47 @@ static long long __double_as_longlong(double x) { return __builtin_bit_cast(long
 """
 
 
-def host_kernel(folder, code, count, **defaults):
-    """Stands in for the jiterator."""
-    name, parameters = re.search(r"void (\w+)\((.*)\)", code).groups()
-    operands = ", ".join(f"data[{each}][i]" for each in range(len(parameters.split(","))))
-    library = set(re.findall(r"::(\w+)", code)) - {"rsqrt"}
-    source = "".join(f'extern "C" double {each}(double);' for each in library) + CUDA_BUILT_INS
-    source += f"""{code}
-    extern "C" void run(long n, double** data) {{
-        for (long i = 0; i < n; i++) {name}<double>({operands});
-    }}"""
-    path = folder / f"{hash(code):x}.so"
-    if not path.exists():
-        command = ["c++", "-xc++", "-shared", "-fPIC", "-nostdlib", "-o", path, "-", "-lm"]
-        subprocess.run(command, input=source, text=True, check=True)
-    run = ctypes.CDLL(path).run
+class Host:
+    """Stands in for the jiterator. To save time, it compiles all that it has been given at once."""
 
-    def launch(*tensors, **numbers):
+    def __init__(self, folder):
+        self.folder, self.waiting, self.loaded = folder, set(), {}
+        self.ready = False  # until then each launch fails, so that the rule runs step by step
+
+    def launcher(self, code, count, names):
+        self.waiting.add(code)
+        return functools.partial(self.launch, code, count, names)
+
+    def launch(self, code, count, names, *tensors, **numbers):
+        assert self.ready
         assert len(tensors) <= 8
         assert all(each.dtype == torch.float64 for each in tensors)
-        scalars = (torch.tensor(numbers[each], dtype=torch.float64) for each in defaults)
+        if code not in self.loaded:
+            self.compile()
+        scalars = (torch.tensor(numbers[each], dtype=torch.float64) for each in names)
         inputs = [each.contiguous() for each in torch.broadcast_tensors(*tensors, *scalars)]
         outputs = [torch.empty_like(inputs[0]) for _ in range(count)]
         pointers = [each.data_ptr() for each in inputs + outputs]
-        run(ctypes.c_long(inputs[0].numel()), (ctypes.c_void_p * len(pointers))(*pointers))
+        data = (ctypes.c_void_p * len(pointers))(*pointers)
+        self.loaded[code](ctypes.c_long(inputs[0].numel()), data)
         return outputs[0] if count == 1 else tuple(outputs)
 
-    return launch
-
-
-@pytest.fixture(scope="module")
-def both_ways(tmp_path_factory):
-    """Calls a function step by step, and then with kernels."""
-    on_host = functools.partial(host_kernel, tmp_path_factory.mktemp("kernels"))
-
-    def call(function, *args):
-        for fuse in (False, True):
-            with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(fusion, "_has_kernels", lambda tensor, fuse=fuse: fuse)
-                if DEVICE == "cpu":
-                    patch.setattr(fusion, "_create_multi_output_jit_fn", on_host)
-                yield function(*args)
-
-    return lambda *args: list(call(*args))
+    def compile(self):
+        codes, self.waiting = list(self.waiting), set()
+        library = set(re.findall(r"::(\w+)", "".join(codes))) - {"rsqrt"}
+        source = "".join(f'extern "C" double {each}(double);' for each in library) + CUDA_BUILT_INS
+        for number, code in enumerate(codes):
+            name, parameters = re.search(r"void (\w+)\((.*)\)", code).groups()
+            operands = ", ".join(f"data[{each}][i]" for each in range(parameters.count(",") + 1))
+            source += f"""namespace own{number} {{ {code}
+            extern "C" void run{number}(long n, double** data) {{
+                for (long i = 0; i < n; i++) {name}<double>({operands});
+            }} }}"""
+        path = self.folder / f"{hash(source):x}.so"
+        command = ["c++", "-xc++", "-shared", "-fPIC", "-nostdlib", "-o", path, "-", "-lm"]
+        subprocess.run(command, input=source, text=True, check=True)
+        compiled = ctypes.CDLL(path)
+        self.loaded |= {code: compiled[f"run{number}"] for number, code in enumerate(codes)}
 
 
 def assert_same(one, other):
@@ -114,28 +114,66 @@ STEPS |= {
 }
 
 
-@pytest.mark.parametrize("name", STEPS)
-def test_a_kernel_agrees_with_its_steps_on_zeros_infinities_and_overflows(name, both_ways):
+def on_edges(name):
     apply, arity = STEPS[name]
     edges = torch.tensor([*itertools.product(EDGES, repeat=arity)], dtype=torch.float64)
     balls = [Ball(*each) for each in edges.to(DEVICE).permute(1, 2, 0)]
     step = Step(torch.float16, torch.device(DEVICE), Allowances())
-    for operands in (balls, [Ball(each.value) for each in balls]):
-        stepwise, fused = both_ways(apply, step, *operands)
-        assert (fused.radius is None) == (stepwise.radius is None)
-        assert_same(fused.value, stepwise.value)
-        assert_same(fused.spread, stepwise.spread)
+    return apply(step, *balls), apply(step, *(Ball(each.value) for each in balls))
+
+
+def bounds_of(name):
+    reference, maker = REFERENCES[name]
+    calls = (maker(drawer(random.Random(seed), DTYPES[2], DEVICE), 3, 10) for seed in range(6))
+    return tree_leaves([derive(reference, args, {}).returned for args in calls])
+
+
+@pytest.fixture(scope="module")
+def stepwise(tmp_path_factory):
+    """The results without kernels. Afterwards, kernels are used."""
+    host = Host(tmp_path_factory.mktemp("kernels"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fusion, "COMPILER", fusion.Compiler(enabled=False))
+        if DEVICE == "cpu":
+            patch.setattr(fusion, "_has_kernels", lambda tensor: True)
+            patch.setattr(fusion, "_launcher", host.launcher)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            balls = {name: on_edges(name) for name in STEPS}
+            bounds = {name: bounds_of(name) for name in REFERENCES}
+        host.ready = fusion.COMPILER.enabled = True
+        yield {on_edges: balls, bounds_of: bounds}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_kernel_agrees_with_its_steps_on_zeros_infinities_and_overflows(name, stepwise):
+    for one, other in zip(stepwise[on_edges][name], on_edges(name), strict=True):
+        assert (one.radius is None) == (other.radius is None)
+        assert_same(one.value, other.value)
+        assert_same(one.spread, other.spread)
 
 
 @pytest.mark.parametrize("name", REFERENCES)
-def test_a_reference_has_the_same_bound_with_kernels(name, both_ways):
-    reference, maker = REFERENCES[name]
-    for seed in range(6):
-        args = maker(drawer(random.Random(seed), DTYPES[2], DEVICE), 3, 10)
-        stepwise, fused = (
-            tree_leaves(each.returned) for each in both_ways(derive, reference, args, {})
-        )
-        for one, other in zip(stepwise, fused, strict=True):
-            assert one.unjudged.equal(other.unjudged)
-            assert_same(one.low, other.low)
-            assert_same(one.high, other.high)
+def test_a_reference_has_the_same_bound_with_kernels(name, stepwise):
+    for one, other in zip(stepwise[bounds_of][name], bounds_of(name), strict=True):
+        assert one.unjudged.equal(other.unjudged)
+        assert_same(one.low, other.low)
+        assert_same(one.high, other.high)
+
+
+def test_a_compiler_that_fails_is_not_tried_again_and_its_time_is_counted(monkeypatch):
+    def launch(*tensors, **numbers):
+        launches.append(tensors)
+        if len(launches) > 1:
+            raise RuntimeError("nvrtc: error: failed to open libnvrtc-builtins.so")
+        return tensors[0] * 2
+
+    launches, x, double = [], torch.ones(2, dtype=torch.float64), fusion.fused(lambda x: x * 2)
+    monkeypatch.setattr(fusion, "_LAUNCH_SECONDS", 0)
+    monkeypatch.setattr(fusion, "_launcher", lambda *args: launch)
+    monkeypatch.setattr(fusion, "COMPILER", fusion.Compiler(enabled=True))
+    monkeypatch.setattr(fusion, "_has_kernels", lambda tensor: fusion.COMPILER.enabled)
+    with pytest.warns(UserWarning, match="step by step.*libnvrtc"):
+        assert [double(x).tolist() for _ in range(3)] == [[2, 2]] * 3
+    assert len(launches) == 2
+    assert fusion.COMPILER.seconds > 0

@@ -6,23 +6,41 @@ A compiled kernel serves every shape, and torch keeps it on disk for later runs.
 """
 
 import functools
+import time
+import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
-from torch.cuda.jiterator import _create_multi_output_jit_fn
 from torch.fx import Graph, Proxy
 from torch.fx.proxy import GraphAppendingTracer
 
 from kernelfuzz._core.bounds.ball import Ball, Constant
 from kernelfuzz._core.bounds.cuda_source import CudaSource
 from kernelfuzz._core.bounds.rounding import Step
+from kernelfuzz._core.errors import one_line
+from kernelfuzz._core.shortage import is_out_of_memory
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# The jiterator does not say when it compiles. That takes far longer than this, and a launch less.
+_LAUNCH_SECONDS = 0.02
+
+
+@dataclass
+class Compiler:
+    enabled: bool  # until it fails, as it does where NVRTC cannot be loaded
+    seconds: float = 0  # spent compiling, which a search does not count as its own time
+
+
+# The kernels have been checked against their steps on NVIDIA's GPUs only.
+COMPILER = Compiler(enabled=torch.version.hip is None)
+
 
 def _has_kernels(tensor: Tensor) -> bool:
-    return tensor.is_cuda
+    return COMPILER.enabled and tensor.is_cuda
 
 
 def fused(function: Function) -> Function:
@@ -40,9 +58,17 @@ def fused(function: Function) -> Function:
         # One that another calls is traced as a part of that one.
         if not tensors or Proxy in map(type, tensors) or not _has_kernels(tensors[0]):
             return function(*args)
-        if (kernel := kernels.get(kinds)) is None:
-            kernel = kernels[kinds] = _Kernel(function, args)
-        return kernel(tensors, numbers)
+        try:
+            if (kernel := kernels.get(kinds)) is None:
+                kernel = kernels[kinds] = _Kernel(function, args)
+            return kernel(tensors, numbers)
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            result = function(*args)  # it raises too, unless the compiler alone is at fault
+            COMPILER.enabled = False
+            warnings.warn(f"bounds are derived step by step: {one_line(error)}", stacklevel=1)
+            return result
 
     return call  # type: ignore[return-value]
 
@@ -77,6 +103,12 @@ class _Recorder(GraphAppendingTracer):
         return a.item() if isinstance(a, Tensor) else super().create_arg(a)  # a Step's constant
 
 
+def _launcher(code: str, outputs: int, numbers: list[str]) -> Callable[..., Any]:
+    from torch.cuda.jiterator import _create_multi_output_jit_fn  # private, so it may be gone
+
+    return _create_multi_output_jit_fn(code, outputs, **dict.fromkeys(numbers, 0.0))
+
+
 class _Kernel:
     def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
         graph = Graph()
@@ -107,10 +139,12 @@ class _Kernel:
         self._places = [[*source.tensors, *outputs].index(name) for name in returned]
         self._numbers = source.numbers
         code = source.function(f"bound_{function.__name__.lstrip('_')}", outputs)
-        defaults = dict.fromkeys(source.numbers, 0.0)
-        self._launch = _create_multi_output_jit_fn(code, len(outputs), **defaults)
+        self._launch = _launcher(code, len(outputs), source.numbers)
 
     def __call__(self, tensors: list[Tensor], numbers: list[float]) -> Any:
+        start = time.perf_counter()
         outputs = self._launch(*tensors, **dict(zip(self._numbers, numbers, strict=True)))
+        if (seconds := time.perf_counter() - start) > _LAUNCH_SECONDS:
+            COMPILER.seconds += seconds
         tensors += [outputs] if type(outputs) is Tensor else outputs
         return self._pack(*map(tensors.__getitem__, self._places))
