@@ -253,6 +253,14 @@ def test_looking_ahead_keeps_the_order_and_leaves_no_worker():
         assert len(forked_workers()) == 1
 
 
+@pytest.mark.slow
+def test_compiling_for_a_bound_counts_once_as_compiling():
+    with worker("top_k_top_p", "unruly:compiles_a_bound_for_an_hour") as running:
+        running.run(PLAIN)
+        running.run(PLAIN)
+        assert 3600 <= running.compile_seconds < 7200
+
+
 def forked_workers():
     return [worker for server in psutil.Process().children() for worker in server.children()]
 

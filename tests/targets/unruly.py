@@ -18,6 +18,7 @@ from torch.utils.file_baton import FileBaton
 from triton.language.extra import libdevice
 
 import kernelfuzz
+from kernelfuzz._core.bounds.fusion import COMPILER
 
 from targets.masks import reference, thresholds
 
@@ -28,6 +29,11 @@ _scratch = []
 def segfaults(logits, k, p):
     if k is not None and len(logits) > 2:
         ctypes.string_at(0)
+    return reference(logits, k, p)
+
+
+def compiles_a_bound_for_an_hour(logits, k, p):
+    COMPILER.seconds = 3600
     return reference(logits, k, p)
 
 

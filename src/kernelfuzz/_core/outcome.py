@@ -30,6 +30,7 @@ class Outcome:
     power: Power | None = None
     interpreted: bool = False  # it launched a kernel in Triton's interpreter
     compiled: bool = False  # it needed a variant of a kernel that its process had not loaded
+    compile_seconds: float = 0  # for the kernels that derive its bounds
     result: Result | None = None
     answer: tuple[Any, Any] | None = None  # a right output and its canonical form, unless large
     picture: Picture | None = None

@@ -12,6 +12,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 import torch
 
+from kernelfuzz._core.bounds.fusion import COMPILER
 from kernelfuzz._core.errors import FullDevice, SetupError, one_line
 from kernelfuzz._core.imports import import_source
 from kernelfuzz._core.shortage import is_out_of_memory
@@ -41,8 +42,8 @@ def serve(device: str, channel: int, heartbeat: int, log: int) -> None:
         send(connection, Ready(bench.target.contract, environment(device) | library))
         variants = Variants()
         while True:
-            job, known = connection.recv(), variants.count
-            outcome = examine(bench, job)
+            job, known, spent = connection.recv(), variants.count, COMPILER.seconds
+            outcome = replace(examine(bench, job), compile_seconds=COMPILER.seconds - spent)
             send(connection, replace(outcome, compiled=variants.count > known))
     except EOFError:
         return

@@ -153,6 +153,7 @@ class Worker:
         if outcome.fault and outcome.fault.kind == "crash":  # the GPU context is lost
             self.stop()
         built = self.compile_seconds - compiled > _BUILD_SECONDS
+        self.compile_seconds += outcome.compile_seconds
         return replace(outcome, compiled=True) if built else outcome
 
     def _start(self) -> Ready:
