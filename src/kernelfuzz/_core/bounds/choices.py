@@ -113,10 +113,10 @@ def minimum(step: Step, a: Operand, b: Operand) -> Ball:
 
 @rule("clamp", "hardtanh", elementwise=True)
 def clamp(step: Step, x: Ball, min: Operand | None = None, max: Operand | None = None) -> Ball:
-    numbers = isinstance(min, int | float) and isinstance(max, int | float)
-    if numbers and x.radius is not None and x.value.is_cpu:
-        return _clamp_to_numbers(x, step.ball(min), step.ball(max))
     if min is not None and max is not None:
+        numbers = not isinstance(min, Ball) and not isinstance(max, Ball)
+        if numbers and x.radius is not None and x.value.is_cpu:
+            return _clamp_to_numbers(x, step.ball(min), step.ball(max))
         return _selected(torch.clamp, x, step.ball(min), step.ball(max))
     return minimum(step, x, max) if max is not None else maximum(step, x, min)  # type: ignore[arg-type]
 

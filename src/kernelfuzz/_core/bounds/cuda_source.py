@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, Node, Proxy
 
 
 def _literal(number: float) -> str:
@@ -92,13 +92,13 @@ class CudaSource:
         inputs = [node for node in graph.nodes if node.op == "placeholder"]
         self.tensors = [node.name for node in inputs if node.target != "n"]
         self.numbers = [node.name for node in inputs if node.target == "n"]
-        self._variables = {node: node.name for node in inputs}
+        self._variables: dict[Node, str] = {node: node.name for node in inputs}
         self._lines: list[str] = []
         for node in graph.nodes:
             if node.op != "placeholder":
                 self._add(node)
 
-    def variable(self, proxy: Any) -> str:
+    def variable(self, proxy: Proxy) -> str:
         return self._variables[proxy.node]
 
     def _operand(self, operand: Any) -> Any:

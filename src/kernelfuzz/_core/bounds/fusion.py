@@ -75,7 +75,7 @@ def fused(function: Function) -> Function:
 
 def _split(args: Sequence[Any]) -> tuple[list[Tensor], list[float], tuple[Any, ...]]:
     """The kernel's two lists of inputs, and all else that its code depends on."""
-    tensors: list[Tensor] = []
+    tensors: list[Any] = []  # proxies, while another function is traced
     numbers: list[float] = []
     kinds: list[Any] = []
     for each in args:
