@@ -49,17 +49,17 @@ class Host:
         self.folder, self.waiting, self.loaded = folder, set(), {}
         self.ready = False  # until then each launch fails, so that the rule runs step by step
 
-    def launcher(self, code, count, names):
+    def launcher(self, code, name, count):
         self.waiting.add(code)
-        return functools.partial(self.launch, code, count, names)
+        return functools.partial(self.launch, code, count)
 
-    def launch(self, code, count, names, *tensors, **numbers):
+    def launch(self, code, count, tensors, numbers):
         assert self.ready
         assert len(tensors) <= 8
         assert all(each.dtype == torch.float64 for each in tensors)
         if code not in self.loaded:
             self.compile()
-        scalars = (torch.tensor(numbers[each], dtype=torch.float64) for each in names)
+        scalars = (torch.tensor(each, dtype=torch.float64) for each in numbers.values())
         inputs = [each.contiguous() for each in torch.broadcast_tensors(*tensors, *scalars)]
         outputs = [torch.empty_like(inputs[0]) for _ in range(count)]
         pointers = [each.data_ptr() for each in inputs + outputs]
@@ -117,7 +117,7 @@ STEPS |= {
 def on_edges(name):
     apply, arity = STEPS[name]
     edges = torch.tensor([*itertools.product(EDGES, repeat=arity)], dtype=torch.float64)
-    balls = [Ball(*each) for each in edges.to(DEVICE).permute(1, 2, 0)]
+    balls = [Ball(*each) for each in edges.to(DEVICE).permute(1, 2, 0).contiguous()]
     step = Step(torch.float16, torch.device(DEVICE), Allowances())
     return apply(step, *balls), apply(step, *(Ball(each.value) for each in balls))
 
@@ -162,7 +162,7 @@ def test_a_reference_has_the_same_bound_with_kernels(name, stepwise):
 
 
 def test_a_compiler_that_fails_is_not_tried_again_and_its_time_is_counted(monkeypatch):
-    def launch(*tensors, **numbers):
+    def launch(tensors, numbers):
         launches.append(tensors)
         if len(launches) > 1:
             raise RuntimeError("nvrtc: error: failed to open libnvrtc-builtins.so")

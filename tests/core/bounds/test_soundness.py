@@ -10,7 +10,7 @@ from core.bounds.hostile import DTYPES, drawer
 from core.bounds.references import REFERENCES
 from torch.utils._pytree import tree_leaves
 
-from kernelfuzz._core.bounds import attention, blocks
+from kernelfuzz._core.bounds import attention, blocks, shortcuts
 from kernelfuzz._core.bounds.derive import derive
 
 
@@ -56,3 +56,39 @@ def test_causal_attention_has_the_bound_of_its_mask(rows, columns, last_value, m
     for end in ("low", "high"):
         ends = (getattr(each.returned, end) for each in (causal, masked))
         torch.testing.assert_close(*ends, rtol=2e-7, atol=0)
+
+
+def under_autocast(x, y):
+    with torch.autocast("cpu", torch.bfloat16):
+        return x @ y.T
+
+
+def with_gradient(x, y):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        return torch.autograd.grad((x.pow(2) * y).sum(), x)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda x, y: (x + y, x - 0.3, 3 * x, x / y, x.pow(3), torch.rsqrt(x.abs()), x.softmax(0)),
+        lambda x, y: (x.abs().pow(y), x.float(), x.to(y.half()), x.to(torch.int8), x.to(x.dtype)),
+        lambda x, y: (x @ y[0], x[0] @ y.T, x[None] @ y.T.expand(3, 6, 4), x.view(2, 2, 6) @ y.T),
+        lambda x, y: (x.view(2, 1, 2, 6) @ y.view(2, 6, 2), x.chunk(2)[1] * y.unbind(0)[2]),
+        lambda x, y: (x.clamp(-0.1, 0.2), x.clamp(max=y), x.amax(), x.amax(dim=0), x.mean()),
+        lambda x, y: (x.mean(0, keepdim=True), x.softmax(dim=1), x.softmax(1, torch.float16)),
+        lambda x, y: (x.add(y, alpha=0.3), x + True, x * y[0, 0].double(), x.half() * y[0, 0]),
+        under_autocast,
+        with_gradient,
+    ],
+)
+def test_a_shortcut_leads_to_the_same_bound(reference, monkeypatch):
+    def bounds():
+        derivation = derive(lambda x, y: reference(x * 0.3, y), tuple(args), {})
+        return [(each.low, each.high) for each in tree_leaves(derivation.returned)]
+
+    args = torch.randn(2, 4, 6, generator=torch.Generator().manual_seed(0))
+    short = bounds()
+    monkeypatch.setattr(shortcuts, "OPERATORS", {})
+    torch.testing.assert_close(short, bounds(), rtol=2e-7, atol=0)

@@ -72,8 +72,10 @@ class Ball:
     @cached_property
     def _last(self) -> float:
         """One element nearly always saves the pass over a tensor. A table's first is often 1."""
-        value = self.value
-        return value[(-1,) * value.dim()].item() if value.numel() else 0.0
+        value, offset = self.value, self.value.storage_offset()
+        for length, stride in zip(value.shape, value.stride(), strict=True):
+            offset += (length - 1) * stride
+        return value.as_strided((), (), offset).item() if value.numel() else 0.0
 
     @cached_property
     def integers(self) -> bool:

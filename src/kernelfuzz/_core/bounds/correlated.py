@@ -113,6 +113,8 @@ def _chain(step: Step, call: Call, balls: list[Ball | None], result: Ball) -> Ba
     for operand, ball in zip(call.args, balls, strict=False):
         if ball and ball.origin[0] == "terms" and ball.value.shape == operand.shape:
             parts.append(ball.origin[1:])
+        elif ball and ball.value.shape == operand.shape:
+            parts.append(([ball.value], 1))
         else:
             parts.append(([operand.clone() if isinstance(operand, Tensor) else operand], 1))
     count = parts[0][1] + parts[1][1]

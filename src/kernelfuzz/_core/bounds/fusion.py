@@ -86,7 +86,7 @@ def _split(args: Sequence[Any]) -> tuple[list[Tensor], list[float], tuple[Any, .
             numbers += each.numbers
             kinds.append((Constant, len(each.numbers)))
         elif type(each) is Step:
-            kinds.append((each.dtype, each.allowances))
+            kinds.append((each.dtype, *vars(each.allowances).values()))  # quicker to hash
         elif isinstance(each, float):
             numbers.append(each)
             kinds.append(float)
@@ -103,10 +103,10 @@ class _Recorder(GraphAppendingTracer):
         return a.item() if isinstance(a, Tensor) else super().create_arg(a)  # a Step's constant
 
 
-def _launcher(code: str, outputs: int, numbers: list[str]) -> Callable[..., Any]:
-    from torch.cuda.jiterator import _create_multi_output_jit_fn  # private, so it may be gone
-
-    return _create_multi_output_jit_fn(code, outputs, **dict.fromkeys(numbers, 0.0))
+def _launcher(code: str, name: str, outputs: int) -> Callable[..., Any]:
+    """It takes a tuple of tensors and a dict of numbers, without torch.cuda.jiterator's checks."""
+    launch = torch._C._cuda_jiterator_compile_and_launch_kernel
+    return functools.partial(launch, code, name, True, outputs)  # True: they are set by reference
 
 
 class _Kernel:
@@ -138,12 +138,12 @@ class _Kernel:
         # An input that is returned as it came, such as the value in a cast, is not copied.
         self._places = [[*source.tensors, *outputs].index(name) for name in returned]
         self._numbers = source.numbers
-        code = source.function(f"bound_{function.__name__.lstrip('_')}", outputs)
-        self._launch = _launcher(code, len(outputs), source.numbers)
+        name = f"bound_{function.__name__.lstrip('_')}"
+        self._launch = _launcher(source.function(name, outputs), name, len(outputs))
 
     def __call__(self, tensors: list[Tensor], numbers: list[float]) -> Any:
         start = time.perf_counter()
-        outputs = self._launch(*tensors, **dict(zip(self._numbers, numbers, strict=True)))
+        outputs = self._launch(tuple(tensors), dict(zip(self._numbers, numbers, strict=True)))
         if (seconds := time.perf_counter() - start) > _LAUNCH_SECONDS:
             COMPILER.seconds += seconds
         tensors += [outputs] if type(outputs) is Tensor else outputs

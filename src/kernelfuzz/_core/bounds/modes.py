@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from kernelfuzz._core.bounds.shortcuts import has_shortcut, take_shortcut
 from kernelfuzz._core.bounds.tracer import Tracer
 
 # These read a tensor's memory without calling any operator.
@@ -38,9 +39,12 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        kwargs = kwargs or {}
+        if has_shortcut(func, args, kwargs):
+            return take_shortcut(self.tracer, func, args, kwargs)
         if func is torch.nn.functional.scaled_dot_product_attention:
             with _disable_current_modes():
-                return self.tracer.attend(func, args, kwargs or {})
+                return self.tracer.attend(func, args, kwargs)
         if func is Tensor.data_ptr:  # what a Triton kernel then writes would pass for exact
             raise self.tracer.no_rule("a kernel that is given data_ptr()")
         if func in _ESCAPES or (func in _READ_LISTS and args and type(args[0]) in (list, tuple)):
@@ -51,7 +55,7 @@ class _Functions(TorchFunctionMode):
                 certain = self.tracer.is_certain(args[0])
             if not certain:  # a tensor without axes acts like a number, and keeps its radius
                 return args[0].reshape(()).clone()
-        return func(*args, **(kwargs or {}))
+        return func(*args, **kwargs)
 
 
 @contextmanager

@@ -72,9 +72,10 @@ def _flushed(step: Step, sums: Ball, share: float, most: float) -> Ball:
     return rounded(step, Ball(sums.value, radius), 0.0)
 
 
-@rule("mm", "bmm", "mv", "dot", "_int_mm")
+@rule("matmul", "mm", "bmm", "mv", "dot", "_int_mm")
 def matmul(step: Step, a: Ball, b: Ball, out_dtype: torch.dtype | None = None) -> Ball:
-    product = torch.bmm if a.value.dim() == 3 else torch.matmul  # which saves five views
+    batched = a.value.dim() == b.value.dim() == 3 and len(a.value) == len(b.value)
+    product = torch.bmm if batched else torch.matmul  # which saves five views
     return bilinear(step, a, b, product, a.value.shape[-1])
 
 

@@ -56,7 +56,7 @@ class Tracer:
         if self.doubt is not None:
             value = exact(tensor).value
             ball = Ball(value, value * math.nan)
-        return bound_of(tensor.detach(), ball, written)
+        return bound_of(tensor.detach() if tensor.requires_grad else tensor, ball, written)
 
     def is_certain(self, tensor: Tensor) -> bool:
         if self.shadows.is_exact(tensor):
@@ -88,6 +88,10 @@ class Tracer:
         result = func(*args, **kwargs)
         self._guarded(self._follow, call, result)
         return result
+
+    def follow(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> None:
+        """Of an operator that has run already, and has written to none of its arguments."""
+        self._guarded(self._follow, Call(func, schema_of(func), args, kwargs), result)
 
     def attend(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         result: Tensor = func(*args, **kwargs)
