@@ -125,6 +125,7 @@ class _Kernel:
 
         result = function(*map(placeholder, args))
         self._pack: Callable[..., Any]
+        proxies: list[Any]
         if isinstance(result, Ball):
             proxies = [result.value] if result.radius is None else [result.value, result.radius]
             self._pack = functools.partial(Ball, exact_so_far=result.exact_so_far)

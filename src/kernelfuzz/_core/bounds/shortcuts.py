@@ -19,7 +19,8 @@ _VIEWS = (
 )  # fmt: skip
 _CAST = _aten._to_copy.default
 # A view has no operator, since there is nothing to follow.
-OPERATORS: dict[Callable[..., Any], Any] = dict.fromkeys(_VIEWS) | {
+OPERATORS: dict[Any, Any] = {
+    **dict.fromkeys(_VIEWS),
     Tensor.float: _CAST,
     Tensor.to: _CAST,
     Tensor.add: _aten.add.Tensor,
