@@ -92,3 +92,9 @@ def test_a_shortcut_leads_to_the_same_bound(reference, monkeypatch):
     short = bounds()
     monkeypatch.setattr(shortcuts, "OPERATORS", {})
     torch.testing.assert_close(short, bounds(), rtol=2e-7, atol=0)
+
+
+def test_attention_under_autocast_may_round_its_operands():
+    reference = torch.autocast("cpu", torch.bfloat16)(F.scaled_dot_product_attention)
+    args = tuple(5 * torch.randn(3, 1, 2, 8, 8, generator=torch.Generator().manual_seed(0)))
+    assert not derive(reference, args, {}).returned.outside(reference(*args)).any()

@@ -100,7 +100,8 @@ class Tracer:
         if arguments.pop("dropout_p", 0):
             raise self.no_rule("attention with dropout")
         step = Step(result.dtype, result.device, self.allowances, result)
-        read = functools.partial(self.operands.read, step=step)
+        autocast = arguments["query"].dtype != result.dtype
+        read = functools.partial(self.operands.read, step=step, promoted=autocast)
         self._guarded(lambda: self.shadows.write(result, attention(step, read, **arguments)))
         return result
 
