@@ -32,7 +32,7 @@ SHAPE = {
 def cases():
     """Each family's calls, with their right answers."""
     made = []
-    for family in dict.fromkeys(families.suited_to(mock.Mock(most_keys=KEYS), only_case=False)):
+    for family in dict.fromkeys([*families._FOR_ANY_LENGTH, (families.random, families.noise)]):
         with mock.patch.object(families, "suited_to", return_value=[family]):
             for draw in range(DRAWS):
                 args = make(OP, OP.contract(), SHAPE, f"{draw}", False, CPU)

@@ -48,6 +48,11 @@ class Canvas:
         """The keys among which one more or fewer moves a channel by 1.5 times its bound."""
         return max(int(1 / (3 * self.rounding)), 1) * self.channels
 
+    @property
+    def shares(self) -> int:
+        """The queries or heads that it takes to count all of a request's keys."""
+        return -(-self.batch.most_keys // self.countable)
+
     def tensor(self, values: np.ndarray) -> Tensor:
         narrow = values.astype(np.float32) if values.dtype == np.float64 else values
         return torch.from_numpy(narrow).to(self.device, non_blocking=True)
@@ -81,7 +86,7 @@ def equal(c: Canvas) -> Scores:
 def shared_out(c: Canvas) -> Scores:
     """Each query and head gives equal weights to as many keys as it can count, and none to the
     others. The keys that count score 0, as that has no rounding error."""
-    parts = min(-(-c.batch.most_keys // c.countable), c.size)
+    parts = min(c.shares, c.size)
     if parts < 2:
         return equal(c)
     rounds, (tokens, heads, _) = c.batch.position // c.channels, c.q_shape
@@ -208,10 +213,11 @@ _FOR_ANY_LENGTH: tuple[Family, ...] = (
 )
 
 
-def suited_to(batch: Batch, only_case: bool) -> tuple[Family, ...]:
+def suited_to(c: Canvas, only_case: bool) -> tuple[Family, ...]:
     """A shape that has only one case gets one of the few that show the most."""
-    if batch.most_keys < _MANY_KEYS:
+    if c.batch.most_keys < _MANY_KEYS:
         usual = (*_FOR_ANY_LENGTH, (random, noise), (random, noise))
         return ((one_lane, marks), (random, noise)) if only_case else usual
-    counts = (*[(equal, marks)] * 4, *[(shared_out, census)] * 2)
-    return counts if only_case else (*_FOR_ANY_LENGTH, *counts, (random, noise))
+    counts_all = c.shares <= min(c.heads * len(c.batch.seen), c.size)
+    best: Family = (shared_out, census) if counts_all else (equal, marks)
+    return (best,) if only_case else (*_FOR_ANY_LENGTH, *[best] * 10, (random, noise))

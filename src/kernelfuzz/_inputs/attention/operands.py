@@ -38,9 +38,6 @@ def operands(
     latent_size: int | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """q[T,H,D], and k and v [slots,G,D]. With `latent_size`, both are MLA's one cache."""
-    scores, values = pick(rng, families.suited_to(batch, ONLY_CASE in shape))
-    note("scores", scores.__name__.replace("_", " "))
-    note("values", values.__name__)
     size, kv_heads = (latent_size, 1) if latent_size else (shape["D"], shape["G"])
     channels = LATENT if latent_size else size
     batch, copied = batch.compacted()
@@ -48,6 +45,9 @@ def operands(
     stored: torch.dtype = shape.get("k_cache.dtype") or dtype
     rounding = Precision(dtype, stored == FP8_CACHE).of_sums(batch.most_keys)
     canvas = families.Canvas(rng, batch, shape["H"], kv_heads, size, channels, rounding, device)
+    scores, values = pick(rng, families.suited_to(canvas, ONLY_CASE in shape))
+    note("scores", scores.__name__.replace("_", " "))
+    note("values", values.__name__)
     (q, k), v = scores(canvas), values(canvas)
     scored = (q != 0).flatten(0, 1).any(0)
     # Half of what is legal leaves room for rounding, and for poison that is larger.

@@ -65,7 +65,8 @@ _AFFORDABLE = (2**13, 2**16, 2**19, 2**19, 2**21, math.inf, math.inf)
 _MANY_REQUESTS = (257, 257, 513, 1025)  # no server has the 65,537 that other operations get as rows
 _ROOMY = {"P": 16, "G": 2, "D": 64}  # smaller blocks would be too many in a cache of gigabytes
 # A CPU would seldom take the longest contexts by chance, so they have turns of their own.
-_SCHEDULED, _FIRST_TURN, _EVERY = (131_072, 17_000, 66_200, 33_400), 23, 53
+_SCHEDULED, _FIRST_TURN, _EVERY = (131_072, 8_800, 66_200, 33_400), 23, 53
+_LONGEST_CENSUS = 2**16  # beyond this, heads that could count every key would cost too much
 _BLUNTING = ("window", "softcap", "alibi", "sinks", "k_scale")
 
 Cost = Callable[[Shape], int]
@@ -90,6 +91,21 @@ def thin(
             shape[name] = drawn[name]
 
 
+def _one_long_request(
+    rng: Generator, shape: Shape, contract: Contract, others: Sequence[str], length: int
+) -> None:
+    size = shape.get("D", 512)
+    thin(rng, shape, contract, others)
+    shape |= {"B": contract.nearest("B", 1), "P": contract.nearest("P", max(shape["P"], 16))}
+    shape |= {LONGEST: length, EFFORT: 0, ONLY_CASE: True}
+    shape |= {name: None for name in ("window", "softcap", "alibi", "sinks") if name in shape}
+    if length < _LONGEST_CENSUS:
+        shape |= {"D": contract.nearest("D", max(size, 64))} if "D" in shape else {}
+        # A head counts at least 24 keys in each channel.
+        heads, name = -(-length // (24 * shape.get("D", size))), RATIO if RATIO in shape else "H"
+        shape[name] = contract.nearest(name, max(shape[name], heads))
+
+
 def draw_context(
     rng: Generator,
     shape: Shape,
@@ -110,10 +126,7 @@ def draw_context(
         thin(rng, shape, contract, others)
     elif turn is not None and turn % _EVERY == _FIRST_TURN:
         length = _SCHEDULED[turn // _EVERY % len(_SCHEDULED)] - int(rng.integers(400))
-        shape |= {"B": contract.nearest("B", 1), "P": contract.nearest("P", max(shape["P"], 16))}
-        shape |= {LONGEST: length, EFFORT: 0, ONLY_CASE: True}
-        shape |= {name: None for name in ("window", "alibi", "sinks") if name in shape}
-        thin(rng, shape, contract, [n for n in others if n != "D" or length > min(_SCHEDULED)])
+        _one_long_request(rng, shape, contract, others, length)
     else:
         # Ids beyond 8 and 16 bits are affordable in small blocks.
         slots = pick(rng, (2**16, 2**16, 2**16, 2**20))
@@ -187,12 +200,12 @@ def _extent(shape: Shape) -> tuple[int, int, int]:
 
 
 def programs(shape: Shape) -> Shape:
-    """The interpreter's time goes by tiles of keys, of which ten take as long as a row elsewhere.
+    """The interpreter's time goes by tiles of keys, of which six take as long as a row elsewhere.
 
     Some kernels loop over them for each head and some for each KV head, so this lies between."""
     tokens, heads, keys = _extent(shape)
     loops = tokens * math.sqrt(heads * shape.get("G", 1))
-    return {PROGRAMS: int(loops * (2 + keys / 32 + (shape.get("splits") or 0)) / 10)}
+    return {PROGRAMS: int(loops * (2 + keys / 32 + (shape.get("splits") or 0)) / 6)}
 
 
 def paged_cost(shape: Shape, size: int, per_slot: int) -> int:
