@@ -17,6 +17,7 @@ from kernelfuzz._inputs.attention.batches import LONGEST, ONLY_CASE, QUERIES, SP
 from kernelfuzz._inputs.choices import pick
 from kernelfuzz._inputs.shapes import EFFORT, PROGRAMS, ROWS_BEFORE
 from kernelfuzz._inputs.sizes import TILE_WIDTHS, WIDE_WIDTHS, any_up_to, edges
+from kernelfuzz.oracles._attention_terms import LATENT
 
 RATIO = "ratio"  # a shape's query heads for each KV head, until H is fitted
 
@@ -94,7 +95,7 @@ def thin(
 def _one_long_request(
     rng: Generator, shape: Shape, contract: Contract, others: Sequence[str], length: int
 ) -> None:
-    size = shape.get("D", 512)
+    size: int = shape.get("D", LATENT)
     thin(rng, shape, contract, others)
     shape |= {"B": contract.nearest("B", 1), "P": contract.nearest("P", max(shape["P"], 16))}
     shape |= {LONGEST: length, EFFORT: 0, ONLY_CASE: True}
@@ -102,7 +103,10 @@ def _one_long_request(
     if length < _LONGEST_CENSUS:
         shape |= {"D": contract.nearest("D", max(size, 64))} if "D" in shape else {}
         # A head counts at least 24 keys in each channel.
-        heads, name = -(-length // (24 * shape.get("D", size))), RATIO if RATIO in shape else "H"
+        heads, name = (
+            -(-length // (24 * int(shape.get("D") or size))),
+            RATIO if RATIO in shape else "H",
+        )
         shape[name] = contract.nearest(name, max(shape[name], heads))
 
 
