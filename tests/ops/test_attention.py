@@ -37,6 +37,7 @@ def test_a_cpu_gets_what_servers_send():
     assert any({0, 1} < {*s["queries"]} and s["n"] > 8 for s in shapes)
     assert any(s["n"] > 256 for s in shapes)
     assert any(s["longest context"] > 130_000 for s in shapes)
+    assert any(s["spare blocks"] == 2**16 for s in shapes)
     assert any(s["B"] > 256 for s in shapes)
     assert len({s["H"] // s["G"] for s in shapes}) > 24
     assert any(s["window"] and s["softcap"] and s["sinks"] and s["k_scale"] for s in shapes)

@@ -92,6 +92,11 @@ def thin(
             shape[name] = drawn[name]
 
 
+def has_high_ids(turn: int | None) -> bool:
+    """A cache with ids beyond 16 bits is as costly as a long context, and also has its turns."""
+    return turn is not None and turn % (3 * _EVERY) == _FIRST_TURN + 11
+
+
 def _one_long_request(
     rng: Generator, shape: Shape, contract: Contract, others: Sequence[str], length: int
 ) -> None:
@@ -131,6 +136,9 @@ def draw_context(
     elif turn is not None and turn % _EVERY == _FIRST_TURN:
         length = _SCHEDULED[turn // _EVERY % len(_SCHEDULED)] - int(rng.integers(400))
         _one_long_request(rng, shape, contract, others, length)
+    elif has_high_ids(turn):
+        thin(rng, shape, contract, ("B", "P", LONGEST, *others))
+        shape |= {SPARE_BLOCKS: 2**16, EFFORT: 0, ONLY_CASE: True}
     else:
         # Ids beyond 8 and 16 bits are affordable in small blocks.
         slots = pick(rng, (2**16, 2**16, 2**16, 2**20))

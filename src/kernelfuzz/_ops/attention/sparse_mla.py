@@ -22,7 +22,6 @@ from kernelfuzz.oracles._attention_terms import DTYPES, LATENT, LATENT_KEY
 
 # A long chunk of prefill, in place of the 65,537 rows of other operations.
 _TALL = {"T": 4097, "H": 1, "k": 3}
-_FIRST_LARGE_CACHE, _LARGE_CACHE_EVERY = 34, 159  # turns, as a CPU would seldom take one by chance
 
 
 def cost(shape: Shape) -> int:
@@ -35,7 +34,7 @@ def fitted(
     rng: Generator, shape: Shape, contract: oracle.SparseContract, turn: int | None
 ) -> Shape:
     shapes.fit_options(rng, shape)
-    if ROWS_BEFORE in shape or (turn or 0) % _LARGE_CACHE_EVERY == _FIRST_LARGE_CACHE:
+    if ROWS_BEFORE in shape or shapes.has_high_ids(turn):
         shapes.thin(rng, shape, contract, ("T", "H", "k"))
         return shape | {"N": contract.nearest("N", 70_000), EFFORT: 0, batches.ONLY_CASE: True}
     if shape["T"] > _TALL["T"]:
