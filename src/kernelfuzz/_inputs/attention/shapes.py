@@ -65,8 +65,9 @@ _SMALL = {"D": (16, 32, 64), LONGEST: (17, 33, 50, 70), "k": (3, 17, 70)}  # the
 _AFFORDABLE = (2**13, 2**16, 2**19, 2**19, 2**21, math.inf, math.inf)
 _MANY_REQUESTS = (257, 257, 513, 1025)  # no server has the 65,537 that other operations get as rows
 _ROOMY = {"P": 16, "G": 2, "D": 64}  # smaller blocks would be too many in a cache of gigabytes
-# A CPU would seldom take the longest contexts by chance, so they have turns of their own.
-_SCHEDULED, _FIRST_TURN, _EVERY = (131_072, 8_800, 66_200, 33_400), 23, 53
+# A CPU would seldom take the longest contexts by chance, so they have turns of their own. The first
+# comes once a target of plain torch is no longer paced like the interpreter.
+_SCHEDULED, _FIRST_TURN, _EVERY = (131_072, 8_800, 66_200, 33_400), 39, 53
 _LONGEST_CENSUS = 2**16  # beyond this, heads that could count every key would cost too much
 _BLUNTING = ("window", "softcap", "alibi", "sinks", "k_scale")
 
@@ -94,7 +95,7 @@ def thin(
 
 def has_high_ids(turn: int | None) -> bool:
     """A cache with ids beyond 16 bits is as costly as a long context, and also has its turns."""
-    return turn is not None and turn % (3 * _EVERY) == _FIRST_TURN + 11
+    return turn is not None and turn % (3 * _EVERY) == _FIRST_TURN - 5
 
 
 def _one_long_request(
