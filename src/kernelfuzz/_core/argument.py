@@ -1,6 +1,6 @@
 """The description of one argument or output."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -40,6 +40,12 @@ class Argument:
     cache: bool = False
     decode: Callback | None = None
     when: str = ""
+
+    def applies(self, args: Mapping[str, Any]) -> bool:
+        """Whether `when` holds. A tensor counts as true."""
+        name = self.when.removeprefix("not ")
+        value = args.get(name)
+        return not name or (isinstance(value, torch.Tensor) or bool(value)) == (name == self.when)
 
     @property
     def is_matrix(self) -> bool:

@@ -15,7 +15,7 @@ from kernelfuzz._core.verdict import Outputs
 
 def declared(op: Operation, args: Args) -> list[Argument]:
     """The outputs that this call has to return."""
-    return [output for output in op.outputs or () if not output.when or args.get(output.when)]
+    return [output for output in op.outputs or () if output.applies(args)]
 
 
 def described(op: Operation, name: str) -> Argument | None:

@@ -166,7 +166,7 @@ def _check_references(one: Argument, arguments: Sequence[Argument]) -> None:
     names = [argument.name for argument in arguments]
     sized = axis_syntax.variables_of(axis for argument in arguments for axis in argument.axes)
     sized += [argument.name for argument in arguments if argument.types == (int,)]
-    role, others = one.role, [one.when]
+    role, others = one.role, [one.when.removeprefix("not ")]
     axes: list[object] = (
         []
         if isinstance(role, Seed | None)

@@ -113,7 +113,7 @@ class Reference:
     def _named(self, returned: Any, args: Args, kind: type) -> dict[str, Any]:
         if returned is None:
             return {}
-        names = [one.name for one in self.outputs if not one.when or args.get(one.when)]
+        names = [one.name for one in self.outputs if one.applies(args)]
         if names and isinstance(returned, Mapping) and set(returned) == set(names):
             returned = [returned[name] for name in names]
         named = by_position(returned, kind)

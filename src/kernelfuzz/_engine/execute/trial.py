@@ -145,7 +145,7 @@ class Trial:
     @contextmanager
     def laid_out(self, args: Args, layouts: Layouts) -> Iterator[list[Placed]]:
         op, device = self.bench.op, self.bench.device
-        writable = {argument.name for argument in op.tensors if argument.access != "read"}
+        writable = {one.name for one in op.tensors if one.access != "read" and one.applies(args)}
         with ExitStack() as cleanup:
             yield [place(one, writable, cleanup, device) for one in allocations(op, args, layouts)]
 
