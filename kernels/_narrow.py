@@ -37,6 +37,25 @@ def from_fp8(codes: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def to_fp8(values: tl.tensor, FORMAT: tl.constexpr) -> tl.tensor:
+    """What to store for fp32 values within the format's range. Ties round to even."""
+    if FORMAT != "native":
+        least: tl.constexpr = 2.0**-6 if FORMAT == "e4m3fn" else 2.0**-7  # its smallest normal
+        size = tl.abs(values)
+        # Beside 2^20 times the value's own power of two, fp32 keeps three bits of its fraction.
+        power = (tl.maximum(size, least).to(tl.int32, bitcast=True) & 0x7F800000) + (20 << 23)
+        large = power.to(tl.float32, bitcast=True)
+        rounded = (size + large) - large
+        # With its smallest normal at fp16's, it is the fp16 0 0eeee mmm0000000.
+        code = (rounded * (2.0**-14 / least)).to(tl.float16).to(tl.uint16, bitcast=True) >> 7
+        sign = (values.to(tl.uint32, bitcast=True) >> 24) & 0x80
+        if FORMAT == "e4m3fnuz":  # where -0 is NaN
+            sign = tl.where(code == 0, 0, sign)
+        values = (code | sign).to(tl.uint8)
+    return values
+
+
+@triton.jit
 def from_e8m0(exponents: tl.tensor) -> tl.tensor:
     """Byte 0 is 2^-127, which bf16 holds as a subnormal."""
     return (

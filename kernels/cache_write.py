@@ -6,30 +6,15 @@ import triton.language as tl
 
 from kernelfuzz.kernels import _narrow, _runtime
 from kernelfuzz.kernels._heads import tile, tiling
+from kernelfuzz.kernels._narrow import to_fp8
 
 __all__ = ["cache_write"]
 
 
 @triton.jit
-def _to_e4m3_bytes(values: tl.tensor) -> tl.tensor:
-    """For a GPU that lacks the format. It rounds to the nearest, with ties to even."""
-    size = tl.abs(values)
-    # Beside 2^20 times the value's own power of two, fp32 keeps just three bits of its fraction.
-    power = (tl.maximum(size, 2.0**-6).to(tl.int32, bitcast=True) & 0x7F800000) + (20 << 23)
-    large = power.to(tl.float32, bitcast=True)
-    rounded = (size + large) - large
-    # Over 256, it is the fp16 0 0eeee mmm0000000.
-    code = (rounded * 2.0**-8).to(tl.float16).to(tl.uint16, bitcast=True) >> 7
-    sign = (values.to(tl.uint32, bitcast=True) >> 24) & 0x80
-    return (code | sign).to(tl.uint8)
-
-
-@triton.jit
 def _stored(values: tl.tensor, scale: float, FORMAT: tl.constexpr) -> tl.tensor:
     if FORMAT is not None:
-        values = tl.clamp(values.to(tl.float32) / scale, -448.0, 448.0)
-        if FORMAT != "native":
-            values = _to_e4m3_bytes(values)
+        values = to_fp8(tl.clamp(values.to(tl.float32) / scale, -448.0, 448.0), FORMAT)
     return values
 
 
