@@ -39,6 +39,10 @@ FAULTS = {
     "paged_attention": ("attention:rounds_the_ratio_of_heads_up", "error map"),
     "mla_decode": ("latents:takes_the_last_512_for_values", "error map"),
     "sparse_mla": ("sparse_latents:stops_at_the_first_skipped_id", "error map"),
+    "quantize": ("quantisers:truncates", "error map"),
+    "rms_norm": ("norms:has_eps_outside_the_root", "error map"),
+    "act_and_mul": ("activations:swaps_gate_and_up", "error map"),
+    "rope": ("rotations:always_pairs_halves", "error map"),
     "merge_states": ("merges:gives_base_2_to_a_natural_merge", "error map"),
     "cache_write": ("writes:writes_padding_to_the_last_slot", "The slots of"),
     "tuned_lookup": ("lookups:assumes_80_units", None),  # it has no tensors to draw
@@ -65,6 +69,10 @@ SHRUNK = {
     "paged_attention": {"B": 1, "T": 1, "G": 2, "D": 1},
     "mla_decode": {"B": 1, "n": 1, "H": 1, "W": 1},
     "sparse_mla": {"T": 1, "H": 1, "k": 3},
+    "quantize": {"T": 1, "D": 3},
+    "rms_norm": {"T": 1, "D": 2},
+    "act_and_mul": {"T": 1, "D": 1},
+    "rope": {"T": 1, "Hq": 1, "P": 1, "D": 4},
     "merge_states": {"T": 1, "H": 1, "D": 1},
     "cache_write": {"T": 1, "blocks": 1, "P": 1, "G": 1, "D": 1},
 }

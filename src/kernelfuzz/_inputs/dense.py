@@ -21,7 +21,7 @@ _WIDE_RANGE = (torch.bfloat16, torch.float32, torch.float64)
 _POOL = 127  # distinct rows: a prime, so that no tile size sees the same row twice
 
 
-def _edges(rng: Generator, shape: Shape) -> np.ndarray:
+def edges(rng: Generator, shape: Shape) -> np.ndarray:
     """A mask of one column in each row: at an end, or beside the edge of a tile."""
     rows, width = shape
     tile = 2 ** rng.integers(max(width - 1, 1).bit_length(), size=rows)
@@ -53,7 +53,7 @@ def _scores(rng: Generator, shape: Shape) -> np.ndarray:
 def _midpoints(rng: Generator, shape: Shape) -> np.ndarray:
     """Halves, beside a peak that makes a quantiser's scale a power of two."""
     values = rng.integers(-40, 41, shape) / 2
-    values = np.where(_edges(rng, shape), pick(rng, (127, -127, 448, -448)), values)
+    values = np.where(edges(rng, shape), pick(rng, (127, -127, 448, -448)), values)
     return values * 2.0 ** rng.integers(-6, 3)
 
 
@@ -65,9 +65,9 @@ FAMILIES: dict[str, Callable[[Generator, Shape], np.ndarray]] = {
     "ones": lambda rng, shape: np.ones(shape),
     "all equal": lambda rng, shape: np.ones(shape) * rng.normal(0, 3, (shape[0], 1)),
     "one-hot": lambda rng, shape: np.arange(shape[1]) == rng.integers(shape[1], size=(shape[0], 1)),
-    "one-hot at an edge": lambda rng, shape: _edges(rng, shape) * _signs(rng, shape),
+    "one-hot at an edge": lambda rng, shape: edges(rng, shape) * _signs(rng, shape),
     "a spike at an edge": lambda rng, shape: (
-        rng.standard_normal(shape) + _edges(rng, shape) * pick(rng, (20, 100, -100, 300, 3000))
+        rng.standard_normal(shape) + edges(rng, shape) * pick(rng, (20, 100, -100, 300, 3000))
     ),
     "some zero rows": lambda rng, shape: (
         rng.standard_normal(shape) * (rng.random((shape[0], 1)) < 0.5)
@@ -89,7 +89,7 @@ BEYOND_FP16: dict[str, Callable[[Generator, Shape], np.ndarray]] = {
     "too large for fp16": lambda rng, shape: _between_powers(rng, shape, 15, 20),
     "too small for fp16": lambda rng, shape: _between_powers(rng, shape, -30, -20),
     "a few too large for fp16": lambda rng, shape: np.where(
-        _edges(rng, shape), _between_powers(rng, shape, 16, 20), rng.standard_normal(shape)
+        edges(rng, shape), _between_powers(rng, shape, 16, 20), rng.standard_normal(shape)
     ),
 }
 # Beside a hostile tensor, the others mostly let its terms through as they are.

@@ -1,0 +1,1 @@
+"""The targets of the quantiser, the norm, the activations and RoPE."""
