@@ -19,11 +19,16 @@ from pathlib import Path
 HERE = Path(__file__).parent
 PEERS = HERE.parent / ".peers"
 PIECES = {
+    "liger_kernel": ("liger_kernel/*.py",),
     "vllm": (
         "vllm/v1/sample/ops/topk_topp_*.py",
         "vllm/_C_stable_libtorch.abi3.so",
         "vllm/_moe_C_stable_libtorch.abi3.so",
         "vllm/model_executor/layers/quantization/compressed_tensors/triton_scaled_mm.py",
+        "vllm/model_executor/layers/quantization/utils/*8_utils.py",
+        "vllm/model_executor/layers/activation.py",
+        "vllm/model_executor/layers/rotary_embedding/mrope.py",
+        "vllm/model_executor/determinism/batch_invariant*.py",
         "vllm/third_party/deep_gemm/*",
         "vllm/v1/attention/ops/*.py",
         "vllm/vllm_flash_attn/*",

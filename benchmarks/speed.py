@@ -16,6 +16,7 @@ import experts
 import families
 import indexing
 import kv_cache
+import layers
 import masking
 import torch
 
@@ -28,6 +29,7 @@ SECTIONS = {
         *(experts.router, experts.w8a8, experts.mxfp4, families.families),
         *(attention.attention, attention.mla, attention.sparse),
         *(kv_cache.merge, kv_cache.write),
+        *(layers.quantisers, layers.norms, layers.activations, layers.rotations),
     )
 }
 

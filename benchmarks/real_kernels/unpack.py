@@ -47,7 +47,7 @@ PIECES = (
 )
 # Each package's own __init__.py, which imports the whole server, gives way to these.
 STANDINS = {
-    "liger_kernel": (HERE / "standins/liger_kernel.py",),
+    "liger_kernel": (SHARED_STANDINS / "liger_kernel/__init__.py",),
     "vllm": (SHARED_STANDINS / "vllm/__init__.py", HERE / "standins/vllm.py"),
     "sglang": (HERE / "standins/sglang.py",),
 }

@@ -15,3 +15,15 @@ def module(name: str, **contents: object) -> None:
     made.__path__ = [str(Path(sys.modules[top].__path__[0]).joinpath(*below))]
     vars(made).update(contents)
     setattr(sys.modules[parent], last, made)
+
+
+def _placeholder(name: str) -> type:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return type(name, (), {})
+
+
+def placeholders(*names: str) -> None:
+    """Modules from which any name can be imported, for code that is never called."""
+    for name in names:
+        module(name, __getattr__=_placeholder)

@@ -40,7 +40,7 @@ FAULTS = {
     "mla_decode": ("latents:takes_the_last_512_for_values", "error map"),
     "sparse_mla": ("sparse_latents:stops_at_the_first_skipped_id", "error map"),
     "quantize": ("quantisers:truncates", "error map"),
-    "rms_norm": ("norms:has_eps_outside_the_root", "error map"),
+    "rms_norm": ("norms:ignores_the_offset", "error map"),
     "act_and_mul": ("activations:swaps_gate_and_up", "error map"),
     "rope": ("rotations:always_pairs_halves", "error map"),
     "merge_states": ("merges:gives_base_2_to_a_natural_merge", "error map"),

@@ -6,7 +6,7 @@ Everything that chooses a kernel is SGLang's own code.
 from pathlib import Path
 
 import torch
-from standin import module
+from standin import module, placeholders
 
 __version__ = (Path(__file__).parent / "VERSION").read_text()
 
@@ -27,4 +27,11 @@ module(
     is_cuda=torch.cuda.is_available,
     get_device_core_count=_core_count,
     **dict.fromkeys(("is_hip", "is_gfx95_supported", "is_gfx1250_supported"), lambda: False),
+)
+module("sglang.srt.utils", **dict.fromkeys(("is_cpu", "cpu_has_amx_support"), lambda: False))
+module("sglang.srt.layers.moe.utils", get_moe_padding_size=lambda aiter: 0)
+placeholders(
+    "sglang.srt.utils",
+    "sglang.srt.batch_invariant_ops",
+    "sglang.kernels.ops.quantization.per_token_group_quant",
 )

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import torch
 import triton
 import triton.language as tl
-from standin import module
+from standin import module, placeholders
 
 __version__ = (Path(__file__).parent / "VERSION").read_text()
 
@@ -29,6 +29,12 @@ def _logger(name: str) -> logging.Logger:
     logger = logging.getLogger(name)
     logger.debug_once = logger.warning_once = logger.debug
     return logger
+
+
+class _CustomOp:
+    @staticmethod
+    def register(name: str):
+        return lambda layer: layer
 
 
 @triton.jit
@@ -65,6 +71,17 @@ module(
     use_tensor_descriptor=lambda *_: False,
     tensor_descriptor_compatible=lambda *_: False,
 )
+_LAYERS = "vllm.model_executor.layers"
+placeholders(
+    *(f"{_LAYERS}.quantization.utils.{name}_utils" for name in ("quant", "w8a8")),
+    *(f"{_LAYERS}.rotary_embedding.{name}" for name in ("base", "yarn_scaling_rope")),
+    *(f"vllm.model_executor.{name}" for name in ("parameter", "utils")),
+    *(f"vllm.utils.{name}" for name in ("deep_gemm", "mem_utils", "nccl", "platform_utils")),
+    "vllm.ir",
+)
+module("vllm.utils.collection_utils", LazyDict=dict)
+module("vllm.utils.torch_utils", direct_register_custom_op=lambda *_, **__: None)
+module("vllm.model_executor.custom_op", CustomOp=_CustomOp)
 module("vllm.triton_utils.allocation", set_triton_allocator=lambda *_: None)
 module("vllm.utils.flashinfer", has_flashinfer=lambda: False)
 module("vllm.utils.gpu_sync_debug", gpu_sync_allowed=contextlib.nullcontext)

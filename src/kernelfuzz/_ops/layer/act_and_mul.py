@@ -1,6 +1,6 @@
 """The description of `act_and_mul`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -32,7 +32,7 @@ def gates_and_ups(rng: Generator, shape: Shape, dtype: torch.dtype, device: torc
         patterns = torch.from_numpy(rng.integers(-(2**15), 2**15, size, dtype=np.int16))
         return patterns.view(dtype).double().nan_to_num(1, 2, -3).numpy()
 
-    families = {
+    families: dict[str, Callable[[], np.ndarray]] = {
         "noise": lambda: rng.normal(0, pick(rng, (1, 3)), size),
         "where the GELUs differ": lambda: rng.uniform(-4.5, -1.5, size),
         "where exp overflows": lambda: rng.uniform(-1, 1, size) * pick(rng, (24, 130)),

@@ -35,10 +35,11 @@ def shapes(rng: Generator, shape: Shape, contract: RopeContract) -> Shape:
         shape = narrowed(shape, contract, ("Hq", "Hk"), max(room // shape["D"], 1) ** 2)
         shape = narrowed(shape, contract, ("Hq", "D"), max(room, 8))
     size = contract.nearest("D", shape["D"] + shape["D"] % 2)
-    part = pick(rng, (size, size, size, size // 2, size // 4, size - 2, 64, rng.integers(size)))
+    parts = (size, size, size, size // 2, size // 4, size - 2, 64, int(rng.integers(size)))
+    part = pick(rng, parts)
     if shape["P"] > 2**12:  # a long table is a narrow one
         part = min(part, 8)
-    wanted = range(max(min(int(part), size) // 2 * 2, 2), 0, -2)
+    wanted = range(max(min(part, size) // 2 * 2, 2), 0, -2)
     rotated = next((n for n in wanted if contract.allows("R", n)), contract.nearest("R", 2))
     shape |= {"D": contract.nearest("D", max(size, rotated)), "R": rotated}
     tables = [one for one in contract.table_dtypes if one in (torch.float32, shape["q.dtype"])]

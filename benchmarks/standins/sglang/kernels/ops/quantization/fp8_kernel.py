@@ -3,3 +3,7 @@
 
 def is_fp8_fnuz() -> bool:
     return False
+
+
+# The experts' kernels import these, and their activation calls none.
+per_token_group_quant_fp8 = scaled_fp8_quant = sglang_per_token_group_quant_fp8 = None
