@@ -28,6 +28,13 @@ def exactly(value: torch.Tensor) -> Ends:
     return value.double(), value.double()
 
 
+def operand(value: torch.Tensor) -> Ends:
+    """An input, which a GPU may flush to zero if it is subnormal in fp32."""
+    value = value.double()
+    flushed = value.masked_fill(value.abs() < UNDERFLOW, 0)
+    return torch.minimum(value, flushed), torch.maximum(value, flushed)
+
+
 def widened(ends: Ends, roundings: float, size: torch.Tensor | None = None) -> Ends:
     """By so many fp32 roundings of `size`, which is its own by default, and by a flush to zero."""
     low, high = ends

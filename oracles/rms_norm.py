@@ -7,7 +7,15 @@ import torch
 from kernelfuzz._core.case import Args, expect_input, tensors
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.verdict import Range
-from kernelfuzz.oracles._steps import StepsContract, exactly, intermediate, stored, times, widened
+from kernelfuzz.oracles._steps import (
+    StepsContract,
+    exactly,
+    intermediate,
+    operand,
+    stored,
+    times,
+    widened,
+)
 
 _LARGEST = 2.0**40  # so that fp32 holds a sum of squares
 _SMALLEST = 2.0**-100  # a sum above this does not feel the flush of a subnormal term
@@ -39,7 +47,7 @@ def ranges(
     root halves that. A fast root and two fast divisions add 2 ulps each, which is 12 roundings.
     """
     total = x.float() if residual is None else x.float() + residual.float()
-    low, high = s = exactly(total)
+    low, high = s = operand(total)
     if residual is not None:
         due, normal = stored(s, x.dtype, contract.rounding), total.abs() > _SMALLEST
         yield Range("residual", *due, where=normal | (total == 0))
@@ -50,7 +58,7 @@ def ranges(
         return (size.square().mean(1, keepdim=True) + eps).rsqrt()
 
     factors = factor(low.abs().maximum(high.abs())), factor(low.abs().minimum(high.abs()))
-    out = times(widened(s, 0), widened(factors, x.shape[1] / 2 + 20))
+    out = times(s, widened(factors, x.shape[1] / 2 + 20))
     exact = total * factor(total.double())
     if weight is not None:
         gain = weight.double() + weight_offset

@@ -9,7 +9,15 @@ from kernelfuzz._core.case import Args, dtype_name, expect_input, tensors
 from kernelfuzz._core.contract import overlap, term
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.verdict import Range
-from kernelfuzz.oracles._steps import StepsContract, exactly, intermediate, stored, times, widened
+from kernelfuzz.oracles._steps import (
+    Ends,
+    StepsContract,
+    intermediate,
+    operand,
+    stored,
+    times,
+    widened,
+)
 from kernelfuzz.oracles.formats import FLOATS
 
 
@@ -63,24 +71,20 @@ def ranges(
     own, partner = torch.cat([cos, cos], 2)[..., order], columns.flip(0).flatten()[order]
     crossed = torch.cat([-sin, sin], 2)[..., order]
 
+    def product(x: torch.Tensor, factor: torch.Tensor) -> Ends:
+        factors = intermediate(operand(factor), dtype, contract)
+        return intermediate(times(operand(x), factors), dtype, contract)
+
     for name in ("q", "k") if args["k"] is not None else ("q",):
         heads = args[name].double()
-        terms = [(heads[..., :width], own), (heads[..., partner], crossed)]
-        one, other = (
-            intermediate(
-                times(widened(exactly(x), 0), intermediate(exactly(factor), dtype, contract)),
-                dtype,
-                contract,
-            )
-            for x, factor in terms
-        )
-        size = sum((x * factor).abs() for x, factor in terms)
+        a, b, rest = heads[..., :width], heads[..., partner], heads[..., width:]
+        one, other = product(a, own), product(b, crossed)
+        size = (a * own).abs() + (b * crossed).abs()
         total = widened((one[0] + other[0], one[1] + other[1]), 2, size)
-        exact = sum(x * factor for x, factor in terms)
-        judged = size < torch.finfo(dtype).max / 2  # a product in 16 bits may overflow
         low, high, exact = (
-            torch.cat([part, heads[..., width:]], 2)
-            for part in (*stored(total, dtype, contract.rounding), exact)
+            torch.cat([part, rest], 2)
+            for part in (*stored(total, dtype, contract.rounding), a * own + b * crossed)
         )
-        where = torch.nn.functional.pad(judged, (0, heads.shape[2] - width), value=True)
+        fits = size < torch.finfo(dtype).max / 2  # a product in 16 bits may overflow
+        where = torch.cat([fits, torch.ones_like(rest, dtype=torch.bool)], 2)
         yield Range(name, low, high, where=where, expected=exact)

@@ -178,15 +178,16 @@ def no_right_value(tensor):
 def test_any_spoiled_output_fails(name, spoil):
     reference, case = correct(name), failing(name).case
 
-    def spoiled(number, *args):
-        out = reference.target.function(*args)
+    def spoiled(number, *args, **options):
+        out = reference.target.function(*args, **options)
         if not isinstance(out, tuple):
             return spoil(out)
         return (*out[:number], spoil(out[number]), *out[number + 1 :])
 
     assert_passes(reference, case)
     for number, _ in enumerate(declared(reference.op, case.args)):
-        fault = InProcess(name, functools.partial(spoiled, number)).run(case).fault
+        target = functools.partial(spoiled, number)
+        fault = InProcess(name, target, options=reference.contract.options).run(case).fault
         assert fault.kind in ("invalid", "wrong")
 
 
@@ -216,7 +217,7 @@ def test_every_axis_can_be_shortened_and_the_reference_still_passes(name):
     op, contract = reference.op, reference.contract
     left = {axis for axis in op.variables if op.shrink.get(axis, True)}
     for case in cases(name, contract, 40, largest=2**16):
-        for axis in list(left):
+        for axis in left & sizes(op, case.args).keys():  # an optional tensor has its own
             legal = [c for c in shorter(op, contract, case.args, axis) if is_legal(op, contract, c)]
             for smaller in legal:
                 assert sizes(op, smaller.args)[axis] < sizes(op, case.args)[axis]
