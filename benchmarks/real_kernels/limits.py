@@ -19,4 +19,9 @@ POWERS_OF_TWO = [2**n for n in range(13)]
 
 def contiguous(*positions):
     """For `accepts`, where only some of the arguments may have strides."""
-    return lambda *args: all(args[i] is None or args[i].is_contiguous() for i in positions)
+    return lambda *args: all(args[i] is None or _is_packed(args[i]) for i in positions)
+
+
+def _is_packed(x):
+    """Unlike `is_contiguous`, it minds the stride of an axis of size 1, which a kernel may use."""
+    return x.stride() == torch.empty(x.shape, device="meta").stride()
