@@ -102,6 +102,18 @@ def test_bf16_gets_values_that_fp16_cannot_hold():
     assert first_failure(op, lambda x: (x.float() * 3).bfloat16()) is None
 
 
+def test_two_summands_are_small_together():
+    def scale_with(eps):
+        return lambda x, residual: ((x + residual).square().mean(1) + eps).rsqrt()
+
+    op = define(reference=scale_with(1e-12), like=(X, X.flip(0)))
+    held = {"sizes": {"N": [64]}, "layouts": []}  # so that no short row cancels by chance
+    spec, _ = first_failure(op, scale_with(2e-12), 60, **held)
+    args = spec.expand("cpu")
+    assert args["x"].abs().sort().values.equal(args["residual"].abs().sort().values)
+    assert first_failure(op, scale_with(1e-12), 30, **held) is None
+
+
 def test_some_rows_are_longer_than_a_block():
     widths = [spec.shape["N"] for spec in interpreted_specs(define(reference=abs, like=X), 100)]
     assert 2 <= sum(width > 2**15 for width in widths) <= 7

@@ -117,6 +117,16 @@ def values(
     return torch.from_numpy(pool)[torch.arange(count) % _POOL].view(shape)
 
 
+def related(rng: Generator, name: str, other: torch.Tensor) -> torch.Tensor:
+    """Another tensor's finite values, as float64. Each row keeps its magnitudes."""
+    made = other.double().nan_to_num(0, 0, 0)
+    kinds = ("another's", "another's, negated", "another's, shuffled", "another's, shuffled")
+    kind = choose(rng, f"values of {name}", kinds)
+    if kind == "another's, shuffled" and made.ndim:
+        return made[..., torch.from_numpy(rng.permutation(made.shape[-1]))]
+    return -made if kind == "another's, negated" else made
+
+
 def within_domain(made: torch.Tensor, example: torch.Tensor) -> torch.Tensor:
     """What an example suggests that a kernel may count on stays so: scales are positive,
     probabilities add up to 1, and a mask's infinities stay where they are."""

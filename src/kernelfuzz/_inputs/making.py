@@ -1,5 +1,6 @@
 """Makes a case's arguments from a shape and a key, the same on every device."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ from kernelfuzz._inputs.shapes import dtype_in, sizes_in
 
 _HOST = torch.device("cpu")
 _TRIES = 4  # at values that the operation allows
+_ALIKE = 1 / 4  # of the shared cases, if two tensors have the same axes
 _UNUSED = 448  # in blocks that no sequence has: it is finite in every format, yet large
 _SCALARS = {int: (1, 2, 3, 8), float: (1.0, 0.5, 2.0, 0.1), bool: (False, True)}
 
@@ -48,7 +50,7 @@ def make(
         raise SetupError(f"{maker} gives a bad input for {sizes_in(shape)}: {error}") from error
     refusal = ""
     for _ in range(_TRIES if shared else 0):
-        hostile = _hostile(op, args, rng) if family else args
+        hostile = _alike(op, _hostile(op, args, rng) if family else args, args, rng)
         try:
             check(op, hostile)
         except SetupError as error:
@@ -158,10 +160,14 @@ def _poison_unused_blocks(op: Operation, args: dict[str, Any], made: list[Argume
             args[argument.name] = limited.to(tensor.dtype)
 
 
+def _free_floats(op: Operation, args: Args) -> list[Argument]:
+    floats = [a for a in op.tensors if a.name in tensors(args) and args[a.name].is_floating_point()]
+    return [argument for argument in floats if not argument.fixed]
+
+
 def _hostile(op: Operation, args: Args, rng: Generator) -> Args:
     """New values for one float tensor or more, within what the old ones suggest."""
-    floats = [a for a in op.tensors if a.name in tensors(args) and args[a.name].is_floating_point()]
-    floats = [argument for argument in floats if not argument.fixed]
+    floats = _free_floats(op, args)
     changed, lead = dict(args), pick(rng, floats[:1] * 2 + floats) if floats else None
     for argument in floats:
         old, chance = args[argument.name], rng.random()
@@ -171,4 +177,23 @@ def _hostile(op: Operation, args: Args, rng: Generator) -> Args:
             changed[argument.name] = _limited(argument, dense.within_domain(made, old)).to(
                 old.dtype
             )
+    return changed
+
+
+def _alike(op: Operation, args: Args, usual: Args, rng: Generator) -> Args:
+    """Now and then, tensors with the same axes get related values. Otherwise an ordinary summand
+    would drown a tiny one, and no two would cancel or tie."""
+    floats = _free_floats(op, args)
+    pairs = [
+        (one, other)
+        for one, other in itertools.combinations(floats, 2)
+        if one.axes == other.axes and args[one.name].dtype == args[other.name].dtype
+    ]
+    if not pairs or rng.random() >= _ALIKE:
+        return args
+    source, changed = pick(rng, pairs)[0], dict(args)
+    for other in (other for one, other in pairs if one is source):
+        old = usual[other.name]
+        made = dense.within_domain(dense.related(rng, other.name, args[source.name]), old)
+        changed[other.name] = _limited(other, made).to(old.dtype)
     return changed
