@@ -17,7 +17,7 @@ POOL = 127  # distinct rows: a prime, so that no tile size sees the same row twi
 
 
 def with_tokens(shape: Shape, contract: Contract) -> Shape:
-    """A server calls none of these for an empty batch, so a contract has to ask for one."""
+    """Many of these kernels take no empty batch, so a contract has to ask for one."""
     return shape if shape["T"] or "T" in contract.sizes else shape | {"T": 1}
 
 
