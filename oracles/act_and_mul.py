@@ -68,7 +68,7 @@ def ranges(
     factors = widened(exactly(up + beta), 4, up.abs() + abs(beta))
     out = times(*(intermediate(one, x.dtype, contract) for one in ((low, high), factors)))
 
-    # A kernel may multiply gate and up first, so fp32 has to hold that product.
-    judged = ~bound.unjudged & (gate.abs() * (up.abs() + abs(beta)) < 2.0**126)
+    # A kernel may multiply the gate by up, or by 1 + erf, before anything makes it smaller.
+    judged = ~bound.unjudged & (gate.abs() * (up.abs() + abs(beta)).clamp(min=1) < 2.0**126)
     expected = exact * (up + beta)
     return Range("out", *stored(out, x.dtype, contract.rounding), where=judged, expected=expected)

@@ -40,6 +40,8 @@ def check(args: Args) -> None:
     q, table = args["q"], args["cos_sin"]
     if table.shape[1] % 2 or not 0 < table.shape[1] <= q.shape[2]:
         raise SetupError(f"R is {table.shape[1]}, but should be even, and from 2 to D={q.shape[2]}")
+    if q.shape[2] % 2:
+        raise SetupError(f"D is {q.shape[2]}, but should be even")
     if table.dtype not in (torch.float32, q.dtype):
         raise SetupError("cos_sin should be float32, or have the dtype of q")
     if any(0 in tensor.shape[1:] for tensor in tensors(args).values()):

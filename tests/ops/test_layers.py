@@ -125,8 +125,18 @@ def test_the_terms_of_an_activation():
     assert not passes("act_and_mul", args, bf16([0]))
 
 
+def test_a_gate_near_the_end_of_bf16_proves_nothing():
+    """torch's own GELU overflows there on a CPU."""
+    assert passes(
+        "act_and_mul", {"x": bf16([2.5e38, 0.25]), "activation": "gelu"}, bf16([math.inf])
+    )
+    assert not passes(
+        "act_and_mul", {"x": bf16([1e37, 0.25]), "activation": "gelu"}, bf16([math.inf])
+    )
+
+
 ONES = bf16([1, 1, 1])
-HEADS = {"q": ONES[None], "k": None, "positions": torch.tensor([0]), "neox": True}
+HEADS = {"q": bf16([[1, 1]]), "k": None, "positions": torch.tensor([0]), "neox": True}
 
 
 @pytest.mark.parametrize(
@@ -136,7 +146,8 @@ HEADS = {"q": ONES[None], "k": None, "positions": torch.tensor([0]), "neox": Tru
         ("quantize", {"x": ONES, "group": 3, "dtype": FN, "scale": torch.ones(1, 1)}, "group=None"),
         ("rms_norm", {"x": ONES, "weight": None, "eps": 0.1, "weight_offset": 1.0}, "a weight"),
         ("act_and_mul", {"x": bf16([1, 1]), "activation": "gelu", "alpha": 2.0}, "silu"),
-        ("rope", HEADS | {"cos_sin": torch.ones(1, 4)}, "from 2 to D=3"),
+        ("rope", HEADS | {"cos_sin": torch.ones(1, 4)}, "from 2 to D=2"),
+        ("rope", HEADS | {"q": ONES[None], "cos_sin": torch.ones(1, 2)}, "D is 3"),
         ("rope", HEADS | {"cos_sin": torch.ones(1, 2).half()}, "the dtype of q"),
     ],
 )

@@ -62,7 +62,7 @@ through_exp2 = variant(
 )
 through_tanh = variant(
     silu=lambda gate, alpha: gate / 2 + gate / 2 * torch.tanh(alpha * gate / 2),
-    gelu=lambda gate, alpha: F.gelu(gate.double()).float(),
+    gelu=lambda gate, alpha: F.gelu(gate.contiguous()),
     gelu_tanh=lambda gate, alpha: F.gelu(gate, approximate="tanh"),
     combine=lambda activated, up, beta, dtype: (activated * up + activated * beta).to(dtype),
 )

@@ -17,9 +17,7 @@ def quantize(bench):
     """Every input is positive."""
     for tokens, width in bench.shapes((1, 7, 83, 4096), (16, 67, 768, 5137, 8193)):
         x = torch.rand(tokens, width, dtype=torch.bfloat16) * 1000
-        static = [torch.tensor([[0.1]]), torch.tensor([[2.1]])] * (
-            "scale" in bench.contract.options
-        )
+        static = torch.tensor([[[0.1]], [[2.1]]]) if "scale" in bench.contract.options else ()
         for group, options in [(width, {}), *((None, {"scale": scale}) for scale in static)]:
             due, due_scales = quantised(x, group, torch.int8, **options)
             q, scales = bench.target(x, group, torch.int8, **options)
