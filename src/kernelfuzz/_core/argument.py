@@ -59,4 +59,4 @@ class Argument:
     @property
     def is_cumulative(self) -> bool:
         """Whether it divides an axis into sequences."""
-        return isinstance(self.role, Offsets) and bool(parse(self.axes[-1]).extra)
+        return isinstance(self.role, Offsets) and parse(self.axes[-1]).extra > 0

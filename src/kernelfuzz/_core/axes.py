@@ -10,7 +10,7 @@ from kernelfuzz._core.errors import SetupError
 
 _TERM = r"(?:[^\W\d]\w*(?:\[\d+\])?|\d+)"
 _QUOTIENT = rf"(?P<product>{_TERM}(?:\*{_TERM})*)(?:/(?P<divisor>{_TERM}))?"
-_AXIS = re.compile(rf"(?P<ceil>ceil\()?{_QUOTIENT}(?(ceil)\))(?:\+(?P<extra>\d+))?")
+_AXIS = re.compile(rf"(?P<ceil>ceil\()?{_QUOTIENT}(?(ceil)\))(?P<extra>[+-]\d+)?\??")
 
 Term = str | int
 Sizes = Mapping[str, int]
@@ -66,6 +66,15 @@ def is_leading(label: str) -> bool:
     return label.startswith("*") and label[1:].isidentifier()
 
 
+def _may_be_absent(labels: tuple[str, ...]) -> bool:
+    """A last axis such as "K?" is one that a tensor need not have."""
+    return bool(labels) and labels[-1].endswith("?")
+
+
+def varies_in_ndim(labels: tuple[str, ...]) -> bool:
+    return any(map(is_leading, labels)) or _may_be_absent(labels)
+
+
 @functools.cache
 def parse(label: str) -> Axis:
     match = _AXIS.fullmatch(label)
@@ -79,6 +88,8 @@ def parse(label: str) -> Axis:
 
 def spelled_out(labels: tuple[str, ...], ndim: int) -> tuple[str, ...]:
     """For a tensor of `ndim` axes, with "*batch" as "batch[0]", "batch[1]" and so on."""
+    if _may_be_absent(labels) and ndim == len(labels) - 1:
+        return labels[:-1]
     if not labels or not is_leading(labels[0]):
         return labels
     return (*(f"{labels[0][1:]}[{n}]" for n in range(ndim - len(labels) + 1)), *labels[1:])
@@ -114,6 +125,8 @@ def solve(tensors: Mapping[str, tuple[tuple[str, ...], Sequence[int]]], known: S
         if labels and is_leading(labels[0]):
             count = leading.setdefault(labels[0], len(shape) - len(labels) + 1)
             labels = spelled_out(labels, count + len(labels) - 1)
+        elif _may_be_absent(labels):
+            labels = spelled_out(labels, len(shape))
         wanted = [_size_if_known(label, found) for label in labels]
         if wanted != list(shape) and not _fits(labels, wanted, shape):
             told = (
@@ -142,6 +155,8 @@ def _fits(labels: Sequence[str], wanted: Sequence[int | None], shape: Sequence[i
 
 def shape_of(labels: tuple[str, ...], sizes: Sizes) -> list[int | None]:
     """None stands for a size that these do not settle."""
+    if _may_be_absent(labels) and labels[-1] not in sizes:
+        labels = labels[:-1]
     if labels and is_leading(labels[0]):
         count = sum(name.startswith(f"{labels[0][1:]}[") for name in sizes)
         labels = spelled_out(labels, count + len(labels) - 1)

@@ -81,6 +81,11 @@ class Operation:
         caches = [argument for argument in self.tensors if argument.cache]
         return next((one.axes[0] for one in caches if one.axes[0] == self.long_axis), self.rows)
 
+    @cached_property
+    def takes_many_calls(self) -> bool:
+        """Whether its verdict does. One that carries a state from call to call takes just a few."""
+        return self.verdict.repeated is not None and not self.updated
+
     @property
     def positional(self) -> list[str]:
         return [

@@ -46,6 +46,7 @@ class Verdict:
     # The outputs without what is left open in them, to compare two runs bit for bit.
     canonical: Callback | None = None
     # Lines of plain torch that assert that `out` is right. `call(**changes)` gives another output.
+    # `usual_checks()` gives the lines that follow from the ranges.
     script: Callback | None = None
     # Gets the `fault` of an `output` that is out of range, and gives fields to replace in it.
     explain: Callback | None = None

@@ -1,6 +1,7 @@
 """The assertions of a reproducer, as they follow from an operation's verdict."""
 
 import sys
+from functools import partial
 
 import torch
 
@@ -33,9 +34,14 @@ def check(name, got, low, high=None, where=None):
 
 def checks(op: Operation, args: Args, contract: Contract) -> str:
     """For a script that has `out`, and the updated arguments in `before` and `after`."""
+    usual = partial(_usual_checks, op, args, contract)
     if op.verdict.script:
-        own: str = judging.ask(op.verdict.script, args, {}, contract)
+        own: str = judging.ask(op.verdict.script, args, {}, contract, usual_checks=usual)
         return own
+    return usual()
+
+
+def _usual_checks(op: Operation, args: Args, contract: Contract) -> str:
     lines, values = [_CHECK], _outputs(op, args)
     for argument in (a for a in op.updated if a.written and args.get(a.name) is not None):
         assert argument.written

@@ -9,7 +9,7 @@ import torch
 from annotated_types import Interval
 
 from kernelfuzz._core.argument import Argument
-from kernelfuzz._core.axes import is_leading
+from kernelfuzz._core.axes import varies_in_ndim
 from kernelfuzz._core.case import Case, dtype_name
 from kernelfuzz._core.casefile.schema import FORMAT, Call, Document, TensorEntry
 from kernelfuzz._core.errors import SetupError, unknown
@@ -136,7 +136,7 @@ def _tensor(argument: Argument, value: Any) -> _Tensor:
         given["layout"] = {FIELD_ALIASES.get(key, key): v for key, v in given["layout"].items()}
     entry = build(TensorEntry, given, name)
     dtype = _dtype(f"the dtype of {name}", entry.dtype or argument.types[0], argument.types)
-    ndim = None if any(map(is_leading, argument.axes)) else len(argument.axes)
+    ndim = None if varies_in_ndim(argument.axes) else len(argument.axes)
     if entry.shape is not None and ndim not in (None, len(entry.shape)):
         raise SetupError(f"the shape of {name} should be a list: [{', '.join(argument.axes)}]")
     if data is not None:

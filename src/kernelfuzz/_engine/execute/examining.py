@@ -52,7 +52,7 @@ def examine(bench: Bench, job: Job) -> Outcome:
 
 def _expand(bench: Bench, source: Source) -> Args:
     """A small case is made and judged on the host, where a step costs a tenth of a launch."""
-    if bench.device.type == "cpu" or bench.op.verdict.repeated or source.size > _HOST_ELEMENTS:
+    if bench.device.type == "cpu" or bench.op.takes_many_calls or source.size > _HOST_ELEMENTS:
         return source.expand(bench.device)
     args = source.expand(torch.device("cpu"))
     longest = max((size for tensor in tensors(args).values() for size in tensor.shape), default=0)

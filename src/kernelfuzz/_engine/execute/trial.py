@@ -180,13 +180,16 @@ class Trial:
         # A product of axes, such as a paged context, is longer than any one axis shows.
         op, known = self.bench.op, sizes(self.bench.op, args)
         paged = sum(known.get(label, 0) for label in op.pointed_into if "*" in label)
+        # A recurrence makes several accesses for each token of a sequence.
+        walked = 4 * shapes[0][0] * any(one.is_cumulative for one in op.tensors)
+        accesses = 64 + max(map(max, shapes)) // 4 + 4 * (paged + walked)
         return Watch(
             placed=placed,
             windows={a.name: by_name(a.readable, args) for a in windowed if a.readable},
             reads_padding=self.contract.reads_padding,
             on_progress=self._beat,
             launches_left=64 + 8 * shapes[0][0],
-            accesses_per_program=int(self.patience * (64 + max(map(max, shapes)) // 4 + 4 * paged)),
+            accesses_per_program=int(self.patience * accesses),
         )
 
     def _beat(self) -> None:

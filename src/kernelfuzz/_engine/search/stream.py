@@ -120,7 +120,7 @@ def _effort(key: str, pace: Pace) -> float:
 
 def _usual_cases(op: Operation, pace: Pace) -> int:
     fewer = min(pace.cases, max(pace.cases // _REPEATED_COST, 2))
-    return fewer if op.verdict.repeated else pace.cases
+    return fewer if op.takes_many_calls else pace.cases
 
 
 def _cost(op: Operation, shape: Shape, work: int, pace: Pace) -> int:
@@ -131,7 +131,7 @@ def _programs(op: Operation, shape: Shape) -> int:
     """About how many a kernel launches: one for each row, or for each head of each row."""
     rows = int(shape[PROGRAMS] if PROGRAMS in shape else shape.get(op.rows, 0))
     # A stated cost has counted the heads, and a distribution test stops when its steps are spent.
-    if op.cost or op.verdict.repeated or not op.tensors:
+    if op.cost or op.takes_many_calls or not op.tensors:
         return rows
     leading = shape_of(op.tensors[0].axes, sizes_in(shape))[:-1]
     return max(rows, math.prod(size or 1 for size in leading)) if leading[1:] else rows
