@@ -35,6 +35,8 @@ PIECES = {
         "vllm/_flashmla_C.abi3.so",
         "vllm/third_party/flashmla/*",
         "vllm/v1/worker/gpu/sample/gumbel.py",
+        "vllm/model_executor/layers/mamba/ops/causal_conv1d.py",
+        "vllm/third_party/flash_linear_attention/ops/*.py",
         "vllm/model_executor/warmup/jit_warmup.py",
         "vllm/model_executor/warmup/jit_warmup_triton_helper.py",
     ),

@@ -18,6 +18,7 @@ import indexing
 import kv_cache
 import layers
 import masking
+import states
 import torch
 
 from kernelfuzz._engine.execute.devices import environment
@@ -28,6 +29,7 @@ SECTIONS = {
         *(masking.masking, masking.sampling, indexing.window, indexing.dense, indexing.paged),
         *(experts.router, experts.w8a8, experts.mxfp4, families.families),
         *(attention.attention, attention.mla, attention.sparse),
+        *(states.conv, states.delta),
         *(kv_cache.merge, kv_cache.write),
         *(layers.quantisers, layers.norms, layers.activations, layers.rotations),
     )

@@ -87,3 +87,16 @@ def require_windows(
     require("ks", ks, (rows,), [torch.int32], device)
     require("ke", ke, (rows,), [torch.int32], device)
     return ks.contiguous(), ke.contiguous()
+
+
+def require_sequences(
+    starts: torch.Tensor, slots: torch.Tensor, device: torch.device
+) -> tuple[torch.Tensor, torch.Tensor]:
+    require("slots", slots, (None,), [torch.int32], device)
+    require("starts", starts, (len(slots) + 1,), [torch.int32], device)
+    return starts.contiguous(), slots.contiguous()
+
+
+def strided(tensor: torch.Tensor) -> tuple[torch.Tensor | int, ...]:
+    """For a kernel that takes a tensor and its strides as one tuple."""
+    return tensor, *tensor.stride()

@@ -43,6 +43,8 @@ FAULTS = {
     "rms_norm": ("norms:ignores_the_offset", "error map"),
     "act_and_mul": ("activations:swaps_gate_and_up", "error map"),
     "rope": ("rotations:always_pairs_halves", "error map"),
+    "causal_conv": ("convolutions:reverses_its_taps", "error map"),
+    "gated_delta": ("delta_rules:takes_g_for_base_2", "error map"),
     "merge_states": ("merges:gives_base_2_to_a_natural_merge", "error map"),
     "cache_write": ("writes:writes_padding_to_the_last_slot", "The slots of"),
     "tuned_lookup": ("lookups:assumes_80_units", None),  # it has no tensors to draw
@@ -73,10 +75,13 @@ SHRUNK = {
     "rms_norm": {"T": 1, "D": 2},
     "act_and_mul": {"T": 1, "D": 1},
     "rope": {"T": 1, "Hq": 1, "P": 1, "D": 4},
+    "causal_conv": {"B": 1, "T": 1, "C": 1},
+    "gated_delta": {"B": 1, "T": 2, "Hv": 1, "V": 1},
     "merge_states": {"T": 1, "H": 1, "D": 1},
     "cache_write": {"T": 1, "blocks": 1, "P": 1, "G": 1, "D": 1},
 }
-WIDENING = ("nan_rows", "negative_lengths", "wild_unused_ids")
+WITH_A_STATE = ("causal_conv", "gated_delta")  # their reproducers spell out a whole pool
+WIDENING = ("empty_sequences", "channel_gates", "nan_rows", "negative_lengths", "wild_unused_ids")
 WITH_TENSORS = [name for name in NAMES if find_operation(name).tensors]
 
 for_each = pytest.mark.parametrize("name", NAMES)
@@ -103,7 +108,7 @@ def failing(name, target=None):
     """A small, packed case on which the operation's faulty target fails."""
     faulty = InProcess(name, target or FAULTS[name][0])
     # A sampler's reproducer draws from thousands of copies of the case.
-    largest = 2**6 if "sample" in name else 2**16
+    largest = 2**6 if "sample" in name else 2**10 if name in WITH_A_STATE else 2**16
     for drawn in cases(name, faulty.contract, 300, largest=largest):
         case = Case(drawn.args)
         if (outcome := faulty.run(case, extras=["picture"])).fault:

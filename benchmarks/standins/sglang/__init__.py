@@ -22,6 +22,7 @@ def _core_count(index: int = 0) -> int:
 module("sglang.utils", is_in_ci=lambda: False)
 for _name in ("sglang.srt.utils.common", "sglang.srt.utils.device"):
     module(_name, is_cuda=torch.cuda.is_available, get_cuda_version=_cuda_version)
+module("sglang.srt.utils.common", torch_release=tuple(map(int, torch.__version__.split(".")[:2])))
 module(
     "sglang.srt.utils",
     is_cuda=torch.cuda.is_available,

@@ -11,6 +11,7 @@ import torch
 import triton
 import triton.language as tl
 from standin import module, placeholders
+from triton.language.extra import libdevice
 
 __version__ = (Path(__file__).parent / "VERSION").read_text()
 
@@ -51,6 +52,8 @@ _platform = SimpleNamespace(
     is_xpu=lambda: False,
     fp8_dtype=lambda: torch.float8_e4m3fn,
     get_device_capability=_capability,
+    get_device_name=torch.cuda.get_device_name,
+    is_arch_support_pdl=lambda: torch.cuda.is_available() and _capability() >= (9, 0),
     has_device_capability=lambda least: _capability() >= divmod(least, 10),
     is_device_capability_family=lambda family: _capability()[0] == family // 10,
 )
@@ -64,6 +67,7 @@ module("vllm._aiter_ops", rocm_aiter_ops=None)
 module(
     "vllm.triton_utils",
     tl=tl,
+    tldevice=libdevice,
     triton=triton,
     HAS_TRITON=True,
     LOG2E=math.log2(math.e),
@@ -94,5 +98,11 @@ module(
     "vllm.model_executor.layers.quantization.utils.quant_utils",
     FP8_DTYPE=torch.float8_e4m3fn,
     get_fp8_min_max=lambda: (-448.0, 448.0),
+)
+module("vllm.v1.attention.backends.utils", NULL_BLOCK_ID=0, PAD_SLOT_ID=-1)
+module("vllm.third_party.flash_linear_attention.ops")
+module(
+    "vllm.utils.torch_utils",
+    async_tensor_h2d=lambda data, device, dtype=None: torch.as_tensor(data).to(device, dtype),
 )
 module("vllm.v1.worker.gpu.spec_decode.draft_logits", draft_logits_row=_no_draft_cache)

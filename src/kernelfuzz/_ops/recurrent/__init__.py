@@ -1,0 +1,1 @@
+"""The operations that carry a state from call to call, as linear attention does."""

@@ -1,0 +1,1 @@
+"""The targets of the operations that carry a state."""
