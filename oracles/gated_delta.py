@@ -11,7 +11,13 @@ from kernelfuzz._core.case import Args, dtype_name, expect_input
 from kernelfuzz._core.errors import SetupError, Skip
 from kernelfuzz._core.verdict import Range
 from kernelfuzz.oracles._delta_rule import Precision, Tokens, solve
-from kernelfuzz.oracles._sequences import SequenceContract, check_slots, named_slots, state_range
+from kernelfuzz.oracles._sequences import (
+    DTYPES,
+    SequenceContract,
+    check_slots,
+    named_slots,
+    state_range,
+)
 from kernelfuzz.oracles._steps import stored
 from kernelfuzz.oracles.formats import FLOATS, UNDERFLOW
 
@@ -74,11 +80,10 @@ def is_lookup(args: Args) -> bool:
 
 def _precision(args: Args, contract: DeltaContract) -> Precision:
     narrow = {args["states"].dtype} - {torch.float32}
-    narrow |= {args["q"].dtype} if contract.intermediates == "any" else set()
+    narrow |= {*DTYPES} if contract.intermediates == "any" else set()
     half = torch.float16 in narrow
     return Precision(
-        # TF32 may truncate, which costs twice what fp16's rounding does.
-        roundoff=2**-8 if torch.bfloat16 in narrow else 2**-10 if half else 0,
+        roundoff=max((torch.finfo(dtype).eps / 2 for dtype in narrow), default=0),
         underflow=2**-24 if half else UNDERFLOW,
         overflow=torch.finfo(torch.float16 if half else torch.float32).max,
     )

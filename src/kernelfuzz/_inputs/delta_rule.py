@@ -16,7 +16,7 @@ _NORMS = ([1.0], [0.5, 1])
 # At 1e-3 the eps counts, and at 300 a square overflows fp16.
 _RAW_NORMS = ([0.5, 3, 10], [0, 1e-3, 2e-3, 1], [1.0, 300])
 _BETAS = ("any", "any", "ones", "small", "few writes", "few writes", "few writes")
-_GATES = ("none", "slow", "as in a model", "as in a model", "fast", "strong", "resets")
+_GATES = ("none", "slow", "slow", "as in a model", "as in a model", "fast", "strong", "resets")
 
 
 def columns(rng: Generator, width: int) -> np.ndarray:

@@ -19,7 +19,7 @@ SEQUENCES = (FEW_ROWS, FEW_ROWS, FEW_ROWS, (7, 8, 9, 16, 17, 32, 33), (2, 3, 64,
 TALL, _LIVE_IF_TALL = 2049, 33
 _SHORT = (2, 2, 3, 3, 4, 5, 6, *edges(8))
 _TILES = (*edges(16, 32, 64, 64), 20, 50, 70, 100)
-_LONG = (*edges(128), 130, 150, 192, 200, *edges(256), 300, 513, 1025)
+_LONG = (*edges(128), 128, 128, 130, 150, 192, 192, 200, *edges(256), 300, 513, 1025)
 _MIXES: Sequence[Classes] = (
     *([(1,)], [_SHORT], [(1,), _SHORT, _SHORT]),
     *([_TILES], [_TILES, _TILES, _SHORT], [(1,), _TILES], [_LONG], [(1,), _TILES, _LONG]),
