@@ -14,7 +14,7 @@ from kernelfuzz._core.errors import SetupError, unknown
 from kernelfuzz._core.layout import ALL_LAYOUTS, KIND_ALIASES
 from kernelfuzz._core.roles import BlockTable, Lengths, Offsets, Seed
 
-_KINDS = (int, float, bool, str, torch.dtype, object)
+_KINDS = (int, float, bool, str, torch.dtype, tuple, object)
 RESERVED = ("call", "device", "inf", "nan", "torch")  # by reproducers
 
 
@@ -90,7 +90,7 @@ def scalar(
     most: float | None = None,
     fixed: bool = False,
 ) -> Argument:
-    """Describe an argument that is an int, float, bool, str, torch.dtype or any other object.
+    """Describe an argument that is an int, float, bool, str, torch.dtype, tuple of ints or object.
 
     `values` are those to try. For a string or a dtype, they are the only legal ones.
     """

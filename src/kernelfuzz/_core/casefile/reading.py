@@ -25,6 +25,7 @@ Fetch = Callable[[str, list[int], torch.dtype], torch.Tensor]  # from the safete
 _SCALARS = {
     int: Annotated[int, Interval(ge=-(2**63), le=2**63 - 1)],
     float: Annotated[float, Interval(gt=-1e38, lt=1e38)],
+    tuple: tuple[int, ...],
 }
 
 
