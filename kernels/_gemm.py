@@ -26,6 +26,19 @@ def _config(arch: str, dtype: object, m: int, n: int, k: int) -> Mapping[str, An
     return entry.config if entry else _UNTUNED
 
 
+def tiling(rows: int, columns: int, depth: int, warps: int, stages: int) -> dict[str, int]:
+    """A configuration for a GEMM that has no tuned tables."""
+    tile = {"BLOCK_SIZE_M": rows, "BLOCK_SIZE_N": columns, "BLOCK_SIZE_K": depth}
+    return {**_UNTUNED, **tile, "num_warps": warps, "num_stages": stages}
+
+
+def depth_within(block: tuple[int, int]) -> int:
+    """The depth of a tile that has one scale along K."""
+    if len(block) != 2 or block[0] < 1 or block[1] < 1 or block[1] % 32:
+        raise ValueError(f"block is {block}, but should be (bn, bk) with bk a multiple of 32")
+    return min(block[1] & -block[1], 128)
+
+
 def multiply(
     launch: Callable[..., object],
     like: torch.Tensor,
@@ -33,8 +46,12 @@ def multiply(
     dtype: object,
     out_dtype: torch.dtype,
     split_k: int | None,
+    tiles_to_use: Mapping[str, int] | None = None,
 ) -> torch.Tensor:
-    """`launch(grid, out, **config)` fills [splits, M, N]. In `shape`, K counts elements."""
+    """`launch(grid, out, **config)` fills [splits, M, N]. In `shape`, K counts elements.
+
+    Without `tiles_to_use`, the tuned tables for `dtype` give the configuration.
+    """
     (m, n, k), device = shape, like.device
     if out_dtype not in _OUT_DTYPES:
         raise ValueError(f"out_dtype is {out_dtype}, but should be one of {_OUT_DTYPES}")
@@ -45,7 +62,7 @@ def multiply(
     out = torch.empty(m, n, dtype=out_dtype, device=device)
     if out.numel() == 0:
         return out
-    config = dict(_config(_runtime.architecture(device), dtype, m, n, k))
+    config = dict(tiles_to_use or _config(_runtime.architecture(device), dtype, m, n, k))
     tuned_splits = config.pop("NUM_KSPLIT")
     # Every split takes whole tiles, and none is empty.
     steps = _runtime.cdiv(k, config["BLOCK_SIZE_K"])
@@ -111,6 +128,24 @@ def weight_offsets(
         rows = row_starts(offs_n, n, strides[0])
         offsets, step = rows + offs_k.to(tl.int64)[None, :] * strides[1], strides[1]
     return offsets, step
+
+
+@triton.jit
+def block_scales(
+    ptr: tl.tensor,
+    left: tl.tensor,
+    n: tl.tensor,
+    stride: tl.tensor,
+    BN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    """The scales of the columns from `left` on: a row, or one number if a block holds them all."""
+    if BN % COLUMNS == 0:
+        scales = tl.load(ptr + (left // BN).to(tl.int64) * stride)
+    else:
+        blocks = tl.minimum(left + tl.arange(0, COLUMNS), n - 1) // BN
+        scales = tl.load(ptr + blocks.to(tl.int64) * stride)[None, :]
+    return scales
 
 
 @triton.jit
