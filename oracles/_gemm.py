@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -12,15 +13,16 @@ from kernelfuzz._core.contract import Contract, overlap, term
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.verdict import Range
 from kernelfuzz.oracles._dots import Dots
+from kernelfuzz.oracles._steps import stored
 from kernelfuzz.oracles.formats import ROUNDOFF, UNDERFLOW, lowest_bit
 
 OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 MOST_SPLITS = 64
 
 
-def _common_shapes(*both: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
-    """A shape may be given as a list or as a tuple."""
-    return overlap("shapes")(*([tuple(shape) for shape in shapes] for shapes in both))
+def common_tuples(what: str, *both: Sequence[Sequence[int]]) -> Sequence[Sequence[int]]:
+    """Each may be given as a list or as a tuple."""
+    return overlap(what)(*([tuple(one) for one in some] for some in both))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +30,7 @@ class GemmContract(Contract):
     out_dtypes: Sequence[torch.dtype] = term(OUT_DTYPES, overlap("out_dtypes"))
     rounding: Literal["nearest", "any"] = "nearest"  # "any" takes either neighbour in the output
     # (M, N, K in elements) to draw from, in place of ours.
-    shapes: Sequence[Sequence[int]] = term((), _common_shapes)
+    shapes: Sequence[Sequence[int]] = term((), partial(common_tuples, "shapes"))
 
     def __post_init__(self) -> None:
         if not self.out_dtypes or not set(self.out_dtypes) <= set(OUT_DTYPES):
@@ -44,17 +46,18 @@ class GemmContract(Contract):
         return None
 
 
-def _stored(
-    low: torch.Tensor, high: torch.Tensor, dtype: torch.dtype, contract: GemmContract
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Rounding never reverses an order, so the ends of a range round to the ends of the result."""
-    lowest, highest = low.to(dtype), high.to(dtype)
-    if contract.rounding == "any":
-        infinity = lowest.new_tensor(math.inf)
-        lowest = torch.where(lowest > low, lowest.nextafter(-infinity), lowest)
-        highest = torch.where(highest < high, highest.nextafter(infinity), highest)
-    limit = torch.finfo(dtype).max  # an overflow may saturate
-    return lowest.clamp(max=limit).double(), highest.clamp(min=-limit).double()
+def summed_in(
+    dtype: torch.dtype, rounding: str, addends: torch.Tensor, magnitude: torch.Tensor
+) -> torch.Tensor:
+    """The error of a sum that is kept in `dtype`, or NaN if it may overflow.
+
+    Rounding the addends costs one roundoff of their `magnitude`, and so does each addition.
+    """
+    limits = torch.finfo(dtype)
+    roundoff = limits.eps if rounding == "any" else limits.eps / 2
+    growth = ((addends + 1).double() * roundoff).expm1()
+    error = growth * (magnitude + 2 * limits.smallest_normal)
+    return error.masked_fill(magnitude + error >= limits.max, math.nan)
 
 
 def answer(
@@ -77,14 +80,21 @@ def answer(
     # However small, this lets a result that lies on a tie of the output's dtype round either way.
     error += dots.decoding * total
     error += (unit < UNDERFLOW) * (dots.terms + 4) * UNDERFLOW
-    low, high = _stored(product + offset - error, product + offset + error, dtype, contract)
+    low, high = stored(
+        (product + offset - error, product + offset + error), dtype, contract.rounding
+    )
     if bias is not None:
         # Some kernels round to the output's dtype first, and add the bias in it.
-        early = _stored(product - error, product + error, dtype, contract)
-        added = _stored(offset, offset, dtype, contract)
-        late = _stored(early[0] + added[0], early[1] + added[1], dtype, contract)
+        early = stored((product - error, product + error), dtype, contract.rounding)
+        added = stored((offset, offset), dtype, contract.rounding)
+        late = stored((early[0] + added[0], early[1] + added[1]), dtype, contract.rounding)
         low, high = torch.fmin(low, late[0]), torch.fmax(high, late[1])
     return Range("out", low, high, rows=rows, cause="gives a wrong product")
+
+
+def check_blocks(blocks: Sequence[Sequence[int]], what: str) -> None:
+    if not blocks or any(len(block) != 2 or min(block) < 1 for block in blocks):
+        raise SetupError(f"{what} should be (bn, bk), with both at least 1")
 
 
 def check(args: Args) -> None:

@@ -34,6 +34,10 @@ FAULTS = {
     "indexer": ("indexers:whole_row_without_cleaning", "sorted"),
     "moe_gate": ("routers:pads_the_experts_with_zero", "error map"),
     "grouped_moe_gate": ("grouped_routers:ranks_groups_by_their_best", "best groups"),
+    "moe_align": ("alignments:scatters_only_the_first_position", "error map"),
+    "moe_experts": ("mixtures:swaps_gate_and_up", "error map"),
+    "gemm": ("products:rounds_through_the_operands_dtype", "error map"),
+    "block_gemm": ("block_products:keeps_only_exponents", "error map"),
     "w8a8_gemm": ("w8a8:flushes_subnormals", "error map"),
     "mxfp4_gemm": ("mxfp4:swaps_the_weights_nibbles", "error map"),
     "paged_attention": ("attention:rounds_the_ratio_of_heads_up", "error map"),
@@ -66,6 +70,10 @@ SHRUNK = {
     "indexer": {"M": 1, "N": 2},
     "moe_gate": {"T": 1, "E": 3},
     "grouped_moe_gate": {"T": 1, "E": 6},
+    "moe_align": {"T": 2, "k": 2},
+    "moe_experts": {"T": 1, "E": 1, "k": 1, "I": 1},
+    "gemm": {"M": 1, "N": 1, "K": 2},
+    "block_gemm": {"M": 1, "N": 1, "K": 1},
     "w8a8_gemm": {"M": 1, "N": 1, "K": 1},
     "mxfp4_gemm": {"M": 1, "N": 1, "K": 32},
     "paged_attention": {"B": 1, "T": 1, "G": 2, "D": 1},
@@ -81,7 +89,10 @@ SHRUNK = {
     "cache_write": {"T": 1, "blocks": 1, "P": 1, "G": 1, "D": 1},
 }
 WITH_A_STATE = ("causal_conv", "gated_delta")  # their reproducers spell out a whole pool
-WIDENING = ("empty_sequences", "channel_gates", "nan_rows", "negative_lengths", "wild_unused_ids")
+WIDENING = (
+    *("empty_sequences", "channel_gates", "nan_rows", "nan_experts"),
+    *("negative_ids", "negative_lengths", "wild_unused_ids"),
+)
 WITH_TENSORS = [name for name in NAMES if find_operation(name).tensors]
 
 for_each = pytest.mark.parametrize("name", NAMES)

@@ -25,6 +25,8 @@ UsualKind = Literal[
 Kind = Literal[UsualKind, "strided_vectors", "huge_column_stride"]
 USUAL_KINDS: tuple[Kind, ...] = get_args(UsualKind)
 ALL_LAYOUTS: tuple[Kind, ...] = get_args(Kind)
+# For a tensor that is never gigabytes long, such as scales.
+NEAR_KINDS = tuple(kind for kind in ALL_LAYOUTS if not kind.startswith("huge"))
 
 # Released names, which contracts and case files may use.
 KIND_ALIASES = {"far": "huge_stride", "far_columns": "huge_column_stride", "vast": "huge_batch"}

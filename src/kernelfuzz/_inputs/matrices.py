@@ -88,6 +88,24 @@ def factors(rng: Generator, shape: Shape, per_tensor: Sequence[str]) -> dict[str
     return made
 
 
+def block_factors(rng: Generator, shape: Shape, only_powers: bool) -> dict[str, torch.Tensor]:
+    """A scale for each block. Those that are powers of two mostly differ from every neighbour."""
+    kinds = ["unlike their neighbours"] * 3 + ["powers of two", "tiny", "far apart", "opposed"]
+    kind, made = choose(rng, "scales", kinds + ["any"] * 2 * (not only_powers)), {}
+    blocks = shape["k_blocks"]
+    opposed = rng.integers(-20, 21, blocks) * (kind == "opposed")
+    for name, rows, sign in (("a", shape["M"], 1), ("b", shape["n_blocks"], -1)):
+        powers: np.ndarray = rng.integers(-2, 3, (rows, blocks))
+        if kind == "unlike their neighbours":
+            down, along = (rng.integers(1, 3, count).cumsum() for count in (rows, blocks))
+            powers = (down[:, None] + (2 if name == "a" else 1) * along) % 5 - 2
+        elif kind == "any":
+            powers = rng.uniform(-2, 2, (rows, blocks)) + pick(rng, (-12, -6, 0))
+        powers = powers * (4 if kind == "far apart" else 1) - 13 * (kind == "tiny")
+        made[f"{name}_scale"] = torch.from_numpy(2.0 ** (powers + sign * opposed))
+    return made
+
+
 def exponents(rng: Generator, shape: Shape, groups: int, lowest: int) -> dict[str, torch.Tensor]:
     """MXFP4's scales."""
     spread, centres = _EXPONENTS[choose(rng, "scales", ["close"] * 3 + [*_EXPONENTS])]

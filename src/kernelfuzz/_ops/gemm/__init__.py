@@ -1,1 +1,1 @@
-"""Quantised matrix products."""
+"""Matrix products."""

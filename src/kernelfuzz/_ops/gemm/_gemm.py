@@ -1,4 +1,4 @@
-"""What the two GEMMs' descriptions share."""
+"""What the GEMMs' descriptions share."""
 
 from collections.abc import Callable, Iterator
 
@@ -25,6 +25,12 @@ SIZES = {
     "M": (FEW_ROWS, FEW_ROWS, (*edges(8, 16, 32), 12, 24, 48), MANY_ROWS, any_up_to(2048)),
     "N": (*_NARROW, *_NARROW, (*edges(1024), 1536, 4096, 8192), any_up_to(2048)),
 }
+_TILED = (*edges(64, 128, 256, 512), 48, 96, 144, 160, 272, 384, 400, 640)
+DEPTHS = (
+    *(TINY_WIDTHS, _TILED, _TILED),
+    (*edges(1024, 2048, 4096), 1040, 1536, 2880, 3584, 5120, 7168, 8208, 12800, 16384),
+    (*range(1001, 16384, 509), *any_up_to(1000)[::8]),
+)
 _HUGE_BATCH_DEPTH = 512  # at most, or the weights of so many columns may be too large for a case
 
 Reorder = Callable[[Args, bool], Args]
@@ -44,9 +50,9 @@ def shapes(units: tuple[int, int], rng: Generator, shape: Shape, contract: GemmC
         if depth <= 1024 and (square := pick(rng, ("", "", "", "", "N", "N", "MN"))):
             columns = contract.nearest("N", depth)
             rows = contract.nearest("M", depth) if square == "MN" else rows
-        if shape["preshuffled"] and "N" not in contract.sizes:
+        if shape.get("preshuffled") and "N" not in contract.sizes:
             columns += -columns % units[0]
-        if shape["preshuffled"] and "K" not in contract.sizes:
+        if shape.get("preshuffled") and "K" not in contract.sizes:
             depth += -depth % units[1]
     shape |= {"M": rows, "N": columns, "K": depth, "out_dtype": pick(rng, contract.out_dtypes)}
     return shape | ({"preshuffled": None} if columns % units[0] or depth % units[1] else {})

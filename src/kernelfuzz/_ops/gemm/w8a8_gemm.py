@@ -9,19 +9,11 @@ from numpy.random import Generator
 from kernelfuzz._core.case import Args, bits
 from kernelfuzz._core.operation import Shape
 from kernelfuzz._inputs import matrices
-from kernelfuzz._inputs.sizes import TINY_WIDTHS, any_up_to, edges
 from kernelfuzz._ops.arguments import tensor
 from kernelfuzz._ops.define import operation
 from kernelfuzz._ops.gemm import _gemm
 from kernelfuzz.oracles import w8a8_gemm as oracle
 from kernelfuzz.oracles.formats import FP8
-
-_TILED = (*edges(64, 128, 256, 512), 48, 96, 144, 160, 272, 384, 400, 640)
-_DEPTHS = (
-    *(TINY_WIDTHS, _TILED, _TILED),
-    (*edges(1024, 2048, 4096), 1040, 1536, 2880, 3584, 5120, 7168, 8208, 12800, 16384),
-    (*range(1001, 16384, 509), *any_up_to(1000)[::8]),
-)
 
 
 def scaled_matrices(
@@ -66,7 +58,7 @@ operation(
     verdict=oracle.ranges,
     inputs=[scaled_matrices],
     shared_inputs=False,
-    sizes={**_gemm.SIZES, "K": _DEPTHS},
+    sizes={**_gemm.SIZES, "K": _gemm.DEPTHS},
     shapes=partial(_gemm.shapes, oracle.SHUFFLED_MULTIPLES),
     cost=_gemm.cost,
     shrink=_gemm.in_either_order(oracle.reorder, oracle.SHUFFLED_MULTIPLES),

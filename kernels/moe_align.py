@@ -1,0 +1,123 @@
+"""Groups the choices of a router by expert, in whole blocks. It is a counting sort, and stable."""
+
+import torch
+import triton
+import triton.language as tl
+
+from kernelfuzz.kernels import _runtime
+
+__all__ = ["moe_align"]
+
+_CHUNK = 128  # positions for each program
+_PADDED_AT_ONCE = tl.constexpr(16)
+
+
+@triton.jit
+def _local_ids(
+    ids: tl.tuple, map_ptr: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr
+) -> tl.tuple:
+    """This program's positions, and the local expert of each, or -1."""
+    ids_ptr, k, token_stride, slot_stride = ids
+    positions = tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
+    offsets = positions // k * token_stride + positions % k * slot_stride
+    experts = tl.load(ids_ptr + offsets, positions < count, -1)
+    if map_ptr is not None:
+        experts = tl.load(map_ptr + experts, experts >= 0, -1)
+    return positions, experts
+
+
+@triton.jit(do_not_specialize=["k", "token_stride", "slot_stride", "count", "chunks"])
+def _count(
+    counts_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    map_ptr: tl.tensor,
+    k: tl.int32,
+    token_stride: tl.int64,
+    slot_stride: tl.int64,
+    count: tl.int32,
+    chunks: tl.int64,
+    BINS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    _, experts = _local_ids((ids_ptr, k, token_stride, slot_stride), map_ptr, count, CHUNK)
+    counts = tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
+    tl.store(counts_ptr + tl.arange(0, BINS) * chunks + tl.program_id(0), counts)
+
+
+@triton.jit(do_not_specialize=["k", "token_stride", "slot_stride", "count", "chunks", "block"])
+def _place(
+    order_ptr: tl.tensor,
+    block_experts_ptr: tl.tensor,
+    total_ptr: tl.tensor,
+    running_ptr: tl.tensor,
+    ids_ptr: tl.tensor,
+    map_ptr: tl.tensor,
+    k: tl.int32,
+    token_stride: tl.int64,
+    slot_stride: tl.int64,
+    count: tl.int32,
+    chunks: tl.int64,
+    block: tl.int32,
+    BINS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    positions, experts = _local_ids((ids_ptr, k, token_stride, slot_stride), map_ptr, count, CHUNK)
+    live, bins, lanes = experts >= 0, tl.maximum(experts, 0), tl.arange(0, CHUNK)
+    earlier = (experts[None, :] == experts[:, None]) & (lanes[None, :] < lanes[:, None])
+    rank = tl.sum(earlier.to(tl.int32), 1)
+    if running_ptr is None:  # this is the only chunk
+        counts = tl.histogram(bins, BINS, mask=live)
+    else:
+        counts = tl.load(running_ptr + tl.arange(0, BINS) * chunks + chunks - 1)
+        before = running_ptr + bins * chunks + tl.program_id(0) - 1
+        rank += tl.load(before, live & (tl.program_id(0) > 0), 0)
+    padded = tl.cdiv(counts, block) * block
+    place = tl.gather(tl.cumsum(padded, 0) - padded, bins, 0) + rank
+
+    tl.store(total_ptr, tl.sum(padded, 0), tl.program_id(0) == 0)
+    tl.store(order_ptr + place, positions.to(tl.int32), live)
+    tl.store(block_experts_ptr + place // block, experts, live & (rank % block == 0))
+    # The last position of each expert pads its block.
+    last = live & (rank == tl.gather(counts, bins, 0) - 1)
+    spare = tl.where(last, block - 1 - rank % block, 0)
+    for start in range(0, tl.max(spare, 0), _PADDED_AT_ONCE):
+        after = start + tl.arange(0, _PADDED_AT_ONCE)[None, :]
+        tl.store(order_ptr + place[:, None] + 1 + after, count, after < spare[:, None])
+
+
+def moe_align(
+    ids: torch.Tensor, block: int, experts: int, *, expert_map: torch.Tensor | None = None
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Returns (order, block_experts, total), all int32.
+
+    `order[:total]` lists the flat positions of `ids` by expert, and pads each expert's to whole
+    blocks with T·k. `block_experts` names the expert of each block. What follows is undefined.
+
+    Args:
+        ids: [T, k] int32, with any strides. Positions that hold -1 are dropped.
+        block: The positions in a block.
+        experts: The number of experts, which is above every id.
+        expert_map: [experts] int32: each expert's local id, or -1 to drop its positions.
+    """
+    device = ids.device
+    _runtime.require("ids", ids, (None, None), [torch.int32], device)
+    _runtime.require("expert_map", expert_map, (experts,), [torch.int32], device)
+    if block < 1 or experts < 1:
+        raise ValueError(f"block is {block} and experts is {experts}, but both should be positive")
+    count = ids.numel()
+    blocks = (count + min(count, experts) * (block - 1)) // block
+    if blocks * block >= 2**31:
+        raise ValueError(f"{count} positions and their padding are too many for int32")
+    order, block_experts = ids.new_empty(blocks * block), ids.new_empty(blocks)
+    if not count:
+        return order, block_experts, ids.new_zeros(1)
+    total, running, chunks = ids.new_empty(1), None, _runtime.cdiv(count, _CHUNK)
+    given = (ids, _runtime.packed(expert_map), ids.shape[1], *ids.stride(), count, chunks)
+    sizes = {"BINS": max(_runtime.power_of_2(experts), 256), "CHUNK": _CHUNK}
+    with _runtime.launching_on(device):
+        if chunks > 1:
+            running = ids.new_empty(sizes["BINS"], chunks)
+            _count[(chunks,)](running, *given, **sizes)
+            running.cumsum_(1)
+        _place[(chunks,)](order, block_experts, total, running, *given, block, **sizes)
+    return order, block_experts, total

@@ -1,0 +1,1 @@
+"""The experts of a mixture, and the grouping of tokens for them."""

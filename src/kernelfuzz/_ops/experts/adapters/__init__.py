@@ -1,0 +1,1 @@
+"""The registered targets of each operation in this family."""
