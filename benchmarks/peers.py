@@ -29,6 +29,10 @@ PIECES = {
         "vllm/model_executor/layers/activation.py",
         "vllm/model_executor/layers/rotary_embedding/mrope.py",
         "vllm/model_executor/determinism/batch_invariant*.py",
+        "vllm/model_executor/layers/fused_moe/activation.py",
+        "vllm/model_executor/layers/fused_moe/fused_moe.py",
+        "vllm/model_executor/layers/fused_moe/moe_align_block_size.py",
+        "vllm/model_executor/layers/*/configs/*NVIDIA_H*.json",
         "vllm/third_party/deep_gemm/*",
         "vllm/v1/attention/ops/*.py",
         "vllm/vllm_flash_attn/*",
@@ -40,7 +44,7 @@ PIECES = {
         "vllm/model_executor/warmup/jit_warmup.py",
         "vllm/model_executor/warmup/jit_warmup_triton_helper.py",
     ),
-    "sglang": ("sglang/kernels/*", "sglang/srt/environ.py"),
+    "sglang": ("sglang/kernels/*", "sglang/srt/environ.py", "sglang/srt/batch_invariant_ops/*"),
 }
 VENDORED = {"deep_gemm": "vllm.third_party.deep_gemm"}
 PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (28, 31, 34, 35)]

@@ -18,6 +18,7 @@ import indexing
 import kv_cache
 import layers
 import masking
+import mixtures
 import states
 import torch
 
@@ -30,6 +31,7 @@ SECTIONS = {
         *(experts.router, experts.w8a8, experts.mxfp4, families.families),
         *(attention.attention, attention.mla, attention.sparse),
         *(states.conv, states.delta),
+        *(mixtures.experts, mixtures.align, mixtures.gemm16, mixtures.blocks),
         *(kv_cache.merge, kv_cache.write),
         *(layers.quantisers, layers.norms, layers.activations, layers.rotations),
     )

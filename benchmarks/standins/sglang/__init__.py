@@ -4,6 +4,7 @@ Everything that chooses a kernel is SGLang's own code.
 """
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from standin import module, placeholders
@@ -16,7 +17,13 @@ def _cuda_version() -> tuple[int, ...]:
 
 
 def _core_count(index: int = 0) -> int:
+    if not torch.cuda.is_available():
+        return 132
     return torch.cuda.get_device_properties(index).multi_processor_count
+
+
+def _device_name() -> str:
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
 
 
 module("sglang.utils", is_in_ci=lambda: False)
@@ -33,6 +40,21 @@ module("sglang.srt.utils", **dict.fromkeys(("is_cpu", "cpu_has_amx_support"), la
 module("sglang.srt.layers.moe.utils", get_moe_padding_size=lambda aiter: 0)
 placeholders(
     "sglang.srt.utils",
-    "sglang.srt.batch_invariant_ops",
     "sglang.kernels.ops.quantization.per_token_group_quant",
+)
+# The GEMMs take their Triton paths, as on Hopper without DeepGEMM.
+placeholders("sglang.srt.utils.common")
+module("sglang.srt.layers.deep_gemm_wrapper.configurer", ENABLE_JIT_DEEPGEMM=False)
+module("sglang.srt.runtime_context", get_platform=lambda: SimpleNamespace(is_sm90=True))
+module("sglang.srt.utils.custom_op", register_custom_op=lambda *_, **__: lambda function: function)
+module(
+    "sglang.srt.utils",
+    is_npu=lambda: False,
+    get_device_name=_device_name,
+    log_info_on_rank0=lambda *_: None,
+)
+module(
+    "sglang.srt.utils.common",
+    get_bool_env_var=lambda name, default="0": default == "1",
+    get_device_core_count=_core_count,
 )

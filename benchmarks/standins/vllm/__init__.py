@@ -1,5 +1,6 @@
 """Stands in for vLLM's top-level package, so that a few of its files import without the rest."""
 
+import collections
 import contextlib
 import enum
 import logging
@@ -22,13 +23,20 @@ def _compute_units(index: int | None = None) -> int:
     return torch.cuda.get_device_properties(index).multi_processor_count
 
 
+_Capability = collections.namedtuple("_Capability", "major minor")
+
+
+def _device_name() -> str:
+    return torch.cuda.get_device_name().replace(" ", "_") if torch.cuda.is_available() else "none"
+
+
 def _capability() -> tuple[int, int]:
     return torch.cuda.get_device_capability() if torch.cuda.is_available() else (9, 0)
 
 
 def _logger(name: str) -> logging.Logger:
     logger = logging.getLogger(name)
-    logger.debug_once = logger.warning_once = logger.debug
+    logger.debug_once = logger.info_once = logger.warning_once = lambda *_, **__: None
     return logger
 
 
@@ -50,10 +58,11 @@ _platform = SimpleNamespace(
     is_cpu=lambda: False,
     is_rocm=lambda: False,
     is_xpu=lambda: False,
+    is_integrated_gpu=lambda index: False,
     fp8_dtype=lambda: torch.float8_e4m3fn,
-    get_device_capability=_capability,
     get_device_name=torch.cuda.get_device_name,
     is_arch_support_pdl=lambda: torch.cuda.is_available() and _capability() >= (9, 0),
+    get_device_capability=lambda: _Capability(*_capability()),
     has_device_capability=lambda least: _capability() >= divmod(least, 10),
     is_device_capability_family=lambda family: _capability()[0] == family // 10,
 )
@@ -106,3 +115,7 @@ module(
     async_tensor_h2d=lambda data, device, dtype=None: torch.as_tensor(data).to(device, dtype),
 )
 module("vllm.v1.worker.gpu.spec_decode.draft_logits", draft_logits_row=_no_draft_cache)
+module("vllm.envs", VLLM_TUNED_CONFIG_FOLDER=None)
+module("vllm.utils.math_utils", round_up=lambda count, unit: count + -count % unit)
+module("vllm.utils.mem_utils", get_max_shared_memory_bytes=lambda: 227 * 1024)  # as on Hopper
+module("vllm.utils.platform_utils", get_device_name_as_file_name=_device_name)

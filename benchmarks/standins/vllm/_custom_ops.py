@@ -26,3 +26,11 @@ def merge_attn_states(out, a, a_lse, b, b_lse, lse=None, tokens_with_context=Non
 
 def reshape_and_cache_flash(*args):
     torch.ops._C_cache_ops.reshape_and_cache_flash(*args)
+
+
+def moe_align_block_size(*args):
+    torch.ops._moe_C.moe_align_block_size(*args)
+
+
+def moe_sum(parts, out):
+    torch.ops._moe_C.moe_sum(parts, out, None, None)
