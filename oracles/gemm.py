@@ -50,4 +50,7 @@ def ranges(args: Args, contract: HalfGemmContract) -> Iterator[Range]:
         sums = replace(dots(a[rows].double(), b, a.dtype, WIDE_BITS), decoding=0)
         if contract.partial_sums == "output":
             sums = replace(sums, error=sums.error + _lost_between_splits(sums, args, contract))
-        yield _gemm.answer(rows, sums, b.new_ones(1), args["bias"], args["out_dtype"], contract)
+        right = _gemm.answer(rows, sums, b.new_ones(1), args["bias"], args["out_dtype"], contract)
+        # Where the product and the bias overflow to opposite sides, their sum may be NaN.
+        opposed = right.low.isneginf() & (right.high == torch.inf)
+        yield replace(right, low=right.low.masked_fill(opposed, torch.nan))

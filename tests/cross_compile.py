@@ -29,6 +29,8 @@ from kernelfuzz.kernels import _runtime
 CPU = torch.device("cpu")
 # The most that one block may have, in KiB. Triton compiles a kernel that needs more all the same.
 SHARED_MEMORY = {"sm_80": 163, "sm_90": 227, "sm_100": 227, "gfx942": 64, "gfx950": 160}
+# By operation, the others whose kernels it launches as they are. Their own runs compile those.
+BORROWED = {"moe_experts": ("moe_align", "quantize")}
 
 
 def compile_instead_of_launching(arch, compiled):
@@ -44,6 +46,8 @@ def compile_instead_of_launching(arch, compiled):
     run = triton.JITFunction.run
 
     def compile_only(self, *args, **kwargs):
+        if self.fn.__module__.rpartition(".")[2] in BORROWED.get(" ".join(sys.argv[1:2]), ()):
+            return
         kernel = run(self, *args, **{**kwargs, "warmup": True})
         compiled[kernel.hash] = kernel
 

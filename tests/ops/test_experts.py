@@ -95,6 +95,14 @@ def test_splits_in_the_output_are_still_held_to_sums_that_it_can_hold():
     assert answer(large, "gemm", partial_sums="output")[0] <= 0
 
 
+def test_a_product_and_a_bias_that_both_overflow_the_output_may_give_nan():
+    large = torch.tensor([[2.0**20]]).to(BF16)
+    args = {"a": large, "b": large, "bias": -large[0], "out_dtype": torch.float16}
+    judge("gemm", args, torch.tensor([[torch.nan]]).half())
+    with pytest.raises(Failure):
+        judge("gemm", args | {"bias": large[0]}, torch.tensor([[torch.nan]]).half())
+
+
 def blocks(**changes):
     a, b = torch.ones(1, 3).to(E4M3), torch.ones(1, 3).to(E4M3)
     scales = {"a_scale": torch.tensor([[1.0, 4]]), "b_scale": torch.tensor([[2.0, 8]])}

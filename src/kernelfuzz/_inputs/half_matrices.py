@@ -65,7 +65,8 @@ def operands(
     pools = family(rng, right, left)[::-1] if swapped else family(rng, left, right)
     # bf16 reaches far beyond fp16, with ordinary products or not.
     far = (0, 0), (0, 0), (0, 0), (20, -20), (-28, 28), (-20, -20), (12, 12)
-    shifts = pick(rng, far if dtype == torch.bfloat16 else far[:1])
+    fitting = far[:-1] if shape["out_dtype"] == torch.float16 else far
+    shifts = pick(rng, fitting if dtype == torch.bfloat16 else far[:1])
     made = {}
     for name, pool, count, shift in zip("ab", pools, rows, shifts, strict=True):
         values = torch.from_numpy(pool * 2.0**shift).to(dtype).to(device)
