@@ -55,7 +55,8 @@ def _argument(one: Argument) -> str:
         described = " or ".join(dict.fromkeys(map(repr, one.values)))
     else:
         described = " or ".join(kind.__name__ for kind in one.types)
-    return ", ".join([described, *remarks(one), *[f"if {one.when}"] * bool(one.when)])
+    condition = "may be overwritten " * (one.access == "overwritten") + f"if {one.when}"
+    return ", ".join([described, *remarks(one), *[condition] * bool(one.when)])
 
 
 def _targets(op: Operation, device: str) -> dict[str, str]:
