@@ -29,16 +29,21 @@ def _peers(op, *names):
     return {name: adapters(op)[name].function for name in names}
 
 
+def _by_groups(x):
+    """vLLM takes its Triton kernel only for rows that are not packed, so it gets a padded copy."""
+    padded = torch.nn.functional.pad(x, (0, 128))[:, :-128]
+    ((name, peer),) = _peers("quantize", "vllm.group_fp8").items()
+    return {name: lambda packed, *others: peer(padded, *others)}
+
+
 def quantisers():
     for width, tokens in itertools.product(HIDDEN, TOKENS):
         case, x = f"{tokens} × {width}", randn(tokens, width)
         peers = _peers("quantize", "vllm.token_int8", "sglang.token_int8")
         args = (x, width, torch.int8)
         yield measure("quantize: int8 tokens", case, "quantize", quantize, args, peers, replayed)
-        # vLLM takes its Triton kernel only for rows that are not packed, so there have to be two.
-        x = randn(max(tokens, 2), width + 128)[:, :width]
-        args, peers = (x, 128, torch.float8_e4m3fn), _peers("quantize", "vllm.group_fp8")
-        case = f"{len(x)} × {width}"
+        x = randn(max(tokens, 2), width)
+        args, case, peers = (x, 128, torch.float8_e4m3fn), f"{len(x)} × {width}", _by_groups(x)
         yield measure("quantize: FP8 groups", case, "quantize", quantize, args, peers, replayed)
 
 

@@ -41,8 +41,7 @@ def _act_and_mul(
     offset, inside = token * strides[0] + column * strides[1], column < size
     gate = tl.load(gate_ptr + offset, inside, 0.0).to(tl.float32)
     up = tl.load(up_ptr + offset, inside, 0.0).to(tl.float32)
-    if limit is not None:
-        gate, up = tl.minimum(gate, limit), tl.maximum(tl.minimum(up, limit), -limit)
+    gate, up = tl.minimum(gate, limit), tl.maximum(tl.minimum(up, limit), -limit)
     out = _activate(gate, alpha, ACTIVATION) * (up + beta)
     tl.store(out_ptr + token * size + column, out, inside)
 
@@ -78,7 +77,7 @@ def act_and_mul(
         with _runtime.launching_on(x.device):
             _act_and_mul[tokens, _runtime.cdiv(size, columns)](
                 *(gate, up, out, gate.stride(), size),
-                *(None if limit is None else float(limit), float(alpha), float(beta)),
+                *(torch.inf if limit is None else float(limit), float(alpha), float(beta)),
                 ACTIVATION=activation,
                 COLUMNS=columns,
                 num_warps=max(columns // 256, 1),
