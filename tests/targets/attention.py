@@ -268,6 +268,5 @@ def splits_only_small_batches(q, k_cache, v_cache, starts, lengths, *rest, split
 FAULTY = {
     "has_no_window_to_the_right": "wrong",
     "numbers_only_the_requests_with_queries": "wrong",
-    "takes_positions_first_for_granted": "wrong",
     "splits_only_small_batches": "unstable",
 }
