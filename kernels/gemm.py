@@ -11,7 +11,7 @@ def _tiling(m: int, n: int, device: torch.device) -> dict[str, int]:
     if _runtime.capability(device) // 10 not in (9, 10):  # the others have less shared memory
         return _gemm.tiling(16 if m <= 16 else 64, 64, 64, warps=4, stages=2)
     if m <= 64:
-        return _gemm.tiling(16 if m <= 16 else 64, 64, 128, warps=4, stages=5)
+        return _gemm.tiling(16 if m <= 16 else 64, 64 if n > 4096 else 32, 128, warps=4, stages=6)
     if m * n < 2**22:  # larger tiles would leave units idle
         return _gemm.tiling(128 if m * n >= 2**21 else 64, 128, 64, warps=4, stages=4)
     return _gemm.tiling(128, 256, 64, warps=8, stages=3)

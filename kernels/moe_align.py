@@ -8,7 +8,7 @@ from kernelfuzz.kernels import _runtime
 
 __all__ = ["moe_align"]
 
-_CHUNK = 128  # positions for each program
+_CHUNK, _ONE_WARP = 128, 32  # positions for each program, and for the only one of a tiny batch
 _PADDED_AT_ONCE = tl.constexpr(16)
 
 
@@ -114,6 +114,8 @@ def moe_align(
     total, running, chunks = ids.new_empty(1), None, _runtime.cdiv(count, _CHUNK)
     given = (ids, _runtime.packed(expert_map), ids.shape[1], *ids.stride(), count, chunks)
     sizes = {"BINS": max(_runtime.power_of_2(experts), 256), "CHUNK": _CHUNK}
+    if count <= _ONE_WARP and experts <= 512:
+        sizes |= {"CHUNK": _ONE_WARP, "num_warps": 1}
     with _runtime.launching_on(device):
         if chunks > 1:
             running = ids.new_empty(sizes["BINS"], chunks)

@@ -104,25 +104,25 @@ def _grouped_gemm(
     tl.store(out_ptr + pair[:, None] * n + columns, sums, live[:, None] & (columns < n))
 
 
-@triton.jit(do_not_specialize=["slots"])
+@triton.jit
 def _sum_slots(
     out_ptr: tl.tensor,
     parts_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     map_ptr: tl.tensor,
-    slots: tl.int32,
     width: tl.tensor,
+    SLOTS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """Nothing has written the rows of absent experts, so those are not read."""
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
-    for slot in range(slots):
-        expert = tl.load(ids_ptr + token * slots + slot)
+    for slot in tl.static_range(SLOTS):
+        expert = tl.load(ids_ptr + token * SLOTS + slot)
         if map_ptr is not None:
             expert = tl.load(map_ptr + expert, expert >= 0, -1)
-        ptrs = parts_ptr + (token * slots + slot) * width + columns
+        ptrs = parts_ptr + (token * SLOTS + slot) * width + columns
         total += tl.load(ptrs, (columns < width) & (expert >= 0), 0.0).to(tl.float32)
     tl.store(out_ptr + token * width + columns, total, columns < width)
 
@@ -131,7 +131,7 @@ def _tiling(pairs_each: float, block: Any, gated: bool, device: torch.device) ->
     """Both products get the same ROWS, since they share one alignment."""
     roomy = _runtime.capability(device) // 10 in (9, 10)
     most = 128 if roomy and not block else 64
-    rows = 16 if pairs_each <= 8 else 32 if pairs_each <= 16 else 64 if pairs_each <= 64 else most
+    rows = 16 if pairs_each <= 8 else 32 if pairs_each <= 16 else 64 if pairs_each <= 128 else most
     columns = 64 if rows <= 32 or not roomy else 128 if block or rows == 64 else 256
     depth = _gemm.depth_within(block) if block else 128 if roomy and rows <= 32 else 64
     launch = {"num_warps": 8 if rows == 128 else 4, "num_stages": 3 + (rows < 64) if roomy else 2}
@@ -219,5 +219,5 @@ def moe_experts(
     with _runtime.launching_on(device):
         parts = product(product(x, w1, w1_scale, gated=True), w2, w2_scale, gated=False)
         out, grid = x.new_empty(x.shape), (tokens, _runtime.cdiv(width, _SUMMED_AT_ONCE))
-        _sum_slots[grid](out, parts, ids, expert_map, ids.shape[1], width, _SUMMED_AT_ONCE)
+        _sum_slots[grid](out, parts, ids, expert_map, width, ids.shape[1], _SUMMED_AT_ONCE)
     return out

@@ -41,13 +41,25 @@ for expert in named.unique().tolist():
 """
 
 
-def shapes(rng: Generator, shape: Shape, contract: RoutedContract) -> Shape:
+# By turn, sizes that the interpreter would seldom take by chance. They come late, since a kernel
+# that counts one position at a time is slow on them.
+_SCHEDULED = {
+    40: {"experts": 257, "T": 129, "k": 2},
+    60: {"experts": 2, "T": 1025, "k": 2},
+    80: {"experts": 1025, "T": 129, "k": 8},
+}
+
+
+def shapes(rng: Generator, shape: Shape, contract: RoutedContract, turn: int) -> Shape:
+    if sizes := _SCHEDULED.get(turn % 100):
+        return (
+            shape | {axis: contract.nearest(axis, n) for axis, n in sizes.items()} | {PROGRAMS: 0}
+        )
     if rng.random() < 1 / 4:  # libraries size their buffers and pick their kernels by this
         tokens = shape["experts"] // shape["k"] + pick(rng, (-1, 0, 0, 1))
         shape["T"] = contract.nearest("T", max(tokens, 1))
     elif "T" not in contract.sizes:
         shape["T"] = max(shape["T"], 1)
-    # Some kernels count one position at a time.
     return shape | {PROGRAMS: (shape["T"] * shape["k"] + shape["experts"]) // 8}
 
 

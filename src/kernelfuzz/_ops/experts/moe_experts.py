@@ -143,8 +143,9 @@ operation(
     summary="the weighted sum of each token's experts, which are gated MLPs",
     arguments={
         "x": tensor("T", "D", dtypes=_HALVES, overwritten=True),
-        "w1": tensor("E", "2*I", "D", dtypes=[*_HALVES, FP8[0]]),
-        "w2": tensor("E", "D", "I", dtypes="w1"),
+        # Like a cache's blocks, the experts often lie gigabytes apart.
+        "w1": tensor("E", "2*I", "D", dtypes=[*_HALVES, FP8[0]], cache=True),
+        "w2": tensor("E", "D", "I", dtypes="w1", cache=True),
         "weights": tensor("T", "k", layouts=NEAR_KINDS),
         "ids": tensor("T", "k", dtypes=[torch.int32], layouts=NEAR_KINDS),
         "activation": scalar(str, oracle.ACTIVATIONS, keyword=True),

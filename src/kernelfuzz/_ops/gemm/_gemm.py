@@ -1,5 +1,6 @@
 """What the GEMMs' descriptions share."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,7 +10,7 @@ from kernelfuzz._core.callbacks import Callback
 from kernelfuzz._core.case import Args
 from kernelfuzz._core.operation import Shape
 from kernelfuzz._inputs.choices import pick
-from kernelfuzz._inputs.shapes import ROWS_BEFORE
+from kernelfuzz._inputs.shapes import PROGRAMS, ROWS_BEFORE
 from kernelfuzz._inputs.sizes import FEW_ROWS, MANY_ROWS, TINY_WIDTHS, any_up_to, edges
 from kernelfuzz._ops.arguments import scalar, tensor
 from kernelfuzz.oracles._gemm import MOST_SPLITS, OUT_DTYPES, GemmContract
@@ -56,6 +57,13 @@ def shapes(units: tuple[int, int], rng: Generator, shape: Shape, contract: GemmC
             depth += -depth % units[1]
     shape |= {"M": rows, "N": columns, "K": depth, "out_dtype": pick(rng, contract.out_dtypes)}
     return shape | ({"preshuffled": None} if columns % units[0] or depth % units[1] else {})
+
+
+def in_tiles(rng: Generator, shape: Shape, contract: GemmContract) -> Shape:
+    """`shapes` for plain weights, with the interpreter's time counted in tiles rather than rows."""
+    shape = shapes((1, 1), rng, shape, contract)
+    steps = math.prod(-(-shape[axis] // 64) for axis in "MNK")
+    return shape | {PROGRAMS: shape["M"] // 16 + steps // 4}
 
 
 def cost(shape: Shape) -> int:

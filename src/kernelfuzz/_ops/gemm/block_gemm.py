@@ -26,7 +26,7 @@ def shapes(rng: Generator, shape: Shape, contract: oracle.BlockGemmContract) -> 
         if ROWS_BEFORE not in shape and rng.random() < 1 / 3:  # a few blocks, or just past them
             past = size * pick(rng, (1, 2, 2, 3, 5)) + pick(rng, (0, 0, 1, 16, size // 2))
             shape[axis] = contract.nearest(axis, past)
-    shape = _gemm.shapes((1, 1), rng, shape, contract)
+    shape = _gemm.in_tiles(rng, shape, contract)
     counts = {"n_blocks": -(-shape["N"] // block[0]), "k_blocks": -(-shape["K"] // block[1])}
     return shape | counts | {"block": block}
 

@@ -1,7 +1,5 @@
 """The description of `gemm`."""
 
-from functools import partial
-
 import torch
 
 from kernelfuzz._inputs.half_matrices import operands
@@ -28,7 +26,7 @@ operation(
     inputs=[operands],
     shared_inputs=False,
     sizes={**_gemm.SIZES, "K": _gemm.DEPTHS},
-    shapes=partial(_gemm.shapes, (1, 1)),
+    shapes=_gemm.in_tiles,
     cost=_gemm.cost,
     priorities=_gemm.ends_of_k,
 )

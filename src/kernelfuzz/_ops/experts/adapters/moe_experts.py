@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._ops.adapter import HOPPER, NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
@@ -70,9 +72,12 @@ def vllm(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, **options: Any) -> An
     layouts=("huge_batch", "fenced"),
 )
 def sglang(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, **options: Any) -> Any:
-    """It reads the settings of a server, so those have to be in place."""
     from sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe import fused_experts_impl
+    from sglang.srt.runtime_context import get_context, publish
+    from sglang.srt.server_args import ServerArgs
 
+    if not get_context().is_config_namespace_published("exec"):  # it reads a server's settings
+        publish(ServerArgs(model_path="dummy"), role="scheduler")
     block = options.get("block")
     return fused_experts_impl(
         *(x, w1, w2, weights, ids),
@@ -86,17 +91,20 @@ def sglang(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, **options: Any) -> 
     )
 
 
+def _fp8_only_in_bfloat16(x: Any, *args: Any, **options: Any) -> bool:
+    return not options or x.dtype == torch.bfloat16
+
+
 @target(
     "moe_experts",
+    accepts=_fp8_only_in_bfloat16,
     options=FP8_OPTIONS,
     nan_experts=True,
     sizes={"D": range(128, 2**31, 128), "I": range(128, 2**31, 128)},
     devices=("cuda",),
     layouts=("fenced",),
-    accepts=lambda x, *_, **options: not options or "bfloat16" in str(x.dtype),
 )
 def flashinfer(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, **options: Any) -> Any:
-    import torch
     from flashinfer.fused_moe import cutlass_fused_moe
 
     def up_first(tensor: Any) -> Any:
