@@ -85,6 +85,13 @@ def test_a_hardware_tanh_has_to_be_declared():
         judge("moe_experts", args, out)
 
 
+def test_a_finding_names_the_term_that_would_allow_it():
+    with pytest.raises(Failure, match='the term partial_sums="output" would allow this'):
+        judge("moe_experts", expert(32.0), torch.tensor([[32.25]]).to(BF16))
+    with pytest.raises(Failure, match=r"are off\)$"):
+        judge("moe_experts", expert(32.0), torch.tensor([[35.0]]).to(BF16))
+
+
 def test_splits_in_the_output_are_still_held_to_sums_that_it_can_hold():
     a = torch.ones(1, 3).to(BF16)
     small, large = (

@@ -5,7 +5,16 @@ import signal
 import torch
 from scoring.alarms import correct_kernels
 from scoring.jobs import Spoilt
-from scoring.upstream import attention, experts, indexing, kv_cache, layers, sampling, states
+from scoring.upstream import (
+    attention,
+    experts,
+    indexing,
+    kv_cache,
+    layers,
+    mixtures,
+    sampling,
+    states,
+)
 from scoring.upstream.bench import Bench
 
 from kernelfuzz._core.errors import one_line
@@ -18,6 +27,7 @@ TESTS = {
         *(sampling.top_k_top_p, sampling.sample, sampling.speculative_sample),
         *(indexing.window_top_k, indexing.mqa_logits, indexing.paged_mqa_logits, indexing.indexer),
         *(experts.moe_gate, experts.grouped_moe_gate, experts.w8a8_gemm, experts.mxfp4_gemm),
+        *(mixtures.moe_experts, mixtures.moe_align, mixtures.gemm, mixtures.block_gemm),
         *(layers.quantize, layers.rms_norm, layers.act_and_mul, layers.rope),
         *(states.causal_conv, states.gated_delta),
         *(kv_cache.merge_states, kv_cache.cache_write),

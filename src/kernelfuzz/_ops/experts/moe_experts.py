@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from numpy.random import Generator
 
 from kernelfuzz._core.callbacks import Callback
 from kernelfuzz._core.case import Args, bits
+from kernelfuzz._core.errors import Fault
 from kernelfuzz._core.layout import NEAR_KINDS
 from kernelfuzz._core.operation import Shape
+from kernelfuzz._core.ranges import off
+from kernelfuzz._core.verdict import Verdict
 from kernelfuzz._inputs import expert_weights, routes
 from kernelfuzz._inputs.choices import pick
 from kernelfuzz._inputs.shapes import PROGRAMS, ROWS_BEFORE
@@ -67,7 +71,8 @@ def shapes(rng: Generator, shape: Shape, contract: ExpertsContract) -> Shape:
         shape["activation"] = pick(rng, contract.activations)
     # A grouped GEMM has a program for each tile of each block of tokens, and a step for each of K.
     blocks = min(tokens * shape["k"], shape["E"] + tokens * shape["k"] // 16)
-    return shape | {PROGRAMS: tokens // 4 + blocks * -(-shape["D"] // 64) * -(-shape["I"] // 64)}
+    steps = tokens // 4 + blocks * -(-shape["D"] // 64) * -(-shape["I"] // 64)
+    return shape | {PROGRAMS: steps + steps**2 // 64}  # lest one case take a whole run
 
 
 def cost(shape: Shape) -> int:
@@ -100,6 +105,16 @@ def routed_tokens(
         for name in ("w1", "w2"):
             args[name][~torch.isin(torch.arange(size[0]), local_ids(args))] = torch.nan
     return args
+
+
+def explain(args: Args, out: torch.Tensor, contract: ExpertsContract, fault: Fault) -> Args:
+    """Names the term under which a small error would have passed."""
+    for term, value in (("partial_sums", "output"), ("rounding", "any")):
+        if fault.error is not None and fault.error < 1 / 8 and getattr(contract, term) != value:
+            looser = replace(contract, **{term: value})  # type: ignore[arg-type]
+            if not any(off(right, out).any() for right in oracle.ranges(args, looser)):
+                return {"message": f'{fault.message}; the term {term}="{value}" would allow this'}
+    return {}
 
 
 def fewer_experts(args: Args, index: torch.Tensor, keep: Callback) -> Iterator[Args]:
@@ -160,7 +175,7 @@ operation(
     long_axis="T",
     contract=ExpertsContract,
     legal=oracle.check,
-    verdict=oracle.ranges,
+    verdict=Verdict(oracle.ranges, explain=explain),
     inputs=[routed_tokens],
     shared_inputs=False,
     sizes={
