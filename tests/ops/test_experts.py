@@ -1,18 +1,24 @@
 """The experts, their alignment and the two GEMMs of their page: faults, verdicts and refusals."""
 
+import itertools
+
 import pytest
 import torch
 
 from kernelfuzz._core import judging
 from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import Failure, SetupError
+from kernelfuzz._core.layout import Layout
 from kernelfuzz._core.legality import check, outside
 from kernelfuzz._core.outputs import named
+from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.shrink import as_case
+from kernelfuzz._ops.arguments import tensor
 from kernelfuzz._ops.catalogue import find_operation
 from kernelfuzz._ops.declare import contract_of
 
-from helpers import InProcess, judge, reproduce, small_specs
+from helpers import InProcess, judge, reproduce, small_specs, specs
+from in_process import define
 from targets import alignments
 from targets.catalogue import CATALOGUE
 
@@ -90,6 +96,37 @@ def test_a_finding_names_the_term_that_would_allow_it():
         judge("moe_experts", expert(32.0), torch.tensor([[32.25]]).to(BF16))
     with pytest.raises(Failure, match=r"are off\)$"):
         judge("moe_experts", expert(32.0), torch.tensor([[35.0]]).to(BF16))
+
+
+def test_a_gpu_gets_packed_experts_beyond_signed_and_unsigned_offsets():
+    op, contract = (
+        find_operation("moe_experts"),
+        InProcess("moe_experts", "mixtures:reference").contract,
+    )
+    first = itertools.islice(specs(op.name, contract, pace=stream.GPU), 600)
+    grown = [(s.shape, s.layouts["w1"].rows_before) for s in first if "w1" in s.layouts]
+    before = [count * 2 * shape["I"] * shape["D"] for shape, count in grown if count]
+    assert [size.bit_length() for size in before] == [32, 33]
+
+
+def test_ids_move_with_their_experts_in_a_huge_batch():
+    w1, w2 = (torch.tensor(w).to(BF16) for w in ([[[32], [1]], [[32], [3]]], [[[1]], [[2]]]))
+    args = expert(0.0, w1=w1, w2=w2, ids=ints([[1, 0]]), weights=torch.tensor([[1, 0.5]]))
+    case, name = Case(args, {"w1": Layout(rows_before=200)}), "forgets_the_experts_beyond_100"
+    right, faulty = (InProcess("moe_experts", f"mixtures:{n}") for n in ("reference", name))
+    assert (right.run(case).fault, right.run(case).skipped) == (None, None)
+    assert faulty.run(Case(args)).fault is None
+    assert "is 16, but should be exactly 208" in faulty.run(case).fault.message
+    reproduce("moe_experts", case, "mixtures:reference")
+    with pytest.raises(AssertionError):
+        reproduce("moe_experts", case, f"mixtures:{name}")
+    mapped = Case(args | {"expert_map": ints([1, 0])}, case.layouts)
+    assert "takes no tensor as an option" in right.run(mapped).skipped
+
+
+def test_a_second_long_axis_has_to_be_a_caches():
+    with pytest.raises(SetupError, match="should be a cache's first axis"):
+        define(arguments={"x": tensor("E")}, reference=torch.neg, also_long=("E", "x"))
 
 
 def test_splits_in_the_output_are_still_held_to_sums_that_it_can_hold():

@@ -233,6 +233,7 @@ _ENTRIES = {
         ("mixtures:takes_minus_one_for_the_last_expert", 3),
         ("mixtures:makes_a_sigmoid_of_two_exponentials", 3),
         ("mixtures:wraps_an_experts_offset", 7, "Liger-Kernel#1296"),
+        ("mixtures:wraps_in_its_packed_weights", 7, "Liger-Kernel#1296", SIZE),
         ("mixtures:wraps_a_tokens_offset", 7),
         ("mixtures:wraps_in_its_packed_outputs", 7, "", SIZE),
         ("mixtures:takes_the_weights_for_packed", 8),

@@ -154,6 +154,12 @@ def wraps_in_its_packed_outputs(x, w1, w2, weights, ids):
     return out
 
 
+def wraps_in_its_packed_weights(x, w1, w2, weights, ids):
+    """It packs them first, so no stride can stand in for the size."""
+    far = ids.long() * w1[0].numel() >= 2**31
+    return mixture(x, w1, w2, weights * ~far, ids)
+
+
 @taking(*FP8)
 def requantises_by_a_scale_of_zero(x, *rest, **options):
     """Its input has a floor under its scales, and the activation has none."""
@@ -267,6 +273,11 @@ def stores_bfloat16_as_fp16(*args):
 @taking(intermediates="fp32")
 def promises_fp32_and_rounds(*args):
     return mixture(*args)
+
+
+def forgets_the_experts_beyond_100(x, w1, w2, weights, ids):
+    """Stands in for a wrapped offset, at a size that a CPU has room for."""
+    return mixture(x, w1, w2, weights * (ids <= 100), ids)
 
 
 # engine/test_detection.py takes this one through a worker, and ops/test_experts.py has them all.

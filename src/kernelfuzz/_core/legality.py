@@ -122,7 +122,9 @@ def outside(op: Operation, contract: Contract, args: Args, layouts: Layouts) -> 
     for axis, size in known.items():
         if not contract.allows(axis.partition("[")[0], size):
             return f"the contract narrows {axis}"
-    filler, filled = rows_before(layouts), op.filled_axis
+    filler, filled = rows_before(layouts), op.as_grown(layouts).filled_axis
+    if filled != op.filled_axis and any(one.keyword and one.name in args for one in op.tensors):
+        return f"a huge batch along {filled} takes no tensor as an option"
     if filler and not contract.allows(filled, filler + known[filled]):
         return f"the contract narrows {filled}"
     first = args[op.tensors[0].name] if op.tensors else None
@@ -152,7 +154,9 @@ def layout_kinds(op: Operation, argument: Argument, contract: Contract) -> set[s
         kinds -= {"shared"}
     if not (argument.cache and len(argument.axes) == 4):
         kinds -= {"heads_first"}
-    return kinds if op.long_axis and argument is op.tensors[0] else kinds - {"huge_batch"}
+    also_long = op.also_long and argument.cache and argument.axes[0] == op.also_long[0]
+    grows = (op.long_axis and argument is op.tensors[0]) or also_long
+    return kinds if grows else kinds - {"huge_batch"}
 
 
 def is_legal(op: Operation, contract: Contract, case: Case) -> bool:

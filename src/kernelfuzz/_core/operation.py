@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +12,8 @@ from kernelfuzz._core.axes import Sizes
 from kernelfuzz._core.callbacks import Callback
 from kernelfuzz._core.case import Args
 from kernelfuzz._core.contract import Contract
-from kernelfuzz._core.roles import Seed
+from kernelfuzz._core.layout import Layouts, rows_before
+from kernelfuzz._core.roles import Index, Seed
 from kernelfuzz._core.verdict import Verdict
 
 # Whatever a compiler may specialise on: sizes by axis, dtypes, scalars, and for each argument that
@@ -31,6 +32,7 @@ class Operation:
     outputs: tuple[Argument, ...] | None  # None if only the reference tells them
     batch: str | None
     long_axis: str | None
+    also_long: tuple[str, str] | None = None  # a cache's first axis, and the argument with its ids
     contract: type[Contract]
     legal: Callback | None
     reference: Callback | None  # from which the verdict follows
@@ -85,6 +87,22 @@ class Operation:
     def takes_many_calls(self) -> bool:
         """Whether its verdict does. One that carries a state from call to call takes just a few."""
         return self.verdict.repeated is not None and not self.updated
+
+    @cached_property
+    def grown_otherwise(self) -> "Operation":
+        """The same operation, for the huge batches that have their filler on `also_long`."""
+        assert self.also_long
+        axis, ids = self.also_long
+        role = Index(axis, skip=-1)
+        arguments = (replace(one, role=role) if one.name == ids else one for one in self.arguments)
+        return replace(self, long_axis=axis, also_long=None, arguments=tuple(arguments))
+
+    def as_grown(self, layouts: Layouts) -> "Operation":
+        """The layout of the first tensor holds the usual filler, and that of a cache the other."""
+        if not self.also_long:
+            return self
+        others = {name: one for name, one in layouts.items() if name != self.tensors[0].name}
+        return self.grown_otherwise if rows_before(others) else self
 
     @property
     def positional(self) -> list[str]:

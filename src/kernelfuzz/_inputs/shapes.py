@@ -20,6 +20,8 @@ from kernelfuzz._inputs.sizes import size
 
 # Keys of a shape that has its own turn, and is then given one packed case.
 EFFORT, ROWS_BEFORE = "effort", "rows before"
+# A key of a huge batch along `also_long`: the cache whose layout gets the filler.
+GROWN = "grown"
 # A key of a shape that takes the interpreter as long as so many rows would, whatever its own rows.
 PROGRAMS = "programs"
 
@@ -27,6 +29,8 @@ _AFFORDABLE = 2**24  # elements; axes that the operation leaves open stay within
 # Elements before a huge batch's own rows: past an unsigned offset, past one in bytes of fp32 for a
 # target that cannot afford that, and past a signed one.
 _HUGE = (2**32, 2**30, 2**32, 2**31)
+_ALSO_HUGE = {23: 2**31, 26: 2**32}  # by turn, along `also_long`
+_MOST_ALSO = 768  # positions of filler there; kernels may count that axis in one block of threads
 _HUGE_EVERY, _TALL_EVERY = 307, 89  # shapes
 _LONG = (131072, 151936, 163840)
 
@@ -38,6 +42,12 @@ def draw_shape(op: Operation, contract: Contract, rng: Generator, turn: int) -> 
     if op.long_axis and "huge_batch" in contract.layouts and not rest and 0 <= place < len(_HUGE):
         grow = _huge_batch if has_long_rows else _huge_along_long_axis
         if shape := grow(op, contract, rng, _HUGE[place]):
+            return shape
+    elif op.also_long and "huge_batch" in contract.layouts and turn % _HUGE_EVERY in _ALSO_HUGE:
+        cache = next(one for one in op.tensors if one.cache and one.axes[0] == op.also_long[0])
+        elements, start = _ALSO_HUGE[turn % _HUGE_EVERY], {GROWN: cache.name}
+        shape = _huge_along_long_axis(op.grown_otherwise, contract, rng, elements, start)
+        if shape and shape[ROWS_BEFORE] <= _MOST_ALSO:
             return shape
     elif op.batch and not has_long_rows and turn % _TALL_EVERY == _TALL_EVERY // 2:
         # A CPU takes large shapes only now and then, so many rows would come with few columns only.
@@ -66,12 +76,13 @@ def _huge_batch(op: Operation, contract: Contract, rng: Generator, elements: int
 
 
 def _huge_along_long_axis(
-    op: Operation, contract: Contract, rng: Generator, elements: int
+    op: Operation, contract: Contract, rng: Generator, elements: int, start: Shape | None = None
 ) -> Shape | None:
     """A row has several axes, which the operation's `shapes` has to make wide enough together."""
     axis = op.filled_axis
     fixed = {name: contract.nearest(name, 3) for name in (op.rows, axis)}
-    shape = _draw(op, _fixed(contract, fixed), rng, None, {ROWS_BEFORE: 1, EFFORT: math.inf})
+    start = {**(start or {}), ROWS_BEFORE: 1, EFFORT: math.inf}
+    shape = _draw(op, _fixed(contract, fixed), rng, None, start)
     grown = next(argument for argument in op.tensors if argument.axes[:1] == (axis,))
     row = math.prod(size or 1 for size in axes.shape_of(grown.axes[1:], sizes_in(shape)))
     filler = contract.nearest(axis, elements // row + 1 + shape[axis]) - shape[axis]

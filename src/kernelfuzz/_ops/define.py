@@ -38,6 +38,7 @@ def describe(
     legal: Callback | None = None,
     batch: str | None = None,
     long_axis: str | None = None,
+    also_long: tuple[str, str] | None = None,
     contract: type[Contract] | None = None,
     inputs: Sequence[Callback] = (),
     shared_inputs: bool = True,
@@ -98,6 +99,7 @@ def describe(
         outputs=None if outputs is None else returned,
         batch=batch,
         long_axis=long_axis,
+        also_long=also_long,
         contract=contract or (ReferenceContract if reference else Contract),
         legal=legal,
         reference=reference,
@@ -149,6 +151,11 @@ def _check(op: Operation) -> None:
     for axis in (*op.sizes, *op.usual_sizes, *op.shrink, *filter(None, (op.batch, op.long_axis))):
         if axis not in sized:
             raise unknown(f"{op.name} axis", axis, sized or ["none"])
+    if op.also_long:
+        axis, ids = op.also_long
+        caches = [one.axes[0] for one in op.tensors if one.cache]
+        if axis not in caches or ids not in (one.name for one in op.tensors):
+            raise SetupError(f"also_long of {op.name} should be a cache's first axis, and a tensor")
     if op.batch and op.outputs is None:
         raise SetupError(f"{op.name} has a batch axis, so describe its outputs too")
     for argument in op.arguments if not op.inputs else ():

@@ -62,7 +62,8 @@ def script(
         parts.append("guards = []\n\n" + LAY_OUT)
         parts += distant_rows(op, calls)
     if any(layout.rows_before for layout in layouts):
-        parts += [HUGE_BATCH] if op.filled_axis == op.rows else [HUGE_BATCH, HUGE_CACHE]
+        by_rows = all(op.as_grown(call.layouts).filled_axis == op.rows for call in calls)
+        parts += [HUGE_BATCH] if by_rows else [HUGE_BATCH, HUGE_CACHE]
     if op.updated:
         parts.append("before, after = {}, {}  # the arguments that it has to update")
     if any(layout.fence != "none" for layout in case.layouts.values()):
@@ -74,7 +75,7 @@ def script(
         parts.append(
             "\n".join(f"{n} = {_value(v, path, prefix + n)}" for n, v in call.args.items())
         )
-        parts.append(_call(op, call, watch))
+        parts.append(_call(op.as_grown(call.layouts), call, watch))
         if call is not case:
             parts.append("call()  # the fault needs this earlier call")
     lines = "out = call()\n" + checks(op, case.args, contract).rstrip()

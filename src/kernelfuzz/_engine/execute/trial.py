@@ -71,7 +71,7 @@ class Trial:
         """Lay the arguments out, call the target, and check the memory around them."""
         layouts = self.layouts if layouts is None else layouts
         if filler := rows_before(layouts):
-            call = partial(self._call_after, args)
+            call = partial(self._call_after, self.bench.op.as_grown(layouts), args)
             answer = if_affordable(call, filler, self.bench.device, self.patience)
         else:
             with self.laid_out(args, layouts) as placed:
@@ -91,9 +91,9 @@ class Trial:
             check_untouched(one)
         return self.fetched(self.named(args, placed, returned), args)
 
-    def _call_after(self, args: Args, filler: int) -> Outputs:
+    def _call_after(self, op: Operation, args: Args, filler: int) -> Outputs:
         """There is no room for a copy to compare with, so this batch has no poison around it."""
-        op, accepts = self.bench.op, self.bench.target.accepts
+        accepts = self.bench.target.accepts
         rows = sizes(op, args)[op.filled_axis]
         filler = self.contract.nearest(op.filled_axis, filler + rows) - rows
         batch = after_filler(op, args, filler, self.bench.device)

@@ -12,8 +12,9 @@ def offsets_hint(op: Operation, case: Case) -> str:
     for name, tensor in tensors(case.args).items():
         if (layout := case.layouts.get(name)) is None:
             continue
-        if layout.rows_before and layout.rows_before * row_bytes(op, case.args) >= _WRAP:
-            where = "rows come before these" if op.filled_axis == op.rows else _AMONG_BLOCKS
+        grown = op.as_grown(case.layouts)
+        if layout.rows_before and layout.rows_before * row_bytes(grown, case.args) >= _WRAP:
+            where = "rows come before these" if grown.filled_axis == op.rows else _AMONG_BLOCKS
             return _hint(f"{layout.rows_before:,} {where}", "huge_batch")
         if layout.mappable(tensor.shape).span:
             rows, *_ = layout.outermost_first(tensor.shape)

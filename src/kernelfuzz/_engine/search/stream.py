@@ -22,7 +22,7 @@ from kernelfuzz._engine.search.budget import WHOLE, Shard
 from kernelfuzz._inputs.choices import generator
 from kernelfuzz._inputs.layouts import draw_layouts
 from kernelfuzz._inputs.making import make
-from kernelfuzz._inputs.shapes import EFFORT, PROGRAMS, ROWS_BEFORE, draw_shape, sizes_in
+from kernelfuzz._inputs.shapes import EFFORT, GROWN, PROGRAMS, ROWS_BEFORE, draw_shape, sizes_in
 from kernelfuzz._ops.catalogue import find_operation
 
 _REPEATED_COST = 3  # a group has this many times fewer cases if each takes many calls
@@ -96,6 +96,7 @@ def _group(op: Operation, contract: Contract, name: str, turn: int, pace: Pace) 
     rng = generator(name)
     shape = draw_shape(op, contract, rng, turn)
     effort, filler = shape.pop(EFFORT, None), shape.pop(ROWS_BEFORE, 0)
+    grown = shape.pop(GROWN, (op.tensors or op.arguments)[0].name)
     work, told = op.work(shape), {name: size for name, size in shape.items() if name != PROGRAMS}
 
     def spec(index: int, layouts: Layouts, effort: float | None) -> CaseSpec:
@@ -111,7 +112,7 @@ def _group(op: Operation, contract: Contract, name: str, turn: int, pace: Pace) 
         return [spec(index, layouts, None) for index in range(share(op, shape, work, pace, name))]
     if _cost(op, shape, work, pace) > pace.largest or (filler and not pace.huge_batches):
         return []
-    return [spec(0, {op.tensors[0].name: Layout(rows_before=filler)} if filler else {}, effort)]
+    return [spec(0, {grown: Layout(rows_before=filler)} if filler else {}, effort)]
 
 
 def _effort(key: str, pace: Pace) -> float:

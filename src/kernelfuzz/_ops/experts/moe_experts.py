@@ -16,7 +16,7 @@ from kernelfuzz._core.ranges import off
 from kernelfuzz._core.verdict import Verdict
 from kernelfuzz._inputs import expert_weights, routes
 from kernelfuzz._inputs.choices import pick
-from kernelfuzz._inputs.shapes import PROGRAMS, ROWS_BEFORE
+from kernelfuzz._inputs.shapes import GROWN, PROGRAMS, ROWS_BEFORE
 from kernelfuzz._inputs.sizes import FEW_ROWS, MANY_ROWS, SOME_ROWS, TINY_WIDTHS, edges
 from kernelfuzz._ops.arguments import scalar, tensor
 from kernelfuzz._ops.define import operation
@@ -28,6 +28,7 @@ from kernelfuzz.oracles.moe_experts import FP8_OPTIONS, ExpertsContract
 _HALVES = [torch.bfloat16, torch.float16]
 _TILED = (16, 32, 48, 96, 160, 192, 384, 64, 128, 256, *edges(64, 128, 256))
 _WIDTHS = (TINY_WIDTHS, _TILED, _TILED, (*edges(512, 1024), 704, 768, 1408, 1536, 2880, 4096, 7168))
+_MOST_ROUTED = 896  # no model has more, and kernels may stop at 1,024
 _OF_EACH_EXPERT = ("w1", "w2", *FP8_OPTIONS[:2])
 
 
@@ -37,9 +38,10 @@ def _in_whole_blocks(contract: ExpertsContract, axis: str, size: int, unit: int)
 
 
 def shapes(rng: Generator, shape: Shape, contract: ExpertsContract) -> Shape:
-    if ROWS_BEFORE in shape:  # so that 65,535 tokens have more than 2^32 elements
-        few = {"D": 2**16 + 1024, "I": 16, "E": 3, "k": 2}
-        shape |= {axis: contract.nearest(axis, size) for axis, size in few.items()}
+    if ROWS_BEFORE in shape:  # so that 512 experts, or else 65,535 tokens, have 2^32 elements
+        wide = {"D": 4096, "I": 1024} if GROWN in shape else {"D": 2**16 + 1024, "I": 16}
+        shape |= {axis: contract.nearest(axis, n) for axis, n in {**wide, "E": 3, "k": 2}.items()}
+        shape |= {"expert_map": None, "block": None} if GROWN in shape else {}
     elif "T" not in contract.sizes:
         shape["T"] = max(shape["T"], 1)
     room, tokens = pick(rng, (2**16, 2**18, 2**20, 2**23)), shape["T"]
@@ -64,7 +66,8 @@ def shapes(rng: Generator, shape: Shape, contract: ExpertsContract) -> Shape:
     least = contract.nearest("k", 1)
     routed = shape["E"] = contract.nearest("E", max(shape["E"], least))
     if shape["expert_map"]:
-        routed = shape["G"] = contract.nearest("G", routed * pick(rng, (1, 2, 2, 4, 8)))
+        wanted_in_all = min(routed * pick(rng, (1, 2, 2, 4, 8)), _MOST_ROUTED)
+        routed = shape["G"] = contract.nearest("G", max(wanted_in_all, routed))
     if shape["k"] > routed:
         shape["k"] = max(k for k in range(least, routed + 1) if contract.allows("k", k))
     if shape["activation"] or "silu" not in contract.activations:
@@ -173,6 +176,7 @@ operation(
     outputs={"out": tensor("T", "D", dtypes="x")},
     batch="T",
     long_axis="T",
+    also_long=("E", "ids"),
     contract=ExpertsContract,
     legal=oracle.check,
     verdict=Verdict(oracle.ranges, explain=explain),
