@@ -12,6 +12,9 @@ pytestmark = pytest.mark.slow
 
 CASES = os.environ.get("KERNELFUZZ_COMPILE_CASES", 1)  # `tox -e compile` takes more
 WITHOUT_A_KERNEL = ("indexer", "tuned_lookup")  # the first launches those of two others
+EVERY_ARCHITECTURE = ("sm_80", "sm_90", "sm_100", "gfx942", "gfx950")
+# These are slow to compile, so a run of one case takes only one architecture of each maker.
+SLOW = ("block_gemm", "gemm", "moe_align", "moe_experts")
 GREEDY = """
 from cross_compile import check_each, torch, triton
 import triton.language as tl
@@ -29,10 +32,11 @@ check_each(["sm_90"], lambda: square[(1,)](torch.zeros(1).half(), 128, 512, num_
 
 @pytest.mark.parametrize("op", [op for op in NAMES if op not in WITHOUT_A_KERNEL])
 def test_a_kernel_compiles_and_fits(op):
-    result = python(ROOT / "tests" / "cross_compile.py", op, CASES, timeout=3600)
+    wanted = ("sm_90", "gfx942") if op in SLOW and CASES == 1 else EVERY_ARCHITECTURE
+    result = python(ROOT / "tests" / "cross_compile.py", op, CASES, *wanted, timeout=3600)
     assert result.returncode == 0, result.stderr
     compiled = {line.split()[0] for line in result.stdout.splitlines()}
-    assert compiled == {"sm_80", "sm_90", "sm_100", "gfx942", "gfx950"}
+    assert compiled == set(wanted)
 
 
 def test_a_kernel_that_needs_too_much_is_refused(tmp_path):

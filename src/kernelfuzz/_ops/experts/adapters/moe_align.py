@@ -80,11 +80,11 @@ _SGLANG_TRITON = "sglang.kernels.ops.moe.moe_align_small_numel"
 _READ = "never run; checked against the source of"
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.moe_align", "run in the interpreter"),
-    Adapter("vllm", vllm, _VLLM, f"{_READ} 0.35.0"),
-    Adapter("vllm.dropping", vllm_dropping, _VLLM, f"{_READ} 0.35.0"),
+    Adapter("vllm", vllm, _VLLM, "run on an H100 at 0.35.0"),
+    Adapter("vllm.dropping", vllm_dropping, _VLLM, "run on an H100 at 0.35.0"),
     Adapter("sglang", sglang, _SGLANG, f"{_READ} 0.5.23", NVIDIA, ("sgl_kernel",)),
     Adapter(
         "sglang.dropping", sglang_dropping, _SGLANG, f"{_READ} 0.5.23", NVIDIA, ("sgl_kernel",)
     ),
-    Adapter("sglang.triton", sglang_triton, _SGLANG_TRITON, f"{_READ} 0.5.23"),
+    Adapter("sglang.triton", sglang_triton, _SGLANG_TRITON, "run in the interpreter at 0.5.23"),
 ]

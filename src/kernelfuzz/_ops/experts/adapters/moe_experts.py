@@ -126,8 +126,8 @@ _SGLANG = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe"
 _FLASHINFER = "flashinfer.fused_moe:cutlass_fused_moe"
 _READ = "never run; checked against the source of"
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.moe_experts", "run in the interpreter"),
-    Adapter("vllm", vllm, _VLLM, f"{_READ} 0.35.0"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.moe_experts", "run on an H100"),
+    Adapter("vllm", vllm, _VLLM, "run on an H100 at 0.35.0"),
     Adapter("sglang", sglang, _SGLANG, f"{_READ} 0.5.23", NVIDIA, ("sgl_kernel",)),
     Adapter("flashinfer", flashinfer, _FLASHINFER, f"{_READ} 0.7.8", HOPPER),
 ]
