@@ -1,4 +1,4 @@
-"""Compiles a bundled kernel for GPUs that need not be there: cross_compile.py OP CASES [ARCH...].
+"""Compiles bundled kernels for GPUs that need not be there: cross_compile.py OP,OP CASES [ARCH...].
 
 It runs as a process of its own, because the interpreter and the compiler cannot share one. Prints
 each variant's architecture, name and bytes of shared memory, and fails if one is over its limit.
@@ -74,7 +74,8 @@ def check_each(architectures, launch):
         child.start()
         child.join()
         failed |= child.exitcode != 0
-    sys.exit(failed)
+    if failed:
+        sys.exit(1)
 
 
 def launcher(name, cases, cleanup):
@@ -100,5 +101,7 @@ def launcher(name, cases, cleanup):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)  # a pool of threads would not survive the fork
-    with contextlib.ExitStack() as cleanup:
-        check_each(sys.argv[3:] or SHARED_MEMORY, launcher(sys.argv[1], int(sys.argv[2]), cleanup))
+    for name in sys.argv[1].split(","):
+        with contextlib.ExitStack() as cleanup:
+            check_each(sys.argv[3:] or SHARED_MEMORY, launcher(name, int(sys.argv[2]), cleanup))
+        print(flush=True)

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from kernelfuzz._ops.catalogue import NAMES
+from kernelfuzz._ops.registry import FAMILIES
 
 from helpers import ROOT, python
 
@@ -30,13 +30,22 @@ check_each(["sm_90"], lambda: square[(1,)](torch.zeros(1).half(), 128, 512, num_
 """
 
 
-@pytest.mark.parametrize("op", [op for op in NAMES if op not in WITHOUT_A_KERNEL])
-def test_a_kernel_compiles_and_fits(op):
-    wanted = ("sm_90", "gfx942") if op in SLOW and CASES == 1 else EVERY_ARCHITECTURE
-    result = python(ROOT / "tests" / "cross_compile.py", op, CASES, *wanted, timeout=3600)
+def processes():
+    """One takes longer to start than a quick kernel to compile, so those of a family share it."""
+    together = {}
+    for op, family in FAMILIES.items():
+        if op not in WITHOUT_A_KERNEL:
+            together.setdefault(op if op in SLOW else family, []).append(op)
+    return list(together.values())
+
+
+@pytest.mark.parametrize("ops", processes(), ids="-".join)
+def test_a_kernel_compiles_and_fits(ops):
+    wanted = ("sm_90", "gfx942") if ops[0] in SLOW and CASES == 1 else EVERY_ARCHITECTURE
+    result = python(ROOT / "tests/cross_compile.py", ",".join(ops), CASES, *wanted, timeout=3600)
     assert result.returncode == 0, result.stderr
-    compiled = {line.split()[0] for line in result.stdout.splitlines()}
-    assert compiled == set(wanted)
+    for op, lines in zip(ops, result.stdout.strip().split("\n\n"), strict=True):
+        assert {line.split()[0] for line in lines.splitlines()} == set(wanted), op
 
 
 def test_a_kernel_that_needs_too_much_is_refused(tmp_path):
