@@ -142,7 +142,7 @@ _SGLANG = "sglang.kernels.ops.quantization.int8_kernel"
 _VLLM_RUN, _SGLANG_RUN = IN_THE_INTERPRETER.format("0.35.0"), IN_THE_INTERPRETER.format("0.5.23")
 _VLLM_READ = FROM_SOURCE.format("0.35.0")
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.quantize", "run in the interpreter"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.quantize", "run on an H100"),
     Adapter("vllm.fp8", vllm_fp8, f"{_OPS}:scaled_fp8_quant", _VLLM_READ, NVIDIA),
     Adapter("vllm.int8", vllm_int8, f"{_OPS}:scaled_int8_quant", _VLLM_READ, NVIDIA),
     Adapter("vllm.group_fp8", vllm_group_fp8, f"{_UTILS}.fp8_utils", _VLLM_RUN, NVIDIA),

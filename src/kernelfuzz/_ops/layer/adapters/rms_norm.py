@@ -119,7 +119,7 @@ def liger(x: Any, weight: Any, eps: float, weight_offset: float = 0.0) -> Any:
 
 
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.rms_norm", "run in the interpreter"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.rms_norm", "run on an H100"),
     Adapter("vllm", vllm, "vllm._custom_ops:rms_norm", FROM_SOURCE.format("0.35.0"), NVIDIA),
     Adapter(
         "vllm.batch_invariant",

@@ -97,7 +97,7 @@ def liger(q: Any, k: Any, positions: Any, cos_sin: Any, neox: bool) -> Any:
 
 
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.rope", "run in the interpreter"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.rope", "run on an H100"),
     Adapter(
         "vllm", vllm, "vllm._custom_ops:rotary_embedding", FROM_SOURCE.format("0.35.0"), NVIDIA
     ),
