@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from kernelfuzz._ops.adapter import Adapter
-from kernelfuzz._ops.attention.adapters._terms import ON_SGLANG, SOME
+from kernelfuzz._ops.attention.adapters._terms import ON_SGLANG, PACKED, SOME
 from kernelfuzz._ops.declare import target
 
 _OPS = "sglang.kernels.ops.attention"
 _TERMS: dict[str, Any] = {
-    "layouts": ("offset", "padded", "inner_padded", "shared", "fenced"),
+    "layouts": (*PACKED, "offset", "padded", "inner_padded", "shared"),
     "deterministic": True,
     "nan_padding": True,
     # It takes window - 1, and 0 for no window.

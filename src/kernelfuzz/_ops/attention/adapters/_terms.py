@@ -13,12 +13,11 @@ BUNDLED: dict[str, Any] = {
 }
 
 SOME = range(1, 2**31)  # no server launches on an empty batch
-# For a kernel that takes every stride but the last.
-STRIDED = ("offset", "padded", "inner_padded", "heads_first", "shared", "huge_stride", "fenced")
-# For one that takes no strides.
-PACKED = ("offset", "fenced")
+PACKED = ("huge_batch", "fenced")
 # For a CUDA kernel, which loads 16 bytes at a time.
-ALIGNED = ("heads_first", "shared", "fenced")
+ALIGNED = (*PACKED, "heads_first", "shared")
+# For a kernel that takes every stride but the last.
+STRIDED = (*ALIGNED, "offset", "padded", "inner_padded", "huge_stride")
 
 ON_VLLM = "never run; checked against the source of 0.35.0"
 ON_SGLANG = "never run; checked against the source of 0.5.23"

@@ -83,7 +83,7 @@ def vllm_verify(q: Any, cache: Any, lengths: Any, table: Any, scale: float, **op
 @target(
     "mla_decode",
     options=("splits",),
-    layouts=PACKED,
+    layouts=(*PACKED, "offset"),
     empty_rows="ignored",
     **_TRITON | {"sizes": {"B": SOME, "n": (1,)}},
 )
@@ -109,7 +109,7 @@ def sglang(q: Any, cache: Any, lengths: Any, table: Any, scale: float, splits: i
 _CUDA: dict[str, Any] = {
     "devices": ("cuda",),
     "options": ("causal", "return_lse"),
-    "layouts": ("fenced",),
+    "layouts": PACKED,
     "reads_padding": True,
 }
 

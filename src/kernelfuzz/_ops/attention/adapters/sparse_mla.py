@@ -50,7 +50,7 @@ def vllm_triton(
     dtypes=(torch.bfloat16,),
     sizes={"T": SOME, "D": (576,), "H": (*range(1, 17), 32, 64, 128), "k": SOME},
     devices=("cuda",),  # it asks the GPU for its size
-    layouts=PACKED,
+    layouts=(*PACKED, "offset"),
     nan_padding=True,
 )
 def sglang(q: Any, kv: Any, ids: Any, scale: float) -> Any:
@@ -65,7 +65,7 @@ def sglang(q: Any, kv: Any, ids: Any, scale: float) -> Any:
     options=("sinks", "return_lse"),
     sizes={"T": SOME, "H": (8, 16, 32, 64, 128), "k": range(128, 2**31, 128)},
     devices=("cuda",),
-    layouts=("fenced",),
+    layouts=PACKED,
     reads_padding=True,
 )
 def flashmla(
