@@ -71,7 +71,8 @@ module("vllm.logger", init_logger=_logger)
 module("vllm.config.model", LogprobsMode=str, PROCESSED_LOGPROBS_MODES=())
 module("vllm.platforms", current_platform=_platform, CpuArchEnum=None)
 module("vllm.platforms.interface", DeviceCapability=object)
-module("vllm.platforms.rocm", on_rdna=lambda: False, use_rocm_custom_paged_attention=lambda *_: 0)
+_ROCM = ("on_rdna", "on_gfx115x", "use_rocm_custom_paged_attention")
+module("vllm.platforms.rocm", **dict.fromkeys(_ROCM, lambda *_: False))
 module("vllm._aiter_ops", rocm_aiter_ops=None)
 module(
     "vllm.triton_utils",
