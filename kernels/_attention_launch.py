@@ -26,12 +26,17 @@ class Tiling:
     programs: int = 264  # keys are split until there are about so many: two for each of 132 SMs
 
 
-def _tiling(rows: int, width: int, latent: bool, device: torch.device) -> Tiling:
-    """`rows` is the mean for one request and KV head. Only Hopper's tiles have been timed."""
+def _tiling(rows: int, scores: int, width: int, latent: bool, device: torch.device) -> Tiling:
+    """`rows` is the mean for one request and KV head, and `scores` is the most for the whole call.
+
+    Only Hopper's tiles have been timed.
+    """
     if _runtime.INTERPRETED:  # its time goes by the number of steps
         return Tiling(min(max(_runtime.power_of_2(rows), 16), 256), 256, programs=1)
     if _runtime.architecture(device) != "sm90":  # these fit 64 KiB of shared memory
         return Tiling(64 if rows > 32 and width <= 128 else 16, 32 if width <= 256 else 16)
+    if latent and scores <= 2**20:  # so little work that a program's latency is what counts
+        return Tiling(16, 64, warps=8, programs=132)
     if latent:
         return Tiling(64, 64, warps=8, programs=132) if rows > 32 else Tiling(16, 64, stages=3)
     if width > 256:
@@ -77,12 +82,12 @@ def attend(
     requests, (page, kv_heads) = len(block_table), k_cache.shape[1:3]
     group, row_count = heads // kv_heads, out.numel() // width
     mean_rows = _runtime.cdiv(row_count, requests * kv_heads)
-    tiling = _tiling(mean_rows, width, v_cache is None, device)
+    capacity = block_table.shape[1] * page
+    tiling = _tiling(mean_rows, row_count * capacity, width, v_cache is None, device)
     tiles = busy_tiles = requests * _runtime.cdiv(mean_rows, tiling.rows)
     if query_starts is not None:
         q, tiles = q[None], len(q) * group // tiling.rows + requests
 
-    capacity = block_table.shape[1] * page
     behind = min(window or _ENDLESS, _ENDLESS) - 1
     steps = _runtime.cdiv(min(capacity, behind + 1), tiling.keys)
     splits = splits or tiling.programs // (busy_tiles * kv_heads)
