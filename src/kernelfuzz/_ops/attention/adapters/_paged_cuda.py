@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from kernelfuzz._ops.adapter import HOPPER, NVIDIA, Adapter
-from kernelfuzz._ops.attention.adapters._terms import ALIGNED, FLASHINFER_SOURCE, ON_VLLM, SOME
+from kernelfuzz._ops.attention.adapters._terms import ALIGNED, ON_FLASHINFER, ON_VLLM, SOME
 from kernelfuzz._ops.declare import target
 
 _CUDA: dict[str, Any] = {"devices": ("cuda",), "layouts": ALIGNED, "reads_padding": True}
@@ -131,11 +131,10 @@ def flashinfer_decode(
 
 
 _FLASH = "vllm.vllm_flash_attn.flash_attn_interface"
+_UNTRIED = "never run; checked against the source of 0.35.0"
 ADAPTERS = [
-    Adapter("vllm.flash_attn2", flash_attn2, _FLASH, ON_VLLM, NVIDIA),
+    Adapter("vllm.flash_attn2", flash_attn2, _FLASH, _UNTRIED, NVIDIA),
     Adapter("vllm.flash_attn3", flash_attn3, _FLASH, ON_VLLM, HOPPER),
-    Adapter(
-        "flashinfer.prefill", flashinfer_prefill, "flashinfer.prefill", FLASHINFER_SOURCE, NVIDIA
-    ),
-    Adapter("flashinfer.decode", flashinfer_decode, "flashinfer.decode", FLASHINFER_SOURCE, NVIDIA),
+    Adapter("flashinfer.prefill", flashinfer_prefill, "flashinfer.prefill", ON_FLASHINFER, NVIDIA),
+    Adapter("flashinfer.decode", flashinfer_decode, "flashinfer.decode", ON_FLASHINFER, NVIDIA),
 ]

@@ -135,7 +135,7 @@ ADAPTERS = [
         "sglang.window_decode",
         window_decode,
         "sglang.srt.layers.attention.triton_backend",
-        "run in the interpreter at 0.5.23",
+        f"{ON_SGLANG}, without the rest of the backend",
     ),
     Adapter("sglang.extend", extend, f"{_OPS}.extend_attention", ON_SGLANG),
     Adapter("sglang.extend_unified", extend_unified, f"{_OPS}.extend_attention", ON_SGLANG),

@@ -19,6 +19,6 @@ ALIGNED = (*PACKED, "heads_first", "shared")
 # For a kernel that takes every stride but the last.
 STRIDED = (*ALIGNED, "offset", "padded", "inner_padded", "huge_stride")
 
-ON_VLLM = "never run; checked against the source of 0.35.0"
-ON_SGLANG = "never run; checked against the source of 0.5.23"
-FLASHINFER_SOURCE = "never run; checked against the source of 0.7.8"
+ON_VLLM = "run on an H100 at 0.35.0"
+ON_SGLANG = "run on an H100 at 0.5.23"
+ON_FLASHINFER = "run on an H100 at 0.7.8, with one setting in bf16"

@@ -7,7 +7,7 @@ import torch
 from kernelfuzz._ops.adapter import HOPPER, NVIDIA, Adapter
 from kernelfuzz._ops.attention.adapters._terms import (
     BUNDLED,
-    FLASHINFER_SOURCE,
+    ON_FLASHINFER,
     ON_SGLANG,
     ON_VLLM,
     PACKED,
@@ -156,12 +156,12 @@ def flashinfer(q: Any, cache: Any, lengths: Any, table: Any, scale: float, **opt
 
 _VLLM = "vllm.v1.attention.ops.triton_decode_attention"
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.mla_decode", "run in the interpreter"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.mla_decode", "run on an H100"),
     Adapter("vllm.decode", vllm_decode, _VLLM, ON_VLLM),
     Adapter("vllm.verify", vllm_verify, f"{_VLLM}:decode_attention_fwd_verify", ON_VLLM),
     Adapter("sglang", sglang, "sglang.kernels.ops.attention.decode_attention", ON_SGLANG),
     Adapter(
         "vllm.flashmla", flashmla, "vllm.third_party.flashmla.flash_mla_interface", ON_VLLM, HOPPER
     ),
-    Adapter("flashinfer", flashinfer, "flashinfer.mla:MLAPlanMetadata", FLASHINFER_SOURCE, NVIDIA),
+    Adapter("flashinfer", flashinfer, "flashinfer.mla:MLAPlanMetadata", ON_FLASHINFER, NVIDIA),
 ]

@@ -90,10 +90,10 @@ def flex(
 
 
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.paged_attention", "run in the interpreter"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.paged_attention", "run on an H100"),
     *_paged_vllm.ADAPTERS,
     *_paged_sglang.ADAPTERS,
     *_paged_cuda.ADAPTERS,
-    Adapter("torch.sdpa", sdpa, "torch", "never run"),
-    Adapter("torch.flex", flex, "torch", "never run"),
+    Adapter("torch.sdpa", sdpa, "torch", "run on an H100 at 2.11.0"),
+    Adapter("torch.flex", flex, "torch", "run on an H100 at 2.11.0"),
 ]

@@ -78,7 +78,7 @@ def flashmla(
 
 
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.sparse_mla", "run in the interpreter"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.sparse_mla", "run on an H100"),
     Adapter("vllm.triton", vllm_triton, "vllm.v1.attention.ops.xpu_mla_sparse", ON_VLLM),
     Adapter("sglang", sglang, "sglang.kernels.ops.attention.dsa.triton_sparse_mla", ON_SGLANG),
     Adapter(
