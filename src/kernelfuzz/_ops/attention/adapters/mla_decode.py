@@ -85,7 +85,9 @@ def vllm_verify(q: Any, cache: Any, lengths: Any, table: Any, scale: float, **op
     options=("splits",),
     layouts=(*PACKED, "offset"),
     empty_rows="ignored",
-    **_TRITON | {"sizes": {"B": SOME, "n": (1,)}},
+    sizes={"B": SOME, "n": (1,)},
+    deterministic=True,
+    nan_padding=True,
 )
 def sglang(q: Any, cache: Any, lengths: Any, table: Any, scale: float, splits: int = 8) -> Any:
     from sglang.kernels.ops.attention.decode_attention import decode_attention_fwd
