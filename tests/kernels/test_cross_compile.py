@@ -14,7 +14,7 @@ CASES = os.environ.get("KERNELFUZZ_COMPILE_CASES", 1)  # `tox -e compile` takes 
 WITHOUT_A_KERNEL = ("indexer", "tuned_lookup")  # the first launches those of two others
 EVERY_ARCHITECTURE = ("sm_80", "sm_90", "sm_100", "gfx942", "gfx950")
 # These are slow to compile, so a run of one case takes only one architecture of each maker.
-SLOW = ("block_gemm", "gemm", "moe_align", "moe_experts")
+SLOW = ("block_gemm", "gemm", "mla_decode", "moe_align", "moe_experts", "sparse_mla")
 GREEDY = """
 from cross_compile import check_each, torch, triton
 import triton.language as tl
