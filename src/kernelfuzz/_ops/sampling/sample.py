@@ -69,14 +69,14 @@ def filtered_rows(
 ) -> Args:
     test = shape.get("test")
     if test == "rare draws" and shape["B"] * shape["V"] <= _MOST_TO_CHOOSE:
-        return _rows_that_sum_short(rng, shape, contract, device) | _options(rng, shape)
+        return {**_rows_that_sum_short(rng, shape, contract, device), **_options(rng, shape)}
     count = range(min(shape["B"], UNLIKE_ROWS)) if test else _filters.distinct_rows(rng, shape)
     args = filter_args(rng, [_row(rng, test, contract) for _ in count], shape, device)
     if shape["temperature"]:  # a peak that overflows on division has no softmax
         logits = args["logits"]
         bounded = logits.float().clamp(-1e35, 1e35).to(logits.dtype)
         args["logits"] = torch.where(logits.isfinite(), bounded, logits)
-    return args | _options(rng, shape)
+    return {**args, **_options(rng, shape)}
 
 
 def _options(rng: Generator, shape: Shape) -> Args:
