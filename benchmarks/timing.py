@@ -74,7 +74,7 @@ def _fresh(operation, args):
 
 def _fault(operation, args, options, passed, output):
     given = dict(zip(operation.positional, args, strict=True)) | (options or {})
-    updated = {argument.name: passed[argument.name] for argument in operation.updated}
+    updated = {one.name: passed[one.name] for one in operation.updated if one.name in passed}
     try:
         judge(operation, given, named(operation, given, output) | updated, operation.contract())
     except Failure as failure:

@@ -116,7 +116,7 @@ def wraps_in_a_packed_batch(x, activation):
     from kernelfuzz.kernels.act_and_mul import act_and_mul
 
     out = act_and_mul(x, activation)
-    out[-(-(2**31) // out.stride(0)) :] = 0
+    out[-(-(2**31) // x.stride(0)) :] = 0
     return out
 
 

@@ -9,7 +9,7 @@ from kernelfuzz._ops.declare import target
 from kernelfuzz._ops.layer.adapters._terms import (
     BUNDLED,
     FROM_SOURCE,
-    IN_THE_INTERPRETER,
+    ON_HOPPER,
     PACKED,
     ROW_STRIDES,
 )
@@ -118,24 +118,24 @@ def liger(x: Any, activation: str) -> Any:
     return swiglu_forward(*(half.contiguous() for half in x.chunk(2, dim=1)))[2]
 
 
-_OPS, _VLLM_READ = "vllm._custom_ops", FROM_SOURCE.format("0.35.0")
+_OPS, _VLLM_RUN = "vllm._custom_ops", ON_HOPPER.format("0.35.0")
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.act_and_mul", "run in the interpreter"),
-    Adapter("vllm", vllm, _OPS, _VLLM_READ, NVIDIA),
-    Adapter("vllm.clamp", vllm_clamp, _OPS, _VLLM_READ, NVIDIA),
-    Adapter("vllm.oai", vllm_oai, _OPS, _VLLM_READ, NVIDIA),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.act_and_mul", "run on an H100"),
+    Adapter("vllm", vllm, _OPS, _VLLM_RUN, NVIDIA),
+    Adapter("vllm.clamp", vllm_clamp, _OPS, _VLLM_RUN, NVIDIA),
+    Adapter("vllm.oai", vllm_oai, _OPS, _VLLM_RUN, NVIDIA),
     Adapter(
         "vllm.step",
         vllm_step,
         "vllm.model_executor.layers.activation",
-        IN_THE_INTERPRETER.format("0.35.0"),
+        ON_HOPPER.format("0.35.0"),
     ),
     Adapter(
         "sglang.triton",
         sglang_triton,
         "sglang.kernels.ops.moe.fused_moe_triton_kernels",
-        IN_THE_INTERPRETER.format("0.5.23"),
+        ON_HOPPER.format("0.5.23"),
     ),
     Adapter("flashinfer", flashinfer, "flashinfer.activation", FROM_SOURCE.format("0.7.8"), NVIDIA),
-    Adapter("liger", liger, "liger_kernel.ops.swiglu", IN_THE_INTERPRETER.format("0.8.7")),
+    Adapter("liger", liger, "liger_kernel.ops.swiglu", ON_HOPPER.format("0.8.7")),
 ]

@@ -10,6 +10,7 @@ from kernelfuzz._ops.layer.adapters._terms import (
     BUNDLED,
     FROM_SOURCE,
     IN_THE_INTERPRETER,
+    ON_HOPPER,
     PACKED,
     ROW_STRIDES,
 )
@@ -139,15 +140,15 @@ def flashinfer(x: Any, group: Any, dtype: Any, power_of_two: bool = False) -> An
 
 _OPS, _UTILS = "vllm._custom_ops", "vllm.model_executor.layers.quantization.utils"
 _SGLANG = "sglang.kernels.ops.quantization.int8_kernel"
-_VLLM_RUN, _SGLANG_RUN = IN_THE_INTERPRETER.format("0.35.0"), IN_THE_INTERPRETER.format("0.5.23")
-_VLLM_READ = FROM_SOURCE.format("0.35.0")
+_VLLM_RUN, _SGLANG_RUN = ON_HOPPER.format("0.35.0"), ON_HOPPER.format("0.5.23")
+_TRITON_ONLY = "its Triton path was " + IN_THE_INTERPRETER.format("0.35.0")
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.quantize", "run on an H100"),
-    Adapter("vllm.fp8", vllm_fp8, f"{_OPS}:scaled_fp8_quant", _VLLM_READ, NVIDIA),
-    Adapter("vllm.int8", vllm_int8, f"{_OPS}:scaled_int8_quant", _VLLM_READ, NVIDIA),
+    Adapter("vllm.fp8", vllm_fp8, f"{_OPS}:scaled_fp8_quant", _VLLM_RUN, NVIDIA),
+    Adapter("vllm.int8", vllm_int8, f"{_OPS}:scaled_int8_quant", _VLLM_RUN, NVIDIA),
     Adapter("vllm.group_fp8", vllm_group_fp8, f"{_UTILS}.fp8_utils", _VLLM_RUN, NVIDIA),
     Adapter("vllm.token_int8", vllm_token_int8, f"{_UTILS}.int8_utils", _VLLM_RUN),
-    Adapter("vllm.group_int8", vllm_group_int8, f"{_UTILS}.int8_utils", _VLLM_RUN),
+    Adapter("vllm.group_int8", vllm_group_int8, f"{_UTILS}.int8_utils", _TRITON_ONLY),
     Adapter("sglang.token_int8", sglang_token_int8, _SGLANG, _SGLANG_RUN),
     Adapter("sglang.group_int8", sglang_group_int8, _SGLANG, _SGLANG_RUN),
     Adapter(

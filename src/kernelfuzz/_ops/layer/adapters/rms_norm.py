@@ -7,7 +7,7 @@ from kernelfuzz._ops.declare import target
 from kernelfuzz._ops.layer.adapters._terms import (
     BUNDLED,
     FROM_SOURCE,
-    IN_THE_INTERPRETER,
+    ON_HOPPER,
     PACKED,
     ROW_STRIDES,
     WHOLE_VECTORS,
@@ -120,12 +120,12 @@ def liger(x: Any, weight: Any, eps: float, weight_offset: float = 0.0) -> Any:
 
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.rms_norm", "run on an H100"),
-    Adapter("vllm", vllm, "vllm._custom_ops:rms_norm", FROM_SOURCE.format("0.35.0"), NVIDIA),
+    Adapter("vllm", vllm, "vllm._custom_ops:rms_norm", ON_HOPPER.format("0.35.0"), NVIDIA),
     Adapter(
         "vllm.batch_invariant",
         vllm_batch_invariant,
         "vllm.model_executor.determinism.batch_invariant",
-        IN_THE_INTERPRETER.format("0.35.0"),
+        ON_HOPPER.format("0.35.0"),
     ),
     Adapter(
         "sglang", sglang, "sglang.kernels.ops.layernorm.norm", FROM_SOURCE.format("0.5.23"), NVIDIA
@@ -135,7 +135,7 @@ ADAPTERS = [
         "flashinfer.triton",
         flashinfer_triton,
         "flashinfer.triton.norm",
-        IN_THE_INTERPRETER.format("0.7.8"),
+        ON_HOPPER.format("0.7.8"),
     ),
-    Adapter("liger", liger, "liger_kernel.ops.rms_norm", IN_THE_INTERPRETER.format("0.8.7")),
+    Adapter("liger", liger, "liger_kernel.ops.rms_norm", ON_HOPPER.format("0.8.7")),
 ]

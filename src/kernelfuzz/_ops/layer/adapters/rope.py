@@ -9,7 +9,7 @@ from kernelfuzz._ops.declare import target
 from kernelfuzz._ops.layer.adapters._terms import (
     BUNDLED,
     FROM_SOURCE,
-    IN_THE_INTERPRETER,
+    ON_HOPPER,
     PACKED,
     ROW_STRIDES,
 )
@@ -26,7 +26,11 @@ def bundled(q: Any, k: Any, positions: Any, cos_sin: Any, neox: bool, **options:
     return rope(q, k, positions, cos_sin, neox, **options)
 
 
-@target("rope", options=["inverse"], devices=("cuda",), layouts=_FUSED)
+def _has_whole_groups(q: Any, k: Any, *others: Any, **options: Any) -> bool:
+    return k is None or bool(q.shape[1] % k.shape[1] == 0)
+
+
+@target("rope", accepts=_has_whole_groups, options=["inverse"], devices=("cuda",), layouts=_FUSED)
 def vllm(q: Any, k: Any, positions: Any, cos_sin: Any, neox: bool, inverse: bool = False) -> Any:
     from vllm._custom_ops import rotary_embedding
 
@@ -98,18 +102,16 @@ def liger(q: Any, k: Any, positions: Any, cos_sin: Any, neox: bool) -> Any:
 
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.rope", "run on an H100"),
-    Adapter(
-        "vllm", vllm, "vllm._custom_ops:rotary_embedding", FROM_SOURCE.format("0.35.0"), NVIDIA
-    ),
+    Adapter("vllm", vllm, "vllm._custom_ops:rotary_embedding", ON_HOPPER.format("0.35.0"), NVIDIA),
     Adapter(
         "vllm.mrope",
         vllm_mrope,
         "vllm.model_executor.layers.rotary_embedding.mrope",
-        IN_THE_INTERPRETER.format("0.35.0"),
+        ON_HOPPER.format("0.35.0"),
     ),
     Adapter(
         "sglang", sglang, "sglang.kernels.ops.attention.rope", FROM_SOURCE.format("0.5.23"), NVIDIA
     ),
     Adapter("flashinfer", flashinfer, "flashinfer.rope", FROM_SOURCE.format("0.7.8"), NVIDIA),
-    Adapter("liger", liger, "liger_kernel.ops.rope", IN_THE_INTERPRETER.format("0.8.7")),
+    Adapter("liger", liger, "liger_kernel.ops.rope", ON_HOPPER.format("0.8.7")),
 ]
