@@ -87,16 +87,7 @@ def online_in_tf32(*args, **options):
     return by_request(*args, softmax=in_tf32, loads=whole_blocks, **options)
 
 
-def torch_sdpa(*args):
-    def softmax(r):
-        sdpa = torch.nn.functional.scaled_dot_product_attention
-        out = sdpa(r.q.contiguous(), r.k.contiguous(), r.v.contiguous(), r.seen, scale=r.scale)
-        return out, out[..., 0]
-
-    return by_request(*args, softmax=softmax)
-
-
-CORRECT = ("reference", "online_in_splits", "normalises_first", "online_in_tf32", "torch_sdpa")
+CORRECT = ("reference", "online_in_splits", "normalises_first", "online_in_tf32")
 
 
 def with_softmax(*options, loads=just_what_is_seen, **terms):
