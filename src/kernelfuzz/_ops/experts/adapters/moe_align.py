@@ -79,7 +79,7 @@ _SGLANG = "sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size"
 _SGLANG_TRITON = "sglang.kernels.ops.moe.moe_align_small_numel"
 _READ = "never run; checked against the source of"
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.moe_align", "run in the interpreter"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.moe_align", "run on an H100"),
     Adapter("vllm", vllm, _VLLM, "run on an H100 at 0.35.0"),
     Adapter("vllm.dropping", vllm_dropping, _VLLM, "run on an H100 at 0.35.0"),
     Adapter("sglang", sglang, _SGLANG, f"{_READ} 0.5.23", NVIDIA, ("sgl_kernel",)),

@@ -69,10 +69,8 @@ _BLACKWELL = Gpus("a Blackwell GPU", ("sm_10", "sm_12"))
 _READ = "never run; checked against the source of"
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.block_gemm", "run on an H100"),
-    Adapter("vllm.triton", vllm_triton, _VLLM, "run in the interpreter at 0.35.0"),
-    Adapter("sglang.fp8", sglang_fp8, f"{_SGLANG}.fp8_kernel", "run in the interpreter at 0.5.23"),
-    Adapter(
-        "sglang.int8", sglang_int8, f"{_SGLANG}.int8_kernel", "run in the interpreter at 0.5.23"
-    ),
+    Adapter("vllm.triton", vllm_triton, _VLLM, "run on an H100 at 0.35.0"),
+    Adapter("sglang.fp8", sglang_fp8, f"{_SGLANG}.fp8_kernel", "run on an H100 at 0.5.23"),
+    Adapter("sglang.int8", sglang_int8, f"{_SGLANG}.int8_kernel", "run on an H100 at 0.5.23"),
     Adapter("flashinfer", flashinfer, _FLASHINFER, f"{_READ} 0.7.8", _BLACKWELL),
 ]
