@@ -7,7 +7,7 @@ import torch
 from kernelfuzz._core.gpus import architecture
 from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._ops.adapter import NVIDIA, Adapter, native_fp8
-from kernelfuzz._ops.attention.adapters._terms import SOME
+from kernelfuzz._ops.attention.adapters._terms import ON_SGLANG, ON_VLLM, SOME
 from kernelfuzz._ops.declare import target
 from kernelfuzz.oracles.cache_write import E4M3, SCALES
 
@@ -166,39 +166,17 @@ def flashinfer(k: Any, v: Any, k_cache: Any, v_cache: Any, slots: Any) -> None:
     append_paged_kv_cache(k, v, requests, slots, (k_cache, v_cache), table, starts, last_block)
 
 
-_SOURCE = "never run; checked against the source of {}"
+_ONE_WIDTH = f"{ON_SGLANG}, with one width"
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.cache_write", "run in the interpreter"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.cache_write", "run on an H100"),
     Adapter(
-        "vllm.triton",
-        vllm_triton,
-        "vllm.v1.attention.ops.triton_reshape_and_cache_flash",
-        "run in the interpreter, at 0.35.0",
+        "vllm.triton", vllm_triton, "vllm.v1.attention.ops.triton_reshape_and_cache_flash", ON_VLLM
     ),
+    Adapter("vllm.cuda", vllm_cuda, "vllm._custom_ops:reshape_and_cache_flash", ON_VLLM, NVIDIA),
+    Adapter("sglang", sglang, "sglang.srt.mem_cache.memory_pool:_set_kv_buffer_impl", _ONE_WIDTH),
+    Adapter("sglang.triton", sglang_triton, "sglang.kernels.ops.kvcache.cache_ops", ON_SGLANG),
     Adapter(
-        "vllm.cuda",
-        vllm_cuda,
-        "vllm._custom_ops:reshape_and_cache_flash",
-        _SOURCE.format("its wrapper in 0.35.0, and of an earlier kernel"),
-        NVIDIA,
+        "sglang.store_cache", sglang_store_cache, "sglang.kernels.ops.kvcache.kvcache", _ONE_WIDTH
     ),
-    Adapter(
-        "sglang",
-        sglang,
-        "sglang.srt.mem_cache.memory_pool:_set_kv_buffer_impl",
-        "its torch path was run on a CPU, at 0.5.23",
-    ),
-    Adapter(
-        "sglang.triton",
-        sglang_triton,
-        "sglang.kernels.ops.kvcache.cache_ops",
-        "run in the interpreter, at 0.5.23",
-    ),
-    Adapter(
-        "sglang.store_cache",
-        sglang_store_cache,
-        "sglang.kernels.ops.kvcache.kvcache",
-        _SOURCE.format("0.5.23"),
-    ),
-    Adapter("flashinfer", flashinfer, "flashinfer.page", _SOURCE.format("0.7.8"), NVIDIA),
+    Adapter("flashinfer", flashinfer, "flashinfer.page", "run on an H100 at 0.7.8", NVIDIA),
 ]

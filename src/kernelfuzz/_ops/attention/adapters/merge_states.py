@@ -4,7 +4,7 @@ from typing import Any
 
 from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._ops.adapter import HOPPER, NVIDIA, Adapter
-from kernelfuzz._ops.attention.adapters._terms import SOME
+from kernelfuzz._ops.attention.adapters._terms import ON_SGLANG, ON_VLLM, SOME
 from kernelfuzz._ops.declare import target
 
 _PACKED = ("huge_batch", "fenced")
@@ -143,45 +143,24 @@ def flashinfer_triton(a: Any, a_lse: Any, b: Any, b_lse: Any) -> Any:
 
 
 _VLLM, _SGLANG = "vllm.v1.attention.ops", "sglang.srt.layers.attention"
-_INTERPRETED = "run in the interpreter, at {}"
-_SOURCE = "never run; checked against the source of {}"
+_ON_FLASHINFER = "run on an H100 at 0.7.8"
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.merge_states", "run in the interpreter"),
-    Adapter("vllm", vllm, f"{_VLLM}.merge_attn_states", _INTERPRETED.format("0.35.0")),
-    Adapter(
-        "vllm.triton",
-        vllm_triton,
-        f"{_VLLM}.triton_merge_attn_states",
-        _INTERPRETED.format("0.35.0"),
-    ),
-    Adapter(
-        "vllm.cuda",
-        vllm_cuda,
-        "vllm._custom_ops:merge_attn_states",
-        _SOURCE.format("0250d8df"),
-        NVIDIA,
-    ),
-    Adapter("sglang", sglang, f"{_SGLANG}.merge_state", _INTERPRETED.format("0.5.23")),
-    Adapter(
-        "sglang.triton",
-        sglang_triton,
-        "sglang.kernels.ops.attention.merge_state",
-        _INTERPRETED.format("0.5.23"),
-    ),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.merge_states", "run on an H100"),
+    Adapter("vllm", vllm, f"{_VLLM}.merge_attn_states", ON_VLLM),
+    Adapter("vllm.triton", vllm_triton, f"{_VLLM}.triton_merge_attn_states", ON_VLLM),
+    Adapter("vllm.cuda", vllm_cuda, "vllm._custom_ops:merge_attn_states", ON_VLLM, NVIDIA),
+    Adapter("sglang", sglang, f"{_SGLANG}.merge_state", f"{ON_SGLANG}, over sglang-kernel 0.4.4"),
+    Adapter("sglang.triton", sglang_triton, "sglang.kernels.ops.attention.merge_state", ON_SGLANG),
     Adapter(
         "sglang.flashinfer",
         sglang_flashinfer,
         f"{_SGLANG}.flashinfer_backend",
-        "its Triton path was run in the interpreter, at 0.5.23",
+        ON_SGLANG,
         NVIDIA,
         beside=("flashinfer",),
     ),
-    Adapter("flashinfer", flashinfer, "flashinfer.cascade", _SOURCE.format("0.7.8"), NVIDIA),
+    Adapter("flashinfer", flashinfer, "flashinfer.cascade", _ON_FLASHINFER, NVIDIA),
     Adapter(
-        "flashinfer.triton",
-        flashinfer_triton,
-        "flashinfer.triton.cascade",
-        _INTERPRETED.format("0.7.8"),
-        HOPPER,
+        "flashinfer.triton", flashinfer_triton, "flashinfer.triton.cascade", _ON_FLASHINFER, HOPPER
     ),
 ]
