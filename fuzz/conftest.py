@@ -1,4 +1,5 @@
 import itertools
+import math
 import os
 from dataclasses import replace
 
@@ -8,8 +9,8 @@ from kernelfuzz._engine.search.budget import BUDGETS
 
 # More workers only queue for the card, and each holds a context and its largest case there.
 WORKERS_PER_GPU = 12
-# What the searches of one worker share. With the replays, that makes under five minutes.
-SEARCH_SECONDS = 170
+# What the searches of one worker share, with their compiling. The replays come on top.
+SEARCH_SECONDS = 140
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -31,5 +32,5 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for pair in itertools.zip_longest(long, short) for item in pair if item]
     if long and not config.option.fuzz_budget:
         workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
-        seconds = min(BUDGETS["default"].seconds, SEARCH_SECONDS * workers / len(long))
-        BUDGETS["default"] = replace(BUDGETS["default"], seconds=seconds)
+        share, usual = SEARCH_SECONDS / math.ceil(len(long) / workers), BUDGETS["default"]
+        BUDGETS["default"] = replace(usual, wall_seconds=min(usual.wall_seconds, share))
