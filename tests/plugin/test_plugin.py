@@ -79,14 +79,14 @@ def test_a_local_function_is_a_target_and_its_hint_replays(tmp_path):
 
 def test_a_suite_finds_saves_and_replays(tmp_path):
     (tmp_path / "test_mine.py").write_text(SUITE)
-    out = python(
-        "-m", "pytest", "-n", 2, "-rs", "--fuzz-seed", 1, "--fuzz-device", "cpu", cwd=tmp_path
-    ).stdout
+    options = ("-v", "-n", 2, "-rs", "--fuzz-seed", 1, "--fuzz-device", "cpu")
+    out = python("-m", "pytest", *options, cwd=tmp_path).stdout
     assert "2 failed, 1 passed, 1 skipped" in out
     for words in (
         "kernelfuzz replay corpora/",
         "tensorrt_llm is not installed",
         "seed 1",
+        "cases by family, shape and layout",
     ):
         assert words in out
 

@@ -131,7 +131,7 @@ class Fixtures:
         if callable(op):
             lines.insert(1, text.table(in_brief(operation)))
         if options.verbose > 0:
-            lines += [as_code(operation, "example")] * callable(op)
+            lines += [as_code(operation, "example")] if callable(op) else []
             lines.append(text.coverage_text(report))
         self.item.user_properties.append((KEY, "\n".join(lines)))
         if report.interrupted:  # pytest stops after this test, once that has been reported
