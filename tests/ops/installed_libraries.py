@@ -4,6 +4,7 @@ pytest collects this file only when it is named. A library's faults are not what
 """
 
 import itertools
+from importlib.util import find_spec
 
 import pytest
 
@@ -18,6 +19,7 @@ TARGETS = [
 ]
 REMOVED_UPSTREAM = {"vllm.random"}
 IMPORT_THE_DRIVER = {"vllm.flash_attn2", "vllm.flash_attn3", "vllm.flashmla"}
+NEWER_THAN_SGLANGS_PIN = {"flashinfer.mamba.causal_conv1d"}  # it installs FlashInfer 0.7.2
 
 
 @pytest.mark.parametrize(("op", "name"), TARGETS)
@@ -26,6 +28,8 @@ def test_a_target_runs_or_says_why_not(op, name):
     reason = adapter.why_unavailable(DEVICE)
     if reason and ("is not installed" in reason or name in IMPORT_THE_DRIVER):
         pytest.skip(reason)
+    if adapter.needs.partition(":")[0] in NEWER_THAN_SGLANGS_PIN and find_spec("sglang"):
+        pytest.skip("the flashinfer environment tries it")
     if name not in REMOVED_UPSTREAM:
         assert adapter.import_library() is None
     try:

@@ -34,14 +34,15 @@ def vllm_triton(a: Any, b: Any, a_scale: Any, b_scale: Any, block: Any, out_dtyp
     return w8a8_triton_block_scaled_mm(a, b, a_scale, b_scale, list(block), out_dtype)
 
 
-@target("block_gemm", dtypes=FP8[:1], blocks=_BLOCKS)
+# Both of SGLang's look their tiles up by the name of the GPU.
+@target("block_gemm", dtypes=FP8[:1], blocks=_BLOCKS, devices=("cuda",))
 def sglang_fp8(a: Any, b: Any, a_scale: Any, b_scale: Any, block: Any, out_dtype: Any) -> Any:
     from sglang.kernels.ops.gemm.fp8_kernel import w8a8_block_fp8_matmul_triton
 
     return w8a8_block_fp8_matmul_triton(a, b, a_scale, b_scale, list(block), out_dtype)
 
 
-@target("block_gemm", dtypes=(torch.int8,), blocks=_BLOCKS)
+@target("block_gemm", dtypes=(torch.int8,), blocks=_BLOCKS, devices=("cuda",))
 def sglang_int8(a: Any, b: Any, a_scale: Any, b_scale: Any, block: Any, out_dtype: Any) -> Any:
     from sglang.kernels.ops.gemm.int8_kernel import w8a8_block_int8_matmul
 
