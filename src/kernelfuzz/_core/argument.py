@@ -30,6 +30,9 @@ class Argument:
     fixed: bool = False
     optional: bool = False
     keyword: bool = False  # an option, which is passed by name to the targets that list it
+    # An option that came after a release. Unless a contract lists it, it uses up no random choice,
+    # so that a seed still names the same cases.
+    added_later: bool = False
     by_name: bool = False  # it is always passed, by name
     role: Role | None = None
     access: Literal["read", "overwritten", "updated"] = "read"

@@ -85,7 +85,7 @@ def _oddity(
 
 
 def draw_layouts(op: Operation, shape: Shape, contract: Contract, rng: Generator) -> Layouts:
-    tensors = op.tensors
+    tensors = [one for one in op.tensors if not one.added_later or one.name in contract.options]
     if not tensors:
         return {}
     allowed = {argument.name: _kinds(op, argument, shape, contract) for argument in tensors}

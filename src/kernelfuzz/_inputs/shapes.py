@@ -121,6 +121,9 @@ def _draw_argument(
     op: Operation, argument: Argument, contract: Contract, rng: Generator, shape: Shape
 ) -> None:
     name = argument.name
+    if argument.added_later and name not in contract.options:
+        shape[name] = None
+        return
     if argument.dtype_variable and argument.is_tensor and argument.dtype_variable not in shape:
         usual = contract.dtypes if argument is op.tensors[0] else ()
         shape[argument.dtype_variable] = pick(rng, usual or argument.values or argument.types)
