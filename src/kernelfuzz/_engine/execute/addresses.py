@@ -2,38 +2,19 @@
 
 import os
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from kernelfuzz._core.errors import Failure
 from kernelfuzz._core.layout import extent
+from kernelfuzz._engine.execute.conflicts import READS, UPDATES, WRITES, Addresses
 from kernelfuzz._engine.execute.frames import own_line
+from kernelfuzz._engine.execute.launches import Lanes, LaunchWatch
 from kernelfuzz._engine.execute.memory import Placed
-
-Addresses = NDArray[np.int64]
-
-
-@dataclass
-class Watch:
-    """What the hooks know about the call in progress."""
-
-    placed: Sequence[Placed] = ()
-    windows: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    reads_padding: bool = False
-    on_progress: Callable[[], None] = lambda: None
-    # Work beyond these counts is no longer a sign of life, or an endless loop would pass for one.
-    launches_left: int = 0
-    accesses_per_program: int = 0
-
-    steps: int = 0  # of arithmetic: a measure of time that is the same on every machine
-    accesses: int = 0
-    storages: list[range] = field(default_factory=list)  # of the launch's arguments
-    forges_pointers: bool = False
+from kernelfuzz._engine.execute.watch import Watch
 
 
 class Interpreter:
@@ -46,32 +27,39 @@ class Interpreter:
         from kernelfuzz.kernels._interpreter_hooks import around
 
         self.watch = Watch()
+        self._builder = interpreter.interpreter_builder
         install()
         if not torch.cuda.is_available():
             # vLLM turns Triton off where there is no GPU, unless the GPUs are merely hidden.
             os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
         builder = interpreter.InterpreterBuilder
         around(interpreter.GridExecutor, "_init_args_hst", self._launch)
+        around(interpreter.GridExecutor, "_restore_args_dev", self._end_launch)
         around(builder, "set_grid_idx", self._program)
         around(builder, "binary_op", self._step)
         around(builder, "create_int_to_ptr", self._forge)
         for name, verb, pointer, mask in (
-            ("create_masked_load", "reads", 0, 1),
-            ("create_masked_store", "writes", 0, 2),
-            ("create_atomic_rmw", "writes", 1, 3),
-            ("create_atomic_cas", "writes", 0, None),
+            ("create_masked_load", READS, 0, 1),
+            ("create_masked_store", WRITES, 0, 2),
+            ("create_atomic_rmw", UPDATES, 1, 3),
+            ("create_atomic_cas", UPDATES, 0, None),
         ):
             around(builder, name, self._access(verb, pointer, mask))
 
     def _launch(self, original: Any, executor: Any, args: Any, kwargs: Any) -> Any:
-        self.watch.storages = [_storage(t) for t in _tensors_in([*args, *kwargs.values()])]
+        self._present = LaunchWatch(self.watch, self._builder, executor, args, kwargs)
         self.watch.launches_left -= 1
         return original(executor, args, kwargs)
 
+    def _end_launch(self, original: Any, *args: Any) -> Any:
+        self._present.end()
+        del self._present  # it holds the launch's tensors
+        return original(*args)
+
     def _program(self, original: Any, *args: Any) -> Any:
         self.watch.steps += 4  # what starting one costs
-        self.watch.accesses = 0
-        return original(*args)
+        original(*args)
+        self._present.start_program()
 
     def _step(self, original: Any, *args: Any) -> Any:
         self.watch.steps += 1
@@ -83,40 +71,31 @@ class Interpreter:
 
     def _access(self, verb: str, pointer: int, mask: int | None) -> Callable[..., Any]:
         def access(original: Any, builder: Any, *args: Any, **hints: Any) -> Any:
-            watch = self.watch
-            watch.accesses += 1
+            watch, launch = self.watch, self._present
+            launch.before_access()
             if watch.launches_left >= 0 and watch.accesses <= watch.accesses_per_program:
                 watch.on_progress()
-            addresses = args[pointer].data.view(np.int64)
+            addresses, live = args[pointer].data.view(np.int64), None
             if mask is not None:
                 addresses, live = np.broadcast_arrays(addresses, args[mask].data)
-                addresses = addresses[live.astype(bool, copy=False)]
-            if addresses.size:
-                width = max(args[pointer].get_element_ty().primitive_bitwidth // 8, 1)
-                _check(watch, verb, addresses.ravel(), width)
-            return original(builder, *args, **hints)
+                addresses = addresses[live := live.astype(bool, copy=False)]
+            if not addresses.size:
+                return original(builder, *args, **hints)
+            width = max(args[pointer].get_element_ty().primitive_bitwidth // 8, 1)
+            low, high = int(addresses.min()), int(addresses.max()) + width - 1
+            lanes = Lanes(addresses.ravel(), live, width, low, high)
+            _check(watch, launch.owners, READS if verb == READS else WRITES, lanes)
+            found = original(builder, *args, **hints)
+            launch.note(verb, lanes, (args[1] if verb == WRITES else found).data)
+            return found
 
         return access
 
 
-def _tensors_in(values: Any) -> Iterator[torch.Tensor]:
-    for value in values:
-        if isinstance(value, tuple | list):
-            yield from _tensors_in(value)
-        elif isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(getattr(value, "base", None), torch.Tensor):  # descriptors, reinterpret
-            yield value.base
-
-
-def _storage(tensor: torch.Tensor) -> range:
-    storage = tensor.untyped_storage()
-    return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
-
-
-def _check(watch: Watch, verb: str, addresses: Addresses, width: int) -> None:
-    low, high = int(addresses.min()), int(addresses.max()) + width - 1
-    owners = [(_storage(p.view), p) for p in watch.placed] + [(s, None) for s in watch.storages]
+def _check(
+    watch: Watch, owners: list[tuple[range, Placed | None]], verb: str, lanes: Lanes
+) -> None:
+    addresses, _, width, low, high = lanes
     for storage, placed in owners:
         if low > storage.stop or high < storage.start:
             continue
@@ -135,7 +114,7 @@ def _check_argument(
     watch: Watch, verb: str, placed: Placed, addresses: Addresses, width: int
 ) -> None:
     name, view = placed.name, placed.view
-    if verb == "reads" and watch.reads_padding:
+    if verb == READS and watch.reads_padding:
         return
     if width > view.itemsize:
         addresses = np.concatenate([addresses, addresses + width - 1])

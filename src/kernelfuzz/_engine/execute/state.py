@@ -19,19 +19,27 @@ from kernelfuzz._engine.execute.huge_batch import rows_of
 from kernelfuzz._engine.execute.memory import check_untouched, rewrite
 from kernelfuzz._engine.execute.messages import BRIEF
 from kernelfuzz._engine.execute.poison import poison
+from kernelfuzz._engine.execute.races import check_races, check_unwritten_reads
 from kernelfuzz._engine.execute.rewrites import check_rewrites
+from kernelfuzz._engine.execute.suspicions import SAME_BITS, Suspicions
 from kernelfuzz._engine.execute.trial import Trial
 
 
 def check_state(trial: Trial, args: Args, answer: Outputs, passed: Passed) -> None:
     contract, op = trial.contract, trial.bench.op
+    seen, trial.suspicions = trial.suspicions, Suspicions()
     rows = sizes(op, args).get(op.rows, 0)
     if contract.deterministic:
         _check_repeats(trial, args, answer, passed)
     if rows_before(trial.layouts):  # the other checks would compare two sizes of batch
         return
-    if rows > 1 and contract.is_batch_invariant(args):
-        _check_row_alone(trial, args, answer, passed, elements(args) % rows or rows - 1)
+    row = (elements(args) % rows or rows - 1) if rows > 1 else None
+    row = row if row is not None and contract.is_batch_invariant(args) else None
+    if row is not None:
+        _check_row_alone(trial, args, answer, passed, row)
+    check = functools.partial(_check_other, trial, args, answer, passed, row)
+    check_races(trial, args, seen, check)
+    check_unwritten_reads(trial, args, seen, check)
     if trial.effort <= BRIEF:
         return
     try:
@@ -55,6 +63,19 @@ def _change(trial: Trial, args: Args, right: Outputs, passed: Passed, other: Out
     if difference:
         trial.judge(args, other)
     return difference
+
+
+def _check_other(
+    trial: Trial, args: Args, right: Outputs, passed: Passed, row: int | None, other: Outputs
+) -> None:
+    """Another answer has to be right too, and keep the promises, for `row` that of its batch."""
+    if not (difference := _change(trial, args, right, passed, other)):
+        return
+    if trial.contract.deterministic:
+        message = f"{difference}, though {SAME_BITS}"
+        raise Failure("unstable", "differs between identical calls", message)
+    if row is not None:
+        _check_row_alone(trial, args, other, passed, row)
 
 
 def _difference(expected: Outputs, actual: Outputs) -> str | None:

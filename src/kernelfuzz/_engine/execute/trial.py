@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,13 +18,16 @@ from kernelfuzz._core.legality import is_legal, outside
 from kernelfuzz._core.operation import Operation, as_call, sizes
 from kernelfuzz._core.sharing import allocations
 from kernelfuzz._core.verdict import Outputs
-from kernelfuzz._engine.execute.addresses import Interpreter, Watch
+from kernelfuzz._engine.execute.addresses import Interpreter
 from kernelfuzz._engine.execute.devices import synchronize
 from kernelfuzz._engine.execute.exceptions import explain
 from kernelfuzz._engine.execute.huge_batch import SLOWER, after_filler, if_affordable, own_rows
 from kernelfuzz._engine.execute.memory import Placed, check_untouched, place
 from kernelfuzz._engine.execute.poison import DirtyAllocations
+from kernelfuzz._engine.execute.schedules import Schedule
+from kernelfuzz._engine.execute.suspicions import Suspicions
 from kernelfuzz._engine.execute.targets import Target
+from kernelfuzz._engine.execute.watch import Watch
 
 # A call that shows no sign of life for this long, compiling aside, is taken for a hang. A CPU
 # gets a second more for this many elements, which a loop in Python still manages.
@@ -62,6 +65,10 @@ class Trial:
     spent: float = 0.0
     steps: int = 0
     calls: list[Outputs] | None = None  # the outputs so far, if they are to be kept
+    schedule: Schedule | None = None  # for the interpreter's programs, in place of the grid's order
+    longest: int = 0  # the accesses of any one program in the grid's order
+    empty_byte: int | None = None  # what `torch.empty` returns, in place of poison
+    suspicions: Suspicions = field(init=False, default_factory=Suspicions)  # about the last call
     contract: Any = field(init=False)
 
     def __post_init__(self) -> None:
@@ -82,7 +89,13 @@ class Trial:
 
     def judge(self, args: Args, answer: Outputs) -> judging.Passed:
         op = self.bench.op
-        return judging.judge(op, args, answer, self.contract, shared_input=self.shared_input)
+        try:
+            return judging.judge(op, args, answer, self.contract, shared_input=self.shared_input)
+        except Failure as failure:
+            for race in [race for race in self.suspicions.races if not race.atomic][:1]:
+                message = f"{failure.fault.message}. This may be a race: {race.story}"
+                failure.fault = replace(failure.fault, message=message)
+            raise
 
     def call_placed(self, args: Args, placed: list[Placed]) -> Outputs:
         with self.guarded(args, placed):
@@ -154,13 +167,15 @@ class Trial:
         """Whatever goes wrong in here is the target's doing."""
         bench, size = self.bench, elements(args)
         seconds = HANG_SECONDS * slower
+        dirty = DirtyAllocations(bool(placed) and placed[0].fill == "high", self.empty_byte)
         if bench.interpreter:
             seconds += size / CPU_ELEMENTS_PER_SECOND
-            bench.interpreter.watch = self._watch(args, placed)
+            bench.interpreter.watch = watch = self._watch(args, placed, dirty)
+            self.suspicions = watch.suspicions
         self._beat()
         bench.heartbeat["limit"] = seconds * self.patience
         try:
-            with DirtyAllocations(high=bool(placed) and placed[0].fill == "high"):
+            with dirty:
                 yield
             synchronize(bench.device)
         except (Exception, SystemExit) as error:
@@ -174,7 +189,7 @@ class Trial:
             self.spent += size / _ELEMENTS[bench.device.type]
             self.spent += 1 / _CALLS + steps / _INTERPRETED_STEPS
 
-    def _watch(self, args: Args, placed: list[Placed]) -> Watch:
+    def _watch(self, args: Args, placed: list[Placed], dirty: DirtyAllocations) -> Watch:
         shapes = [t.shape for t in tensors(args).values() if t.ndim] or [torch.Size([1])]
         windowed = [a for a in self.bench.op.tensors if a.readable and placed]
         # A product of axes, such as a paged context, is longer than any one axis shows.
@@ -189,7 +204,12 @@ class Trial:
             reads_padding=self.contract.reads_padding,
             on_progress=self._beat,
             launches_left=64 + 8 * shapes[0][0],
-            accesses_per_program=int(self.patience * accesses),
+            # A program that waits for another uses up whole turns.
+            accesses_per_program=int(self.patience * accesses) + 16 * self.longest,
+            poisoned=dirty.filled,
+            finds_conflicts=self.steps == 0,  # those of a case's first call are enough
+            schedule=self.schedule,
+            longest=self.longest,
         )
 
     def _beat(self) -> None:
