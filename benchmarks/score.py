@@ -30,6 +30,8 @@ def options():
     faults = commands.add_parser("faults", parents=[shared], help="the catalogue of faulty kernels")
     faults.add_argument("--seeds", type=int, default=5, help="how many")
     faults.add_argument("--first-seed", type=int, default=0)
+    faults.add_argument("--set", choices=("catalogue", "unseen", "thresholds"), default="catalogue")
+    faults.add_argument("--blind", action="store_true", help="without reading the kernels")
     faults.add_argument("--only", choices=("fuzzer", "upstream"))
     faults.add_argument("--largest", type=int, help="elements in an upstream test's batch")
     alarms = commands.add_parser("alarms", parents=[shared], help="the correct kernels")

@@ -12,26 +12,31 @@ from scoring.upstream import harness
 from kernelfuzz._engine.search.budget import BUDGETS
 
 from targets.catalogue import CATALOGUE, KINDS
+from targets.cliffs import CLIFFS
+from targets.unseen import UNSEEN
 
+SETS = {"catalogue": CATALOGUE, "unseen": UNSEEN, "thresholds": CLIFFS}
 BUDGET = BUDGETS["default"]
 SLOW_SECONDS = 5
 _STATEFUL = (12, 13)  # the kinds whose kernels remember, and so get a new process for each seed
 
 
-def fuzz(run, entry, seeds):
+def fuzz(run, entry, seeds, by):
+    # A model of compiled code spells out in Python what nobody could read in the original.
+    guided = by == "fuzzer" and not getattr(entry, "compiled", False)
     with search.start(entry, run.device) as worker:
         for seed in seeds:
-            if run.is_over() or not (result := _first_failure(run, worker, seed)):
+            if run.is_over() or not (result := _first_failure(run, worker, seed, guided)):
                 return
-            run.record(by="fuzzer", name=entry.name, seed=seed, **result)
+            run.record(by=by, name=entry.name, seed=seed, **result)
             if entry.kind in _STATEFUL:
                 worker.stop()
 
 
-def _first_failure(run, worker, seed):
+def _first_failure(run, worker, seed, guided):
     """Nothing, if the run ended before the budget did. That is no miss."""
     started, compiled, cases = time.monotonic(), worker.compile_seconds, 0
-    for spec, outcome in search.outcomes(worker, seed):
+    for spec, outcome in search.outcomes(worker, seed, guided):
         seconds, cases = time.monotonic() - started, cases + (not outcome.skipped)
         result = {"found": bool(outcome.fault), "seconds": round(seconds, 2), "cases": cases}
         if fault := outcome.fault:
@@ -45,7 +50,7 @@ def _first_failure(run, worker, seed):
 
 
 def measure(run, given):
-    entries = chosen(CATALOGUE, given.names)
+    entries, by = chosen(SETS[given.set], given.names), "blind" if given.blind else "fuzzer"
     here = [entry for entry in entries if run.device != "cpu" or not entry.needs_gpu]
     done = {(r["by"], r["name"], r.get("seed")) for r in run.recorded()}
     # Those that need a GPU are the likeliest to use up their budget, so they start first.
@@ -54,20 +59,20 @@ def measure(run, given):
     jobs, seeds = [], range(given.first_seed, given.first_seed + given.seeds)
     if given.only != "upstream":
         for entry in order:
-            left = [seed for seed in seeds if ("fuzzer", entry.name, seed) not in done]
-            jobs += [partial(fuzz, run, entry, left)] * bool(left)
+            left = [seed for seed in seeds if (by, entry.name, seed) not in done]
+            jobs += [partial(fuzz, run, entry, left, by)] * bool(left)
     if given.only != "fuzzer":
         for kernel in [*harness.controls({entry.op for entry in here}), *order]:
             if ("upstream", kernel.name, None) not in done:
                 jobs.append(partial(harness.test, run, kernel, given.largest))
     run_all(run, jobs, given.jobs, harness.record_death)
-    return report(run.recorded(), here, seeds, len(entries) - len(here))
+    return report(run.recorded(), here, seeds, len(entries) - len(here), by)
 
 
-def report(results, entries, seeds, elsewhere):
+def report(results, entries, seeds, elsewhere, by="fuzzer"):
     runs = {entry: [] for entry in entries}
     for entry in entries:
-        own = (r for r in results if (r["by"], r["name"]) == ("fuzzer", entry.name))
+        own = (r for r in results if (r["by"], r["name"]) == (by, entry.name))
         runs[entry] = [r for r in own if r["seed"] in seeds]
     upstream = {r["name"]: r["found"] for r in results if r["by"] == "upstream"}
     # A test that fails its control has not shown that it can tell right from wrong.

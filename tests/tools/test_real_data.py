@@ -15,7 +15,7 @@ from kernelfuzz._core.legality import is_legal
 from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import WHOLE
-from kernelfuzz._engine.search.mutate import with_mutants
+from kernelfuzz._engine.search.mutate import corpus_mutants
 from kernelfuzz._engine.search.shrink import as_case
 from kernelfuzz._ops.adapter import adapters
 from kernelfuzz._ops.catalogue import NAMES, find_operation
@@ -246,9 +246,8 @@ def test_mutants_are_legal_new_and_repeatable(name):
     paths = kernelfuzz.saved_cases(name)
 
     def hashes():
-        nothing = ([] for _ in itertools.count())
-        groups = with_mutants(nothing, paths, op, contract, 0, lambda: stream.CPU, WHOLE)
-        cases = [as_case(spec) for group in itertools.islice(groups, 9 * 16) for spec in group]
+        groups = corpus_mutants(paths, op, contract, 0, lambda: stream.CPU, WHOLE)
+        cases = [as_case(spec) for group in itertools.islice(groups, 16) for spec in group]
         assert all(is_legal(op, contract, case) for case in cases)
         return [content_hash(op, case) for case in cases]
 

@@ -9,6 +9,7 @@ import torch
 
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.layout import Layouts
+from kernelfuzz._core.trace import Configs
 
 # Values are tensors, numbers, booleans, strings, dtypes or None, as the operation's signature says.
 Args = Mapping[str, Any]
@@ -21,6 +22,7 @@ class Case:
     after: tuple["Case", ...] = ()  # calls that must come first, in the same process
     repeats: int = 1  # how often to try a failure that comes and goes
     shared: bool = False  # it stems from the shared families, which no stated tolerance foresaw
+    configs: Configs = field(default_factory=dict)  # a kernel that is not named tunes as usual
 
     @property
     def size(self) -> int:

@@ -132,3 +132,7 @@ def source_of(namespace: Mapping[str, Any]) -> str:
         return name  # part of a real package
     path = Path(namespace["__file__"]).resolve()
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def shown(path: Path) -> str:
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

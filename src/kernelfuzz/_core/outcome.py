@@ -6,6 +6,7 @@ from typing import Any
 
 from kernelfuzz._core.errors import Fault
 from kernelfuzz._core.picture import Picture
+from kernelfuzz._core.trace import Configs, Trace
 from kernelfuzz._core.verdict import Power, Sharpness
 
 
@@ -34,3 +35,5 @@ class Outcome:
     result: Result | None = None
     answer: tuple[Any, Any] | None = None  # a right output and its canonical form, unless large
     picture: Picture | None = None
+    configs: Configs = field(default_factory=dict)  # with which its autotuned kernels ran
+    trace: Trace | None = None

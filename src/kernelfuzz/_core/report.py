@@ -49,6 +49,7 @@ class Finding:
     source: str = ""  # of the input that first failed: a seed's case, a dump or a saved case
     original: Original | None = None  # unless shrinking left it as it was
     test: list[str] = field(default_factory=list)  # pytest's arguments, if only it has the target
+    configs: dict[str, str] = field(default_factory=dict)  # of its autotuned kernels
 
     @property
     def replay(self) -> str:
@@ -94,6 +95,7 @@ class Report:
     replayed: int = 0  # of the cases
     mended: list[str] = field(default_factory=list)  # known cases that no longer fail
     results: dict[str, Result] = field(default_factory=dict)  # by operation and key
+    unreached: list[str] = field(default_factory=list)  # the target's lines and configurations
     _biases: Counter[float] = field(default_factory=Counter, init=False)
 
     def count(self, outcome: Outcome, families: Iterable[str], key: str = "") -> None:

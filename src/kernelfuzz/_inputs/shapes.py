@@ -56,6 +56,11 @@ def draw_shape(op: Operation, contract: Contract, rng: Generator, turn: int) -> 
     return _draw(op, contract, rng, turn)
 
 
+def draw_with(op: Operation, contract: Contract, rng: Generator, given: Shape) -> Shape:
+    """A shape with these entries, as far as the operation's own rules leave them."""
+    return _draw(op, _fixed(contract, sizes_in(given)), rng, None, given=given)
+
+
 def _fixed(contract: Contract, fixed: dict[str, int]) -> Contract:
     return replace(contract, sizes={**contract.sizes, **{a: (n,) for a, n in fixed.items()}})
 
@@ -92,7 +97,12 @@ def _huge_along_long_axis(
 
 
 def _draw(
-    op: Operation, contract: Contract, rng: Generator, turn: int | None, start: Shape | None = None
+    op: Operation,
+    contract: Contract,
+    rng: Generator,
+    turn: int | None,
+    start: Shape | None = None,
+    given: Shape | None = None,
 ) -> Shape:
     shape = dict(start or {})
     for argument in op.arguments:
@@ -107,6 +117,7 @@ def _draw(
             shape[label] = size(rng, contract, name, *_classes(op, name, label))
         endless = len(contract.sizes.get(name, range(_AFFORDABLE))) >= _AFFORDABLE
         open_axes += labels if name not in op.sizes and endless else []
+    shape |= {name: one for name, one in (given or {}).items() if name in shape}
     for _ in range(4 * len(open_axes)):
         if op.work(shape) > _AFFORDABLE:
             name = pick(rng, open_axes)

@@ -28,6 +28,11 @@ VOCABULARIES = (
 # Beside a power of two, a last tile has one column or lacks one. These have any remainder.
 ANY_WIDTHS = tuple(int(2 ** (5 + step / 53)) for step in range(53 * 11))
 WIDTHS = (TINY_WIDTHS, TILE_WIDTHS, WIDE_WIDTHS, VOCABULARIES, ANY_WIDTHS)
+# The hidden and intermediate sizes of Llama, Qwen, Gemma, DeepSeek, Mistral and gpt-oss.
+MODEL_WIDTHS = (
+    *(896, 1152, 1536, 2304, 2560, 2880, 3072, 3584, 4096, 4608, 5120, 5376, 7168, 8192),
+    *(9216, 11008, 12288, 13824, 14336, 18432, 18944, 21504, 25600, 27648, 28672, 29568),
+)
 
 # For the axes that an operation says nothing of: an innermost one, one that counts heads or the
 # like, and the size of a group.

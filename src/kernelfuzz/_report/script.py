@@ -5,6 +5,7 @@ Nothing from a case file becomes code here except numbers: names are quoted, and
 
 import ast
 import inspect
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from kernelfuzz._core.layout import PACKED, rows_before
 from kernelfuzz._core.operation import Operation, sizes
 from kernelfuzz._core.outputs import declared
 from kernelfuzz._core.sharing import allocations
+from kernelfuzz._core.trace import Configs, config_text
 from kernelfuzz._core.values import literal, rows_repeat
 from kernelfuzz._engine.execute.huge_batch import pointers_to_blocks
 from kernelfuzz._engine.execute.targets import find_adapter
@@ -34,6 +36,14 @@ if device == "cpu":
         install()
     except ImportError:
         pass"""
+_PINNED = """\
+def run_pinned(tuner, *args, _run=Autotuner.run, **kwargs):
+    wanted = pinned.get(tuner.base_fn.__name__)
+    tuner.configs = [one for one in tuner.configs if config_text(one) == wanted] or tuner.configs
+    return _run(tuner, *args, **kwargs)
+
+
+Autotuner.run = run_pinned"""
 
 
 def script(
@@ -58,6 +68,8 @@ def script(
     ]
     if interpreted and ":" in target:
         parts.insert(-1, _PATCHED_INTERPRETER)
+    if case.configs:
+        parts.append(_pinning(case.configs))
     if odd:
         parts.append("guards = []\n\n" + LAY_OUT)
         parts += distant_rows(op, calls)
@@ -92,16 +104,25 @@ def _indented(code: str) -> str:
     return "\n".join(f"    {line}" if line else line for line in code.splitlines())
 
 
+def _plain_source(original: Callable[..., object], name: str) -> str:
+    function = ast.parse(inspect.getsource(original)).body[0]
+    assert isinstance(function, ast.FunctionDef)
+    function.name, function.decorator_list, function.returns = name, [], None
+    for node in ast.walk(function):
+        if isinstance(node, ast.arg):
+            node.annotation = None
+    return "\n" + ast.unparse(function) + "\n"
+
+
+def _pinning(configs: Configs) -> str:
+    head = f"from triton.runtime.autotuner import Autotuner\n\npinned = {dict(configs)!r}"
+    return "\n\n".join([head, _plain_source(config_text, "config_text"), _PINNED])
+
+
 def _target(op: Operation, name: str) -> str:
     source, _, attribute = name.rpartition(":")
     if not source:
-        function = ast.parse(inspect.getsource(find_adapter(op, name).function)).body[0]
-        assert isinstance(function, ast.FunctionDef)
-        function.name, function.decorator_list, function.returns = "target", [], None
-        for node in ast.walk(function):
-            if isinstance(node, ast.arg):
-                node.annotation = None
-        return "\n" + ast.unparse(function) + "\n"
+        return _plain_source(find_adapter(op, name).function, "target")
     folders, module = locate(source)
     return (
         f"import importlib\nimport sys\n\nsys.path[:0] = {list(map(str, folders))!r}\n"

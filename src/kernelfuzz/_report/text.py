@@ -5,6 +5,8 @@ from collections.abc import Mapping
 
 from kernelfuzz._core.report import Finding, Report
 
+_MOST_UNREACHED = 8
+
 
 def printable(text: object) -> str:
     """Text from a target or a case file must not move the cursor or start a line of its own."""
@@ -24,6 +26,7 @@ def finding_rows(finding: Finding) -> dict[str, object]:
     if finding.output and not finding.outputs:
         rows["out"] = finding.output
     rows["problem"] = finding.message
+    rows |= {f"config of {kernel}": config for kernel, config in finding.configs.items()}
     if finding.hint:
         rows["hint"] = finding.hint
     if finding.runs == 0:
@@ -107,6 +110,10 @@ def remarks(report: Report) -> list[str]:
         )
         for reason, count in reasons.most_common()
     ]
+    unreached = report.unreached if ":" in report.target else []  # only of the user's own code
+    lines += [f"not reached: {printable(part)}" for part in unreached[:_MOST_UNREACHED]]
+    if more := unreached[_MOST_UNREACHED:]:
+        lines.append(f"not reached: {len(more)} more, which --json lists")
     if power := report.power:
         seen = "too few in any one case to show a bias"
         if power["cases"]:

@@ -70,7 +70,8 @@ def read_case(op: Operation, document: Document, fetch: Fetch) -> Case:
         limit = f"the limit is {MAX_BYTES // 2**30} GiB"
         raise SetupError(f"it asks for {needed / 2**30:.1f} GiB; {limit}")
     *after, last = (_call(op, call, fetch) for call in calls)
-    return Case(last.args, last.layouts, tuple(after), document.repeats, document.shared_inputs)
+    last = replace(last, shared=document.shared_inputs, configs=document.configs)
+    return replace(last, after=tuple(after), repeats=document.repeats)
 
 
 def read_without_operation(document: Document, fetch: Fetch) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from annotated_types import Interval, MaxLen
 
 from kernelfuzz._core.layout import Count, Layout
 
-# Format 2 adds `shared_inputs`, `bundled` and layout keys. A case that needs none of them is still
-# written in format 1, which older releases open too.
+# Format 2 adds `shared_inputs`, `bundled`, `configs` and layout keys. A case that needs none of
+# them is still written in format 1, which older releases open too.
 FORMAT = 2
 FORMAT_2_KEYS = frozenset({"order", "gaps", "shared_axes", "heads_first"})
 
@@ -36,5 +36,6 @@ class Document:
     repeats: Annotated[int, Interval(ge=1, le=10_000)] = 1
     shared_inputs: bool = False
     bundled: bool | None = None  # which operation is meant, where two may have its name
+    configs: dict[str, str] = field(default_factory=dict)
     found: dict[str, Any] = field(default_factory=dict)
     note: Any = None

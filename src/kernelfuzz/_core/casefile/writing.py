@@ -46,7 +46,9 @@ def _args(op: Operation, case: Case, contents: Contents, prefix: str = "") -> di
 
 def _document(op: Operation, case: Case, contents: Contents) -> dict[str, Any]:
     after = [{"args": _args(op, c, contents, f"after.{i}.")} for i, c in enumerate(case.after)]
-    return {"op": op.name, "args": _args(op, case, contents)} | ({"after": after} if after else {})
+    more = {"after": after, "configs": dict(sorted(case.configs.items()))}
+    given = {key: value for key, value in more.items() if value}
+    return {"op": op.name, "args": _args(op, case, contents)} | given
 
 
 def content_hash(op: Operation, case: Case) -> str:
@@ -73,10 +75,9 @@ def contents_of(
         for one in call.layouts.values()
         for key in one.changes()
     }
-    document = {
-        "format": FORMAT if keys & FORMAT_2_KEYS or case.shared or say_whose else 1,
-        "found": dict(found),
-    } | _document(op, case, contents)
+    is_new = keys & FORMAT_2_KEYS or case.shared or case.configs or say_whose
+    document = {"format": FORMAT if is_new else 1, "found": dict(found)}
+    document |= _document(op, case, contents)
     if say_whose:
         document["bundled"] = op.bundled
     if case.shared:

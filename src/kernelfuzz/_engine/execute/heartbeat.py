@@ -22,6 +22,7 @@ _FIELDS = np.dtype(
         ("limit", np.float64),  # seconds allowed between beats; 0 outside the target
         ("compiling", np.bool_),
         ("place", "S200"),  # where the main thread was last seen
+        ("configs", "S16384"),  # of the case's autotuned kernels, as JSON, in case it is lost
     ]
 )
 SIZE = _FIELDS.itemsize

@@ -6,6 +6,7 @@
     not a                 negate(a)
     stride.to(tl.int64)   require_tensor("kernel", "stride", stride).to(tl.int64)
     assert a              nothing, as in a kernel that is not compiled for debugging
+    any statement         reach(), and then the statement
 
 Finding the callee at each call is what makes every way of importing a function work.
 """
@@ -22,14 +23,16 @@ from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as nvidia_libdevice
 from triton.runtime import interpreter
 
+from kernelfuzz._core.trace import Line
 from kernelfuzz._engine.execute.interpreter_scalars import require_tensor
 from kernelfuzz.kernels._interpreter_hooks import Setter
 
 _HELPERS = "_as_compiled"  # Triton copies its interpreter's globals into each kernel's module
+REACHED: set[Line] = set()
 
 
 def patch_syntax(put: Setter) -> None:
-    helpers = (callee, combine, negate, require_tensor)
+    helpers = (callee, combine, negate, reach, require_tensor)
     put(interpreter, _HELPERS, SimpleNamespace(**{f.__name__: f for f in helpers}))
     tritons = interpreter.FunctionRewriter.ast_transformer
     both = SimpleNamespace(visit=lambda tree: _Rewriter().visit(tritons.visit(tree)))
@@ -68,6 +71,12 @@ def negate(value: Any) -> Any:
     return ~value.to(tl.int1) if isinstance(value, tl.tensor) else not value
 
 
+def reach() -> None:
+    """A tracer would double the interpreter's time."""
+    frame = sys._getframe(1)
+    REACHED.add((frame.f_code.co_filename, frame.f_lineno))
+
+
 def _extreme(builtin: Any, *values: Any, **options: Any) -> Any:
     if not any(isinstance(value, tl.tensor) for value in values):
         return builtin(*values, **options)
@@ -85,10 +94,29 @@ def _helper(name: str, place: ast.expr, *args: ast.expr, **constants: bool) -> a
     return ast.copy_location(ast.Call(function, list(args), keywords), place)
 
 
+def _marked(block: list[ast.stmt]) -> list[ast.stmt]:
+    def mark(line: int) -> ast.stmt:
+        return ast.increment_lineno(ast.parse(f"{_HELPERS}.reach()"), line - 1).body[0]
+
+    return [one for statement in block for one in (mark(statement.lineno), statement)]
+
+
 class _Rewriter(ast.NodeTransformer):
     def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
         self._function = node
-        node.body = [self.visit(statement) for statement in node.body]
+        node.body = _marked([self.visit(statement) for statement in node.body])
+        return node
+
+    def visit_If(self, node: ast.If | ast.For | ast.While) -> ast.AST:
+        self.generic_visit(node)
+        node.body, node.orelse = _marked(node.body), _marked(node.orelse)
+        return node
+
+    visit_For = visit_While = visit_If
+
+    def visit_With(self, node: ast.With) -> ast.AST:
+        self.generic_visit(node)
+        node.body = _marked(node.body)
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:

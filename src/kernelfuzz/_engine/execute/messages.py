@@ -13,11 +13,12 @@ import torch
 from kernelfuzz._core.case import Args, bits
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.layout import Layouts
+from kernelfuzz._core.trace import Configs
 
 BRIEF = 1 / 16  # the effort for three cases in four, so that there can be many
 
 # What an outcome holds only on request, as it takes time.
-Extra = Literal["checksums", "answer", "picture"]
+Extra = Literal["checksums", "answer", "picture", "trace"]
 
 
 class Source(Protocol):
@@ -31,6 +32,10 @@ class Source(Protocol):
 
     @property
     def shared(self) -> bool: ...
+
+    @property
+    def configs(self) -> Configs | int:
+        """For autotuned kernels, or a turn, in which each takes the next of its own."""
 
     def expand(self, device: torch.device) -> Args: ...
 

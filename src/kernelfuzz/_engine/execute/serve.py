@@ -15,15 +15,19 @@ import torch
 from kernelfuzz._core.bounds.fusion import COMPILER
 from kernelfuzz._core.errors import FullDevice, SetupError, one_line
 from kernelfuzz._core.imports import import_source
+from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._core.shortage import is_out_of_memory
+from kernelfuzz._core.trace import Trace
 from kernelfuzz._engine.execute import packing
 from kernelfuzz._engine.execute.addresses import Interpreter
+from kernelfuzz._engine.execute.autotuning import Tuning
 from kernelfuzz._engine.execute.devices import environment
 from kernelfuzz._engine.execute.examining import examine
 from kernelfuzz._engine.execute.heartbeat import keep_looking, open_heartbeat
-from kernelfuzz._engine.execute.messages import Ready, Start, send
+from kernelfuzz._engine.execute.messages import Job, Ready, Start, send
 from kernelfuzz._engine.execute.probe import check_hooks
 from kernelfuzz._engine.execute.targets import load_target
+from kernelfuzz._engine.execute.trace.tracer import Tracer
 from kernelfuzz._engine.execute.trial import Bench
 from kernelfuzz._engine.execute.variants import Variants
 from kernelfuzz._ops import registry
@@ -40,15 +44,32 @@ def serve(device: str, channel: int, heartbeat: int, log: int) -> None:
         bench = _set_up(connection.recv(), torch.device(device), open_heartbeat(heartbeat))
         library = {"library": bench.target.library} if bench.target.library else {}
         send(connection, Ready(bench.target.contract, environment(device) | library))
-        variants = Variants()
+        variants, tracer, tuning = Variants(), Tracer(), Tuning(bench.heartbeat)
+        traced = replace(bench.target, function=tracer.traced(bench.target.function))
+        bench = replace(bench, target=traced)
         while True:
             job, known, spent = connection.recv(), variants.count, COMPILER.seconds
-            outcome = replace(examine(bench, job), compile_seconds=COMPILER.seconds - spent)
+            outcome = _examine(bench, job, tracer, tuning)
+            outcome = replace(outcome, compile_seconds=COMPILER.seconds - spent)
             send(connection, replace(outcome, compiled=variants.count > known))
     except EOFError:
         return
     except Exception as error:
         send(connection, _as_setup_error(error, device))
+
+
+def _examine(bench: Bench, job: Job, tracer: Tracer, tuning: Tuning) -> Outcome:
+    """Starts again whenever a configuration turns out to be one that the tuner passes over."""
+    tuning.begin(job.source.configs)
+    unfit = None
+    while unfit != tuning.unfit:
+        unfit, trace = set(tuning.unfit), Trace() if "trace" in job.extras else None
+        tracer.trace = trace
+        outcome = examine(bench, job)
+    if trace:
+        trace.offered = tuning.offered
+        trace.tried = {*tuning.used.items(), *tuning.unfit}
+    return replace(outcome, trace=trace, configs=tuning.used)
 
 
 def _as_setup_error(error: Exception, device: str) -> SetupError:

@@ -1,6 +1,7 @@
 """Runs cases in a persistent process, and turns its death or silence into a fault."""
 
 import contextlib
+import json
 import math
 import os
 import re
@@ -49,6 +50,7 @@ class OutOfTime(KeyboardInterrupt):
 class _Lost(Exception):
     def __init__(self, fault: Fault, killed: bool = False, in_target: bool = True) -> None:
         self.fault, self.killed, self.in_target = fault, killed, in_target
+        self.configs: dict[str, str] = {}
 
 
 class Worker:
@@ -118,7 +120,7 @@ class Worker:
                 self.kills += kills
                 break
             except _Lost as lost:
-                outcome = Outcome(lost.fault)
+                outcome = Outcome(lost.fault, configs=lost.configs)
                 if not lost.killed:
                     break
                 if not lost.in_target:  # as when a reference takes all the host's memory
@@ -147,8 +149,13 @@ class Worker:
             self._start()
         if not isinstance(job.source, Case) or elements(job.source.args) <= _HISTORY_ELEMENTS:
             self.history.append(job.source)
-        compiled = self.compile_seconds
-        outcome: Outcome = self._ask(job)
+        compiled, process = self.compile_seconds, self._process
+        try:
+            outcome: Outcome = self._ask(job)
+        except _Lost as lost:
+            with contextlib.suppress(ValueError):  # there are none, or too many to fit
+                lost.configs = json.loads(process.heartbeat["configs"].item()) if process else {}
+            raise
         self._fresh = False
         if outcome.fault and outcome.fault.kind == "crash":  # the GPU context is lost
             self.stop()

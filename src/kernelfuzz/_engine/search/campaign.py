@@ -4,13 +4,12 @@ import contextlib
 import math
 import time
 import traceback
-from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from kernelfuzz._core import interrupts
-from kernelfuzz._core.contract import common
 from kernelfuzz._core.errors import SetupError, one_line
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._core.report import Finding, Report
@@ -19,9 +18,8 @@ from kernelfuzz._engine.execute.messages import Extra
 from kernelfuzz._engine.execute.worker import OutOfTime, Worker
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import GRACE_SECONDS, WHOLE, Budget, Shard, timer
-from kernelfuzz._engine.search.lookahead import looking_ahead, spare_cores
-from kernelfuzz._engine.search.mutate import with_mutants
-from kernelfuzz._engine.search.pacing import Pacer
+from kernelfuzz._engine.search.coverage import Coverage
+from kernelfuzz._engine.search.plan import Plan
 from kernelfuzz._engine.search.shrink import HASTY
 from kernelfuzz._engine.search.triage import Triage
 
@@ -78,7 +76,9 @@ class Campaign:
         self._shrinking = self._compiling_to_shrink = 0.0
         self._too_late = timer(self.budget.wall_seconds)
         self._past_grace = timer(self.budget.wall_seconds + GRACE_SECONDS)
-        self._pacer = Pacer(self._report.device)
+        workers = [triage.worker for triage in self.triages]
+        self._plan = Plan(workers, self.seed, self.shard, self.seed_cases)
+        self._coverage = {triage.worker: Coverage() for triage in self.triages}
 
     def run(self) -> None:
         if self.budget.strict:
@@ -99,10 +99,10 @@ class Campaign:
             self.budget.seconds,
             lambda: self._compiling() + self._shrinking - self._compiling_to_shrink,
         )
-        with contextlib.closing(self._groups()) as groups:
+        with contextlib.closing(self._plan.groups(lambda: self._report.failed > 0)) as groups:
             for spec in self._while_fruitful(groups):
                 outcomes = [self._try(triage, spec) for triage in self.triages]
-                self._pacer.note(*outcomes)
+                self._plan.note(spec, outcomes)
                 self.on_outcomes(spec, outcomes)
                 for triage in self.triages:
                     while triage.waiting and self._shrinking_is_due() and not self._done():
@@ -130,21 +130,12 @@ class Campaign:
         why = ", while the target was compiling or waiting for a build" * (self._compiling() >= 1)
         self._report.errors.append(f"the time ran out before any new case was judged{why}")
 
-    def _groups(self) -> Generator[list[stream.CaseSpec], None, None]:
-        worker = self.triages[0].worker
-        contract = common([triage.worker.contract for triage in self.triages])
-        plan = (worker.op, contract, self.seed, self._pacer.pace, self.shard)
-        groups = stream.specs(*plan)
-        if worker.device != "cpu" and spare_cores() > 0:
-            groups = looking_ahead(worker, groups, spare_cores(), lambda: self._report.failed > 0)
-        return with_mutants(groups, self.seed_cases, *plan)
-
     def _while_fruitful(self, groups: Iterator[list[stream.CaseSpec]]) -> Iterator[stream.CaseSpec]:
         report, barren = self._report, 0
         for group in groups:
             self.triages[0].worker.check()
             judged = report.cases
-            yield from self._pacer.taken(group)
+            yield from self._plan.taken(group)
             barren = 0 if report.cases > judged else barren + max(len(group), 1)
             if barren >= _BARREN:
                 why = "stopped early: the contract leaves no input that fits this device"
@@ -154,9 +145,14 @@ class Campaign:
     def _try(self, triage: Triage, spec: stream.CaseSpec) -> Outcome:
         worker, history = triage.worker, tuple(triage.worker.history)
         patience = HASTY if triage.knows_a_hang else 1
-        outcome = worker.run(spec, effort=spec.effort, patience=patience, extras=self.extras)
+        extras = (*self.extras, "trace")
+        outcome = worker.run(spec, effort=spec.effort, patience=patience, extras=extras)
+        self._coverage[worker].add(outcome)
+        if spec.forced and outcome.skipped:  # that says nothing about the run's own inputs
+            return outcome
+        outcome = self._plan.excused(spec, outcome)
         key = f"{worker.op.name}/{spec.key}" if "checksums" in self.extras else ""
-        triage.report.count(outcome, _coverage(spec) | outcome.families, key)
+        triage.report.count(outcome, _families(spec) | outcome.families, key)
         if outcome.fault:
             triage.add(spec, outcome, history)
         return outcome
@@ -203,6 +199,7 @@ class Campaign:
             report.errors.append(
                 "nothing was checked: nearly every bound was too wide to show a fault"
             )
+        report.unreached = self._coverage[triage.worker].unreached()
         report.shard = "" if self.shard == WHOLE else str(self.shard)
         report.seconds += time.monotonic() - self._started
         report.compile_seconds = triage.worker.compile_seconds
@@ -223,7 +220,7 @@ def keeping_findings(report: Report) -> Iterator[None]:
         report.errors.append(f"internal error: {one_line(error)}")
 
 
-def _coverage(spec: stream.CaseSpec) -> set[str]:
+def _families(spec: stream.CaseSpec) -> set[str]:
     sizes = {
         f"{axis}: {_size_class(value)}" if type(value) is int else f"{axis}: {_word(value)}"
         for axis, value in spec.shape.items()

@@ -31,4 +31,5 @@ def finding_of(op: Operation, worker: Worker, case: Case, outcome: Outcome) -> F
         definition=defined.source.removeprefix(f"{Path.cwd()}/") if defined else "",
         options=list(defined.options) if defined else [],
         hint=offsets_hint(op, case),
+        configs=dict(outcome.configs),
     )

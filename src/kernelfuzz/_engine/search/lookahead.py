@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
-from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.errors import SetupError, Skip
 from kernelfuzz._core.legality import is_legal
 from kernelfuzz._engine.execute.heartbeat import TICK
 from kernelfuzz._engine.execute.worker import Worker
@@ -40,7 +40,7 @@ def looking_ahead(
     over, local, started = threading.Event(), threading.local(), list[Worker]()
 
     def warm(spec: CaseSpec) -> None:
-        with contextlib.suppress(SetupError):  # the run's own worker will meet it too
+        with contextlib.suppress(SetupError, Skip):  # the run's own worker will meet it too
             if not hasattr(local, "helper"):
                 local.helper = Worker(worker.op, worker.target, worker.device, 1e-300, over)
                 started.append(local.helper)

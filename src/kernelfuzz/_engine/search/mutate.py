@@ -6,9 +6,8 @@ every device. Values are only moved about or nudged, which keeps them in their o
 
 import contextlib
 import functools
-import itertools
 import random
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -28,7 +27,6 @@ from kernelfuzz._engine.search.stream import CaseSpec, Pace
 from kernelfuzz._inputs.choices import generator
 from kernelfuzz._inputs.layouts import draw_layouts
 
-_EVERY = 8  # one group of mutants follows so many that were drawn
 _MUTANTS = 4  # in a group, at most
 _ROWS = (1, 2, 3, 8, 33, 65, 133)
 _LARGEST = 2**23  # elements, as a mutant goes to the worker whole
@@ -79,17 +77,38 @@ def _edited(op: Operation, args: Args, rng: random.Random) -> tuple[str, Args]:
     return edit, {**args, name: tensor}
 
 
-def with_mutants(
-    groups: Generator[list[CaseSpec], None, None],
+def mutants_of(
+    op: Operation,
+    contract: Contract,
+    parent: Args,
+    name: str,
+    rng: random.Random,
+    pace: Pace,
+    origin: str,
+) -> list[CaseSpec]:
+    args = _resized(op, contract, parent, rng)
+    try:
+        shape = stream.axis_sizes(op, args)
+    except SetupError:  # dropping positions may give what is not legal
+        return []
+    placement = draw_layouts(op, shape, contract, generator(name))
+    specs = []
+    for index in range(min(stream.share(op, shape, elements(args), pace, name), _MUTANTS)):
+        edit, edited = _edited(op, args, rng)
+        if is_legal(op, contract, case := Case(edited, placement, shared=op.shared_inputs)):
+            key, family = f"{name}/{index}", f"{origin}: {edit}"
+            specs.append(stream.as_spec(op, case, key, family, effort=BRIEF))
+    return specs
+
+
+def corpus_mutants(
     paths: Sequence[Path],
     op: Operation,
     contract: Contract,
     seed: int,
     pace: Callable[[], Pace],
     shard: Shard,
-) -> Generator[list[CaseSpec], None, None]:
-    """The same groups, with groups of mutants among them."""
-
+) -> Iterator[list[CaseSpec]]:
     @functools.lru_cache(maxsize=16)
     def parent(path: Path) -> tuple[str, Args] | None:
         with contextlib.suppress(SetupError):  # it is for replaying to say what is wrong with it
@@ -100,25 +119,9 @@ def with_mutants(
 
     def mutants(number: int) -> list[CaseSpec]:
         rng = random.Random(f"{seed}/{number}/mutant")
-        if (chosen := parent(rng.choice(paths))) is None:
+        if not paths or (chosen := parent(rng.choice(paths))) is None:
             return []
-        name, args = f"{seed}/{number}/{chosen[0]}", _resized(op, contract, chosen[1], rng)
-        try:
-            shape = stream.axis_sizes(op, args)
-        except SetupError:  # dropping positions may give what is not legal
-            return []
-        placement = draw_layouts(op, shape, contract, generator(name))
-        specs = []
-        for index in range(min(stream.share(op, shape, elements(args), pace(), name), _MUTANTS)):
-            edit, edited = _edited(op, args, rng)
-            if is_legal(op, contract, case := Case(edited, placement, shared=op.shared_inputs)):
-                key, family = f"{name}/{index}", f"mutated corpus case: {edit}"
-                specs.append(stream.as_spec(op, case, key, family, effort=BRIEF))
-        return specs
+        name = f"{seed}/{number}/{chosen[0]}"
+        return mutants_of(op, contract, chosen[1], name, rng, pace(), "mutated corpus case")
 
-    varied = map(mutants, stream.turns(shard))
-    with contextlib.closing(groups):
-        while True:
-            yield from itertools.islice(groups, _EVERY)
-            if paths:
-                yield next(varied)
+    return map(mutants, stream.turns(shard))

@@ -1,7 +1,7 @@
 """Shrinks a failing case, for as long as it keeps its symptom."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -37,8 +37,12 @@ class Witness:
         return self.outcome.fault
 
 
-def as_case(source: Source) -> Case:
-    return Case(source.expand(torch.device("cpu")), source.layouts, shared=source.shared)
+def as_case(source: Source, outcome: Outcome | None = None) -> Case:
+    """With the `outcome`, it pins the configurations that were drawn for it."""
+    drawn = outcome.configs if outcome else {}
+    configs = drawn if isinstance(source.configs, int) else source.configs
+    args = source.expand(torch.device("cpu"))
+    return Case(args, source.layouts, shared=source.shared, configs=configs)
 
 
 def same_fault(outcome: Outcome, fault: Fault) -> bool:
@@ -115,6 +119,10 @@ class Shrinker:
         return True
 
     def shrink(self) -> None:
+        # The tuner may choose otherwise next time. But it may also be the tuning that is at fault.
+        pinned = replace(self.best.case, configs=self.best.outcome.configs)
+        if pinned.configs and not self.best.case.configs and (failed := self._attempt(pinned)):
+            self.best = Witness(pinned, *failed)
         while self._pass():
             pass
 

@@ -7,16 +7,20 @@ A case's key means the same input on every device; a slower device only takes fe
 import itertools
 import math
 import random
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 
 from kernelfuzz._core.axes import shape_of
 from kernelfuzz._core.case import Args, Case
 from kernelfuzz._core.contract import Contract
+from kernelfuzz._core.errors import Skip, one_line
 from kernelfuzz._core.layout import Layout, Layouts
+from kernelfuzz._core.legality import check
 from kernelfuzz._core.operation import Operation, Shape, sizes
+from kernelfuzz._core.trace import Configs
 from kernelfuzz._engine.execute.messages import BRIEF
 from kernelfuzz._engine.search.budget import WHOLE, Shard
 from kernelfuzz._inputs.choices import generator
@@ -61,17 +65,27 @@ class CaseSpec:
     origin: str = ""  # of a stored case
     shared: bool = False  # it has values from the shared families
     spare: bool = False  # worth its time only if the group has cost a compilation
+    configs: Configs | int = field(default_factory=dict)  # or a turn, in which each has one
+    # The sizes that were set and not drawn. The operation's inputs may not be made for those.
+    forced: Mapping[str, int] = field(default_factory=dict)
 
     def expand(self, device: torch.device) -> Args:
         if isinstance(self.source, Case):
             return self.source.expand(device)
-        op, contract = self.source
-        return make(find_operation(op), contract, self.shape, self.key, self.shared, device)
+        op, contract = find_operation(self.source[0]), self.source[1]
+        if not self.forced:
+            return make(op, contract, self.shape, self.key, self.shared, device)
+        try:
+            check(op, args := make(op, contract, self.shape, self.key, self.shared, device))
+        except Exception as error:
+            raise Skip(f"no input can be made at this size: {one_line(error)}") from error
+        return args
 
 
 def as_spec(op: Operation, case: Case, key: str, origin: str, effort: float = 1) -> CaseSpec:
     shape = axis_sizes(op, case.args)
-    return CaseSpec(key, shape, case.layouts, effort, case.size, case, origin, case.shared)
+    spec = CaseSpec(key, shape, case.layouts, effort, case.size, case, origin, case.shared)
+    return replace(spec, configs=case.configs)
 
 
 def axis_sizes(op: Operation, args: Args) -> Shape:
@@ -84,7 +98,8 @@ def specs(
 ) -> Generator[list[CaseSpec], None, None]:
     """Yields groups, of which some are empty."""
     for turn in turns(shard):
-        yield _group(op, contract, f"{seed}/{turn}", turn, pace())
+        rng = generator(name := f"{seed}/{turn}")
+        yield group_of(op, contract, draw_shape(op, contract, rng, turn), name, rng, pace())
 
 
 def turns(shard: Shard) -> Iterator[int]:
@@ -92,9 +107,17 @@ def turns(shard: Shard) -> Iterator[int]:
     return itertools.count(shard.number - 1, shard.count)
 
 
-def _group(op: Operation, contract: Contract, name: str, turn: int, pace: Pace) -> list[CaseSpec]:
-    rng = generator(name)
-    shape = draw_shape(op, contract, rng, turn)
+def group_of(
+    op: Operation,
+    contract: Contract,
+    shape: Shape,
+    name: str,
+    rng: np.random.Generator,
+    pace: Pace,
+    forced: Mapping[str, int] | None = None,
+) -> list[CaseSpec]:
+    """A shape with `forced` sizes is taken whenever the device can, as it was asked for."""
+    shape = dict(shape)
     effort, filler = shape.pop(EFFORT, None), shape.pop(ROWS_BEFORE, 0)
     grown = shape.pop(GROWN, (op.tensors or op.arguments)[0].name)
     work, told = op.work(shape), {name: size for name, size in shape.items() if name != PROGRAMS}
@@ -105,12 +128,15 @@ def _group(op: Operation, contract: Contract, name: str, turn: int, pace: Pace) 
         shared = not op.inputs or (op.shared_inputs and chance < _SHARED and effort is None)
         effort = _effort(key, pace) if effort is None else min(effort, pace.deepest)
         spare = index >= _usual_cases(op, pace)
-        return CaseSpec(key, told, layouts, effort, work, (op.name, contract), "", shared, spare)
+        plain = CaseSpec(key, told, layouts, effort, work, (op.name, contract), "", shared, spare)
+        return replace(plain, forced=forced) if forced else plain
 
     if effort is None:
         layouts = draw_layouts(op, shape, contract, rng)
-        return [spec(index, layouts, None) for index in range(share(op, shape, work, pace, name))]
-    if _cost(op, shape, work, pace) > pace.largest or (filler and not pace.huge_batches):
+        fewest = bool(forced) and cost(op, shape, work, pace) <= pace.largest
+        count = max(share(op, shape, work, pace, name), fewest)
+        return [spec(index, layouts, None) for index in range(count)]
+    if cost(op, shape, work, pace) > pace.largest or (filler and not pace.huge_batches):
         return []
     return [spec(0, {grown: Layout(rows_before=filler)} if filler else {}, effort)]
 
@@ -124,7 +150,7 @@ def _usual_cases(op: Operation, pace: Pace) -> int:
     return fewer if op.takes_many_calls else pace.cases
 
 
-def _cost(op: Operation, shape: Shape, work: int, pace: Pace) -> int:
+def cost(op: Operation, shape: Shape, work: int, pace: Pace) -> int:
     return max(work + pace.row_cost * _programs(op, shape), 1)
 
 
@@ -140,7 +166,7 @@ def _programs(op: Operation, shape: Shape) -> int:
 
 def share(op: Operation, shape: Shape, work: int, pace: Pace, group: str) -> int:
     """How many cases of a group a device takes, with the spare ones."""
-    work = _cost(op, shape, work, pace)
+    work = cost(op, shape, work, pace)
     if work > pace.largest:
         return 0
     most = _usual_cases(op, pace) * (1 + pace.spares)

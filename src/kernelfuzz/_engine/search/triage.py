@@ -113,7 +113,7 @@ class Triage:
         )
         # A bias that was only just caught needs more draws to be caught again and again.
         effort = max(effort, 1 if failed.fault.kind == "distribution" else 0)
-        original = Witness(as_case(failed.spec), failed.outcome, failed.history)
+        original = Witness(as_case(failed.spec, failed.outcome), failed.outcome, failed.history)
         shrinker = Shrinker(
             self.worker, original, effort, self._thrift, lambda: timed_out() or out_of_time()
         )
@@ -151,7 +151,7 @@ class Triage:
         if failed.fault.kind == "hang" and self.knows_a_hang:  # so the search hardly waited
             self.report.notes["a slow case was left unconfirmed, and may be another hang"] += 1
             return
-        first = as_case(failed.spec)
+        first = as_case(failed.spec, failed.outcome)
         if failed.fault.kind == "hang":  # the search waits less long than a slow call may take
             doubt = f"there was no time to tell a hang from a slow call ({failed.fault.message})"
             self.report.errors.append(f"{doubt}; replay {self._save(first, failed.outcome)}")

@@ -125,7 +125,8 @@ def draw_context(
     cost: Cost,
 ) -> None:
     """And thins the `others`, which are sizes besides B and the context's."""
-    shape |= {LONGEST: either(rng, _CONTEXTS), SPARE_BLOCKS: 1}  # servers keep block 0 for padding
+    shape[LONGEST] = contract.nearest(LONGEST, either(rng, _CONTEXTS))
+    shape[SPARE_BLOCKS] = 1  # servers keep block 0 for padding
     if ROWS_BEFORE in shape:
         thin(rng, shape, contract, (LONGEST, *others))
         shape |= {axis: contract.nearest(axis, n) for axis, n in _ROOMY.items() if axis in shape}

@@ -50,8 +50,8 @@ _SCHEDULED = {
 }
 
 
-def shapes(rng: Generator, shape: Shape, contract: RoutedContract, turn: int) -> Shape:
-    if sizes := _SCHEDULED.get(turn % 100):
+def shapes(rng: Generator, shape: Shape, contract: RoutedContract, turn: int | None) -> Shape:
+    if turn is not None and (sizes := _SCHEDULED.get(turn % 100)):
         return (
             shape | {axis: contract.nearest(axis, n) for axis, n in sizes.items()} | {PROGRAMS: 0}
         )

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.imports import shown
 from kernelfuzz._core.report import Report
 from kernelfuzz._core.writing import prepare_folder
 from kernelfuzz._engine.execute.worker import Worker
@@ -19,7 +20,7 @@ from kernelfuzz._report import text
 from kernelfuzz._report.documents import write_json
 from kernelfuzz._tools.mutation import report
 from kernelfuzz._tools.mutation.hunt import Fate, Hunt, passing_cases
-from kernelfuzz._tools.mutation.kernels import Kernel, Site, functions_in, kernels_behind, shown
+from kernelfuzz._tools.mutation.kernels import Kernel, Site, functions_in, kernels_behind
 from kernelfuzz._tools.mutation.mutants import Mutant, mutants_of, shuffled
 
 T = TypeVar("T")

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from difflib import get_close_matches
 from typing import Any, TypeVar
 
+from kernelfuzz._engine.execute.trace.source import called
+
 Edits = Iterator[tuple[str, ast.AST]]  # the kind of mistake, and what takes the node's place
 Node = TypeVar("Node", bound=ast.AST)
 
@@ -26,11 +28,6 @@ NARROWER = {
     **{"int64": "int32", "int32": "int16", "uint64": "uint32", "uint32": "uint16"},
 }
 _ACCUMULATING = ("dot", "sum", "cumsum", "exp", "exp2", "sigmoid", "rsqrt")
-
-
-def called(node: ast.AST) -> str:
-    """The last name of what a call calls, whatever `triton.language` was imported as."""
-    return ast.unparse(node.func).rpartition(".")[2] if isinstance(node, ast.Call) else ""
 
 
 def edits(node: ast.AST, strides: Sequence[str]) -> Edits:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelfuzz._core.errors import SetupError, one_line
+from kernelfuzz._engine.execute.trace.source import is_docstring
 
 
 class Site(NamedTuple):
@@ -41,10 +42,6 @@ class Kernel:
                 yield from (self.site(node.test, way) for way in (True, False))
 
 
-def is_docstring(node: ast.AST) -> bool:
-    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
-
-
 def functions_in(path: Path) -> list[Kernel]:
     try:
         module = ast.parse(path.read_bytes(), path.name)
@@ -76,7 +73,3 @@ def kernels_behind(reached: Collection[Site], sources: Collection[Path]) -> list
 @functools.cache
 def _names(kernel: Kernel) -> set[str]:
     return {getattr(node, "id", getattr(node, "attr", "")) for node in ast.walk(kernel.tree)}
-
-
-def shown(path: Path) -> str:
-    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from kernelfuzz._core.errors import Failure
-from kernelfuzz._tools.mutation.edits import called
+from kernelfuzz._engine.execute.trace.source import called
 from kernelfuzz._tools.mutation.kernels import Kernel, Site
 
 # A mutant's loop is endless once it has made this many times the passes of the case's longest

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from kernelfuzz._tools.mutation.edits import called, edits
+from kernelfuzz._engine.execute.trace.source import called
+from kernelfuzz._tools.mutation.edits import edits
 from kernelfuzz._tools.mutation.kernels import Kernel, Site
 
 # Hints and assertions compute nothing, and another shape or axis would hardly ever compile. These

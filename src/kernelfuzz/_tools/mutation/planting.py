@@ -18,9 +18,11 @@ import torch
 from kernelfuzz._core.case import Args
 from kernelfuzz._core.errors import Failure, one_line
 from kernelfuzz._core.layout import Layouts
+from kernelfuzz._core.trace import Configs
 from kernelfuzz._engine.execute.messages import Source
+from kernelfuzz._engine.execute.trace.source import definition
 from kernelfuzz._tools.mutation.edits import NARROWER
-from kernelfuzz._tools.mutation.kernels import Kernel, functions_in
+from kernelfuzz._tools.mutation.kernels import Kernel
 from kernelfuzz._tools.mutation.marks import Marks, Trace, add_marks
 from kernelfuzz._tools.mutation.mutants import Mutant
 
@@ -42,6 +44,10 @@ class _Planted:
     @property
     def shared(self) -> bool:
         return self.source.shared
+
+    @property
+    def configs(self) -> Configs | int:
+        return self.source.configs
 
     def expand(self, device: torch.device) -> Args:
         _planter().begin(self)
@@ -71,7 +77,6 @@ class _Planter:
         from kernelfuzz.kernels._interpreter_hooks import around
 
         self._library = Path(triton.__file__).resolve().parent
-        self._functions_in = functools.cache(functions_in)
         self._built = interpreter.InterpretedFunction.rewritten_fn
         self._built.clear()  # importing the target may have run a kernel
         self._marks = Marks()
@@ -109,11 +114,7 @@ class _Planter:
         path = Path(code.co_filename).resolve()
         if path.is_relative_to(self._library) or not path.is_file():
             return None
-        for kernel in self._functions_in(path):
-            lines = (decorator.lineno for decorator in kernel.tree.decorator_list)
-            if min(lines, default=kernel.tree.lineno) == code.co_firstlineno:
-                return kernel
-        return None
+        return Kernel(path, tree) if (tree := definition(code)) else None
 
     def _launch(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
         try:

@@ -5,9 +5,10 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, get_args
 
+from kernelfuzz._core.imports import shown
 from kernelfuzz._report.text import printable
 from kernelfuzz._tools.mutation.hunt import Fate, Status
-from kernelfuzz._tools.mutation.kernels import Kernel, Site, shown
+from kernelfuzz._tools.mutation.kernels import Kernel, Site
 
 
 def reach_document(kernels: Sequence[Kernel], reached: Collection[Site]) -> list[dict[str, Any]]:
