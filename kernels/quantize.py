@@ -57,7 +57,7 @@ def _quantize(
         inside = (group < groups) & (start + columns < SIZE)
         x = tl.load(x_ptr + (group * SIZE + start + columns) * x_strides[1], inside, 0.0)
         q = tl.clamp(x.to(tl.float32) * inverse, -Q_MAX, Q_MAX)
-        if FORMAT == "int8":
+        if FORMAT == "int8":  # noqa: SIM108
             # Beside 1.5·2^23 fp32 keeps no fraction. The sum's low byte is the code too, but
             # ptxas turns a store of that byte to shared memory into a saturating conversion.
             codes = (q + 12582912.0 - 12582912.0).to(tl.int8)
