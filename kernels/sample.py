@@ -20,7 +20,7 @@ def _surviving_weights(source: tl.tuple, offs_col: tl.tensor) -> tl.tensor:
 @triton.jit(
     do_not_specialize=[
         *("k_ptr", "p_ptr", "temperature_ptr", "min_p_ptr", "seeds_ptr", "uniforms_ptr"),
-        *("seed", "batch", "vectors", "stride_row"),
+        *("seed", "batch", "vectors", "stride_row", "indices_ptr"),
     ]
 )
 def _sample_kernel(
@@ -32,6 +32,7 @@ def _sample_kernel(
     min_p_ptr: tl.tensor,
     seeds_ptr: tl.tensor,
     uniforms_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
     seed: tl.int64,
     batch: tl.int32,
     vectors: tl.int32,
@@ -44,17 +45,20 @@ def _sample_kernel(
     offs_row = _rows.tile_rows(ROWS)
     mask_row = offs_row < batch
     width = vectors * VECTOR
-    rows = (logits_ptr + offs_row * (stride_row * VECTOR), mask_row, stride_col, width)
+    offs_in = offs_row  # noise goes by the output, and all else by the row that it is drawn from
+    if indices_ptr is not None:
+        offs_in = tl.load(indices_ptr + offs_row, mask_row, 0).to(tl.int64)
+    rows = (logits_ptr + offs_in * (stride_row * VECTOR), mask_row, stride_col, width)
 
     k, p, sharpness, min_p = None, None, 1.0, 0.0
     if k_ptr is not None:
-        k = tl.load(k_ptr + offs_row, mask_row, 0)
+        k = tl.load(k_ptr + offs_in, mask_row, 0)
     if p_ptr is not None:
-        p = tl.load(p_ptr + offs_row, mask_row, 1.0)
+        p = tl.load(p_ptr + offs_in, mask_row, 1.0)
     if temperature_ptr is not None:  # the floor makes 0 greedy
-        sharpness = 1.0 / tl.maximum(tl.load(temperature_ptr + offs_row, mask_row, 1.0), 1e-30)
+        sharpness = 1.0 / tl.maximum(tl.load(temperature_ptr + offs_in, mask_row, 1.0), 1e-30)
     if min_p_ptr is not None:
-        min_p = tl.load(min_p_ptr + offs_row, mask_row, 0.0)
+        min_p = tl.load(min_p_ptr + offs_in, mask_row, 0.0)
     if uniforms_ptr is not None:
         u = tl.load(uniforms_ptr + offs_row, mask_row, 0.0)
     elif seeds_ptr is not None:
@@ -78,6 +82,7 @@ def sample(
     min_p: torch.Tensor | None = None,
     row_seeds: torch.Tensor | None = None,
     uniforms: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Draw one token per row from softmax(logits / temperature), after top-k, top-p and min-p.
 
@@ -93,27 +98,32 @@ def sample(
         min_p: [B] float32. Tokens less likely than min_p times the best are dropped.
         row_seeds: [B] int64, in place of `seed`. A row then draws alike anywhere in a batch.
         uniforms: [B] float64 in [0, 1], in place of any seed.
+        indices: [N] int32 or int64, each from 0 to B - 1, which is not checked. Output i is then
+            drawn from row indices[i] with that row's filters, and `row_seeds`, `uniforms` and
+            the result are [N].
     """
-    batch, width = _cutoff.require_filters(logits, k, p)
+    rows, width = _cutoff.require_filters(logits, k, p)
+    _runtime.require("indices", indices, (None,), [torch.int32, torch.int64], logits.device)
+    batch = rows if indices is None else len(indices)
     options = {
-        "temperature": (temperature, torch.float32),
-        "min_p": (min_p, torch.float32),
-        "row_seeds": (row_seeds, torch.int64),
-        "uniforms": (uniforms, torch.float64),
+        "temperature": (temperature, rows, torch.float32),
+        "min_p": (min_p, rows, torch.float32),
+        "row_seeds": (row_seeds, batch, torch.int64),
+        "uniforms": (uniforms, batch, torch.float64),
     }
-    for name, (option, dtype) in options.items():
-        _runtime.require(name, option, (batch,), [dtype], logits.device)
+    for name, (option, length, dtype) in options.items():
+        _runtime.require(name, option, (length,), [dtype], logits.device)
     ids = torch.empty(batch, dtype=torch.int32, device=logits.device)
     if batch == 0:
         return ids
-    if width == 0:
-        raise ValueError("logits has no columns to draw from")
+    if rows == 0 or width == 0:
+        raise ValueError(f"logits has no {'columns' if rows else 'rows'} to draw from")
     tiling, vector = _rows.tiling(batch, width), _rows.vector_width(logits)
     with _runtime.launching_on(logits.device):
         _sample_kernel[(_runtime.cdiv(batch, tiling["ROWS"]),)](
             ids,
             logits,
-            *map(_runtime.packed, (k, p, temperature, min_p, row_seeds, uniforms)),
+            *map(_runtime.packed, (k, p, temperature, min_p, row_seeds, uniforms, indices)),
             seed % 2**63,
             batch,
             width // vector,

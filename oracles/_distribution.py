@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
 from kernelfuzz._core.case import Args, elements
@@ -52,6 +53,15 @@ def repeated(args: Args, copies: int) -> dict[str, object]:
         else value
         for name, value in args.items()
     }
+
+
+def restaged(args: Args, copies: int, seed: int) -> dict[str, object]:
+    """A call on copies of the case, with other noise."""
+    call = repeated(args, copies) | {"seed": seed}
+    if (given := args.get("uniforms")) is not None:
+        fresh = np.random.default_rng([seed, 0x0F0]).random((copies * len(given), *given.shape[1:]))
+        call["uniforms"] = torch.from_numpy(fresh).to(given.device)
+    return call
 
 
 def test(sampler: Sampler, args: Args, trial: Trial) -> Power:

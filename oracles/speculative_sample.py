@@ -4,27 +4,34 @@ At step j a draft token x passes with probability min(1, t[x] / d[x]), so x is e
 probability min(d[x], t[x]). A rejection draws from max(t - d, 0), which makes up the rest of t.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from kernelfuzz._core.case import Args, expect_input, first_index
+from kernelfuzz._core.case import Args, expect_input
 from kernelfuzz._core.contract import Contract, term
 from kernelfuzz._core.errors import Failure, SetupError
 from kernelfuzz._core.verdict import Power, Trial
 from kernelfuzz.oracles import _distribution
+from kernelfuzz.oracles._chains import SUM_ERROR, Chains, sound_chains
 from kernelfuzz.oracles._law import Law
 from kernelfuzz.oracles._sure_drafts import SureDrafts
-from kernelfuzz.oracles.sample import noise_error
-
-# How far a row's sum may be from 1: about 100 roundoffs, as an fp32 softmax leaves it.
-SUM_ERROR = 1e-5
+from kernelfuzz.oracles.sample import check_uniforms, noise_error
 
 
 @dataclass(frozen=True, kw_only=True)
 class ChainContract(Contract):
     noise_bits: int = term(24, min)
+    negative_ids: bool = False  # a chain's drafts may end early, and be padded with -1
+    nan_rows: bool = False  # a chain with NaN may give any ids in range, but must not harm others
+
+    def excludes(self, args: Args) -> str | None:
+        if not self.negative_ids and (args["draft_ids"] < 0).any():
+            return "draft_ids holds -1, and the contract has no negative_ids"
+        if not self.nan_rows and not sound_chains(args).all():
+            return "the contract does not take NaN rows"
+        return None
 
     def is_batch_invariant(self, args: Args) -> bool:
         """One seed for the whole batch gives each place in it other noise."""
@@ -32,19 +39,26 @@ class ChainContract(Contract):
 
 
 def check(args: Args) -> None:
+    """NaN passes each of these comparisons."""
     draft, ids = args["draft_probs"], args["draft_ids"]
     if 0 in draft.shape[1:]:
         raise SetupError("draft_probs needs a step and a token")
     for name in ("draft_probs", "target_probs"):
+        expect_input(name, args[name], ~(args[name] < 0), "should be at least 0")
         sums = args[name].double().sum(2)
-        expect_input(f"the sum of {name}", sums, (sums - 1).abs() <= SUM_ERROR, "should be 1")
-    chance = draft.gather(2, ids[..., None].long())[..., 0]
-    expect_input("draft_ids", ids, chance > 0, "the draft gives that token no probability")
+        expect_input(f"the sum of {name}", sums, ~((sums - 1).abs() > SUM_ERROR), "should be 1")
+    padding = ids < 0
+    expect_input("draft_ids", ids, padding == (padding.cumsum(1) > 0), "only -1 may follow -1")
+    chance = draft.gather(2, ids.clamp(min=0)[..., None].long())[..., 0]
+    rule = "the draft gives that token no probability"
+    expect_input("draft_ids", ids, padding | (chance != 0), rule)
+    check_uniforms(args)
 
 
 def draw_drafts(draft_probs: torch.Tensor, copies: int, seed: int) -> torch.Tensor:
     """[copies · B, n] ids, from a generator that no target shares."""
     batch, steps, _ = draft_probs.shape
+    draft_probs = draft_probs.nan_to_num(1)
     cumulative = draft_probs.double().cumsum(2)
     uniforms = np.random.default_rng([seed, 0xD4AF7]).random((batch, steps, copies))
     points = torch.from_numpy(uniforms).to(draft_probs.device) * cumulative[..., -1:]
@@ -54,59 +68,13 @@ def draw_drafts(draft_probs: torch.Tensor, copies: int, seed: int) -> torch.Tens
     return ids.permute(2, 0, 1).reshape(-1, steps).int()
 
 
-def judge(args: Args, out: torch.Tensor) -> None:
-    _check_chains(args, _no_residual(args), args["draft_ids"], out)
+def judge(args: Args, out: torch.Tensor, contract: ChainContract) -> None:
+    Chains.of(args, contract.noise_bits).check(args, out)
 
 
-def _no_residual(args: Args) -> torch.Tensor:
-    """[B, n + 1, V]: the tokens that the draft already gives clearly more than their due."""
-    draft, target = args["draft_probs"], args["target_probs"][:, :-1]
-    # Where rounding can explain the whole residual, a kernel may fall back on the target.
-    substantial = (target - draft).relu().sum(2, keepdim=True) > 10 * SUM_ERROR
-    surplus = substantial & (draft > target * (1 + 4 * SUM_ERROR))
-    return torch.nn.functional.pad(surplus, (0, 0, 0, 1))
-
-
-def _check_chains(
-    args: Args, no_residual: torch.Tensor, draft_ids: torch.Tensor, output: torch.Tensor
-) -> torch.Tensor:
-    """`draft_ids` may be those of several copies of the case."""
-    target = args["target_probs"]
-    batch, slots, width = target.shape
-    out = output.long()
-    row = torch.arange(len(out), device=out.device)[:, None] % max(batch, 1)
-    step = torch.arange(slots, device=out.device)
-    emitted = out >= 0
-    followed = torch.nn.functional.pad(emitted[:, 1:], (0, 1))
-    drafted = torch.nn.functional.pad(draft_ids, (0, 1))
-    impossible = emitted & (target[row, step, out.clamp(0, width - 1)] == 0)
-    spent = no_residual[row, step, out.clamp(0, width - 1)]
-    problems = (
-        ("invalid", "emits a token out of range", (out < -1) | (out >= width)),
-        ("invalid", "emits nothing where a token is due", ~emitted & (followed | (step == 0))),
-        ("wrong", "goes on after a token that is not the draft's", followed & (out != drafted)),
-        ("wrong", "emits a token that the target never would", impossible),
-        ("wrong", "redraws a token that has no residual", emitted & ~followed & spent),
-    )
-    table = torch.stack([mask for _, _, mask in problems])
-    if table.any():
-        problem, number, slot = first_index(table)
-        kind, cause, _ = problems[problem]
-        message = (
-            f"with seed {args['seed']} and drafts {draft_ids[number].tolist()}, row "
-            f"{number % batch} gives {out[number].tolist()}: at step {slot} it {cause}"
-        )
-        raise Failure(
-            "invalid" if kind == "invalid" else "wrong", cause, message, row=number % batch
-        )
-    return out
-
-
-def law(args: Args, contract: ChainContract) -> Law:
+def law(chains: Chains) -> Law:
     """Rows are [step, B]: the token at each step, then whether each draft passes (1) or not (0)."""
-    draft, target = (
-        args[name].double().transpose(0, 1) for name in ("draft_probs", "target_probs")
-    )
+    draft, target = (probs.double().transpose(0, 1) for probs in (chains.draft, chains.target))
     steps, batch, width = draft.shape
     passes = torch.minimum(draft, target[:-1]).sum(2, keepdim=True).clamp(max=1)
     columns = max(width, 2)
@@ -115,8 +83,9 @@ def law(args: Args, contract: ChainContract) -> Law:
     weights = weights.flatten(0, 1)
     none = weights.new_zeros(len(weights), 1)
     # Sums that miss 1 leave that much mass to fall anywhere. Passing adds up every token's error.
-    imbalance = max(float((probs.sum(2) - 1).abs().max()) for probs in (draft, target))
-    absolute = noise_error(contract.noise_bits, none) + 2 * imbalance
+    sums = torch.cat([draft.sum(2), target.sum(2)])
+    imbalance = float((sums[sums > 0] - 1).abs().max())
+    absolute = noise_error(chains.noise_bits, none) + 2 * imbalance
     absolute[(steps + 1) * batch :] *= width
 
     def describe(row: int) -> str:
@@ -130,7 +99,8 @@ def law(args: Args, contract: ChainContract) -> Law:
 
 def restage(args: Args, copies: int, call_seed: int) -> Args:
     ids = draw_drafts(args["draft_probs"], copies, call_seed)
-    return _distribution.repeated(args, copies) | {"draft_ids": ids, "seed": call_seed}
+    ids = ids.masked_fill(args["draft_ids"].repeat(copies, 1) < 0, -1)
+    return _distribution.restaged(args, copies, call_seed) | {"draft_ids": ids}
 
 
 def as_draws(out: torch.Tensor, batch: int) -> torch.Tensor:
@@ -144,9 +114,9 @@ def test_distribution(args: Args, trial: Trial) -> Power | None:
     batch = len(args["draft_probs"])
     if batch == 0 or trial.spent >= trial.effort:
         return None
-    no_residual = _no_residual(args)
+    chains = Chains.of(args, trial.contract.noise_bits)
     sure = SureDrafts(
-        args["target_probs"][:, :-1] >= args["draft_probs"],
+        (chains.target[:, :-1] >= chains.draft) & (args["draft_ids"] >= 0)[..., None],
         # A uniform's last step; and a ratio of rows that were normalised again, or of logarithms.
         2.0 ** (1 - trial.contract.noise_bits) + 4 * SUM_ERROR,
         trial.alpha / 2,
@@ -154,10 +124,16 @@ def test_distribution(args: Args, trial: Trial) -> Power | None:
 
     def draw(copies: int, seed: int) -> torch.Tensor:
         call = restage(args, copies, seed)
-        ids = call["draft_ids"]
-        out = _check_chains({**args, "seed": seed}, no_residual, ids, trial.call(call)["out"])
-        sure.add(ids, out)
+        returned = trial.call(call)["out"]
+        try:
+            out = chains.check(call, returned)
+        except Failure as failure:
+            # Or else shrinking would trade the case's own uniforms for ones that nobody sees.
+            redrawn = {"other uniforms"} if "uniforms" in args else set()
+            failure.fault = replace(failure.fault, traits=failure.fault.traits | redrawn)
+            raise
+        sure.add(call["draft_ids"].clamp(min=0), out)
         return as_draws(out, batch)
 
-    sampler = _distribution.Sampler(law(args, trial.contract), batch, draw, sure.log_p)
+    sampler = _distribution.Sampler(law(chains), batch, draw, sure.log_p)
     return _distribution.test(sampler, args, trial)

@@ -86,6 +86,20 @@ def test_a_rejection_that_leaves_no_residual_still_emits_a_token():
     assert {tuple(row) for row in out.tolist()} == {(0, 1), (0, -1)}
 
 
+def test_given_uniforms_decide_a_chain_and_padding_has_no_draft():
+    draft = tensor([[[0.5, 0.5, 0]]] * 4)
+    target = tensor([[[0, 0.25, 0.75], [1, 0, 0]]] * 4)
+    u = tensor([[0, 0], [0.499, 0], [0.5, 0], [0, 0]], torch.float64)
+    out = speculative_sample(draft, ints(0, 1, 1, -1)[:, None], target, 0, uniforms=u, padded=True)
+    assert out.tolist() == [[2, -1], [1, 0], [2, -1], [1, -1]]
+
+
+def test_indices_choose_the_row_and_its_filters_but_not_the_noise():
+    logits, u = tensor([[1.0, 0], [0, 0]]), tensor([0.25, 0.9, 0.75], torch.float64)
+    out = sample(logits, ints(1, 2), None, 0, uniforms=u, indices=ints(1, 0, 1))
+    assert out.tolist() == [0, 0, 1]
+
+
 def test_decode_windows_grow_by_one_and_never_go_negative():
     ks, ke = decode_windows(ints(5, 0), 2)
     ids = window_top_k(tensor([[0.0, 1, 2, 3, 4]] * 4), ks, ke, 2)
@@ -119,6 +133,7 @@ def paged(block, **options):
         (lambda: top_k_top_p(tensor([[1.0]]), ints(1, 1), None), r"k has shape \[2\]"),
         (lambda: top_k_top_p(tensor([[1.0]]).expand(2, 1), ints(1, 1), None), "expanded view"),
         (lambda: sample(tensor([[]]), None, None, 0), "no columns"),
+        (lambda: sample(tensor([[1.0]])[:0], None, None, 0, indices=ints(0)), "no rows"),
         (lambda: window_top_k(tensor([[1.0]]), ints(0), ints(1), -1), "cannot be negative"),
         (lambda: paged(48, chunk=32), "a divisor or a multiple of the block size, 48"),
         (lambda: paged(8, preshuffled=True), "multiples of 16"),

@@ -1,6 +1,10 @@
 """Chain rejection samplers in plain torch."""
 
+from functools import partial
+
 import torch
+
+import kernelfuzz
 
 from targets.samplers import invert, uniforms
 
@@ -60,7 +64,77 @@ def all_steps_at_once(draft, ids, target, seed):
     return tokens.masked_fill(fails.cumsum(1) > fails.long(), -1)
 
 
-CORRECT = ("vectorised", "step_by_step", "all_steps_at_once")
+declaring = partial(kernelfuzz.target, "speculative_sample")
+
+
+@declaring(options=("uniforms",), negative_ids=True, nan_rows=True)
+def takes_everything(draft, ids, target, seed, uniforms=None):
+    """It compares u · draft < target in float64, and inverts the last uniform."""
+    u = noise(ids, seed) if uniforms is None else uniforms.clone()
+    u[:, :-1][ids < 0] = torch.nan  # which no draft passes
+    return chain(draft.masked_fill((ids < 0)[..., None], 0), ids.clamp(min=0), target, u)
+
+
+@declaring(options=("uniforms",), negative_ids=True, nan_rows=True)
+def divides_and_accepts_ties(draft, ids, target, seed, uniforms=None):
+    """fp32 ratios of rows that it normalises again. Its last token comes from the seed."""
+    u = noise(ids, seed + 1) if uniforms is None else uniforms
+    draft, target = (probs / probs.sum(2, keepdim=True) for probs in (draft, target))
+    d, t = (p.gather(2, ids.clamp(min=0)[..., None].long())[..., 0] for p in (draft, target))
+    passes = ((u[:, :-1] * 2**24).floor().float() / 2**24 <= t / d) & (t > 0) & (ids >= 0)
+    decided = torch.cat([torch.where(passes, 0, torch.nan), noise(ids, seed)[:, -1:]], 1)
+    return takes_everything(draft, ids, target, seed, decided)
+
+
+CORRECT = (
+    *("vectorised", "step_by_step", "all_steps_at_once"),
+    *("takes_everything", "divides_and_accepts_ties"),
+)
+
+
+@declaring(options=("uniforms",))
+def reads_its_uniforms_one_step_late(draft, ids, target, seed, uniforms=None):
+    """Its distribution is right."""
+    return chain(draft, ids, target, noise(ids, seed) if uniforms is None else uniforms.roll(1, 1))
+
+
+@declaring(options=("uniforms",))
+def redraws_token_zero_at_a_uniform_of_zero(draft, ids, target, seed, uniforms=None):
+    """The first sum to reach 0 is that of the first token, whatever its weight."""
+    u = noise(ids, seed) if uniforms is None else uniforms
+    out = chain(draft, ids, target, u)
+    last = (out >= 0).sum(1, keepdim=True) - 1
+    return torch.where(u[:, -1:] == 0, out.scatter(1, last, 0), out)
+
+
+@declaring(negative_ids=True)
+def takes_padding_for_a_rejection(draft, ids, target, seed):
+    """So it subtracts a draft that was never drawn from."""
+    u = noise(ids, seed)
+    u[:, :-1][ids < 0] = torch.nan
+    return chain(draft, ids.clamp(min=0), target, u)
+
+
+@declaring(negative_ids=True)
+def verifies_padding_as_token_zero(draft, ids, target, seed):
+    return vectorised(draft, ids.clamp(min=0), target, seed)
+
+
+@declaring(nan_rows=True)
+def finds_no_token_among_nan(draft, ids, target, seed):
+    """Its search then leaves the vocabulary's size as the answer."""
+    out = vectorised(draft, ids, target, seed)
+    return out.masked_fill((out >= 0) & target.isnan().all(2), target.shape[2])
+
+
+@declaring(nan_rows=True)
+def scales_by_the_largest_of_the_batch(draft, ids, target, seed):
+    """Without NaN, that changes no draw."""
+
+    def residual(t, d):
+        return (t - d).relu() / t.max() if len(t) else t
+
+    return chain(draft, ids, target, noise(ids, seed), residual)
 
 
 def redraws_from_the_target(draft, ids, target, seed):
@@ -114,6 +188,12 @@ def accepts_at_a_uniform_of_zero(draft, ids, target, seed):
 
 
 FAULTY = {
+    "reads_its_uniforms_one_step_late": "wrong",
+    "redraws_token_zero_at_a_uniform_of_zero": "wrong",
+    "takes_padding_for_a_rejection": "distribution",
+    "verifies_padding_as_token_zero": "wrong",
+    "finds_no_token_among_nan": "invalid",
+    "scales_by_the_largest_of_the_batch": ("wrong", "distribution"),
     "gives_up_a_light_residual": "wrong",
     "redraws_from_the_target": ("distribution", "wrong"),
     "accepts_too_readily": "distribution",

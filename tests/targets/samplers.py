@@ -1,5 +1,7 @@
 """Samplers in plain torch: correct ones built in different ways, and faulty ones."""
 
+from functools import partial
+
 import torch
 
 import kernelfuzz
@@ -58,7 +60,71 @@ def with_uniforms(logits, k, p, seed, **given):
     return invert(probabilities(logits, k, p), u)
 
 
-CORRECT = ("inverse_cdf", "gumbel", "sorted_probabilities", "with_min_p", "with_uniforms")
+def at(rows, *tensors):
+    return (tensor if tensor is None or rows is None else tensor[rows] for tensor in tensors)
+
+
+def hashed_uniforms(seeds):
+    """Each follows from its own seed alone, by the mixing steps of SplitMix64."""
+    x = seeds * -0x61C8864680B583EB
+    for shift, factor in ((30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15), (31, 1)):
+        x = (x ^ ((x >> shift) & (2 ** (64 - shift) - 1))) * factor
+    return (x & (2**53 - 1)).double() / 2**53
+
+
+takes_indices = partial(kernelfuzz.target, "sample", options=("indices",))
+
+
+@takes_indices()
+def gathers_its_rows_first(logits, k, p, seed, indices=None):
+    return inverse_cdf(*at(indices, logits, k, p), seed)
+
+
+@takes_indices(options=("indices", "output_seeds", "temperature"))
+def filters_each_row_once(logits, k, p, seed, indices=None, output_seeds=None, temperature=None):
+    scaled = logits if temperature is None else logits / temperature[:, None]
+    (probs,) = at(indices, probabilities(scaled, k, p))
+    u = (
+        uniforms(seed, logits, len(probs))
+        if output_seeds is None
+        else hashed_uniforms(output_seeds)
+    )
+    return invert(probs, u)
+
+
+# The first has every axis.
+CORRECT = (
+    *("gathers_its_rows_first", "filters_each_row_once"),
+    *("inverse_cdf", "gumbel", "sorted_probabilities", "with_min_p", "with_uniforms"),
+)
+
+
+@takes_indices()
+def looks_k_up_by_output(logits, k, p, seed, indices=None):
+    logits, p = at(indices, logits, p)
+    if k is not None:  # past its end, a kernel would read whatever is there
+        k = k[torch.arange(len(logits), device=k.device).clamp(max=len(k) - 1)]
+    return inverse_cdf(logits, k, p, seed)
+
+
+@takes_indices()
+def draws_once_for_each_row(logits, k, p, seed, indices=None):
+    return next(at(indices, inverse_cdf(logits, k, p, seed)))
+
+
+@takes_indices()
+def launches_a_program_for_each_row(logits, k, p, seed, indices=None):
+    tokens = gathers_its_rows_first(logits, k, p, seed, indices)
+    out = torch.empty_like(tokens)
+    out[: len(logits)] = tokens[: len(logits)]
+    return out
+
+
+@takes_indices(options=("indices", "output_seeds"))
+def looks_its_seed_up_by_row(logits, k, p, seed, indices=None, output_seeds=None):
+    if output_seeds is not None:
+        output_seeds = output_seeds[indices.clamp(max=len(indices) - 1)]
+    return filters_each_row_once(logits, k, p, seed, indices, output_seeds)
 
 
 @kernelfuzz.target("sample", options=("uniforms",))
@@ -170,6 +236,10 @@ def does_not_repeat(logits, k, p, seed):
 
 
 FAULTY = {
+    "looks_k_up_by_output": ("wrong", "distribution"),
+    "draws_once_for_each_row": "distribution",
+    "launches_a_program_for_each_row": "invalid",
+    "looks_its_seed_up_by_row": "distribution",
     "lets_a_uniform_of_zero_take_the_first_token": "wrong",
     "biased_by_a_hundredth": "distribution",
     "never_draws_the_boundary": "distribution",

@@ -69,9 +69,10 @@ def top_k_top_p(bench):
                 assert ((kept >= k - 1) & (kept <= most)).all(), "keeps too few or too many"
 
 
-def _counts(bench, row, k, p, draws):
-    logits = row.repeat(draws, 1)
-    tokens = bench.target(logits, same(k, draws), same(p, draws, torch.float32), 42).long()
+def _counts(bench, row, k, p, draws, indexed=False):
+    rows, options = (1, {"indices": same(0, draws)}) if indexed else (draws, {})
+    filters = same(k, rows), same(p, rows, torch.float32)
+    tokens = bench.target(row.repeat(rows, 1), *filters, 42, **options).long()
     assert ((tokens >= 0) & (tokens < row.shape[1])).all(), "a token is out of range"
     due = _filtered(row, same(k, 1), same(p, 1, torch.float32))[0].double().softmax(0) * draws
     seen = tokens.bincount(minlength=row.shape[1]).double()
@@ -88,10 +89,11 @@ def sample(bench):
         chance = torch.special.gammaincc(due.new_tensor(half_freedom), half_chi_square)
         assert len(due) == 1 or chance > 1e-6, "fails the chi-square test"
 
+    indexed = "indices" in bench.contract.options  # FlashInfer draws from one row through those
     # Wider rows would get too few draws for a correct sampler to pass.
     for row in _spread_logits(1, 111):
         for k, p in ((None, None), (10, None), (100, None), (None, 0.1), (None, 0.5), (None, 0.9)):
-            seen, due = _counts(bench, row, k, p, bench.fit(5_000_000, 111))
+            seen, due = _counts(bench, row, k, p, bench.fit(5_000_000, 111), indexed)
             assert torch.cosine_similarity(seen, due, 0) > 0.99, "the frequencies differ"
 
     seeds = itertools.count()

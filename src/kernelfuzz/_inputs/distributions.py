@@ -20,7 +20,8 @@ NARROW, MODEST, RAGGED = (9, 10, 11, 12), (16, 50, 100, 257, 1000), (4097, 4099,
 # A rare draw may need a row whose sum rounds a certain way, so a narrow case has many rows. Its
 # copies double, and this many come near to the largest batch.
 UNLIKE_ROWS = 31
-
+# To be given as uniforms. A generator gives each end once in 2^24 draws. fp32 holds these too.
+UNIFORMS = (0, 0, 2**-24, 0.25, 0.5, 1 - 2**-23, 1 - 2**-24, 1 - 2**-24)
 
 # Shapes from one long distribution test to the next, which share the time about evenly with the
 # other cases. It is prime, so that shards take turns.

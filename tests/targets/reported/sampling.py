@@ -70,8 +70,19 @@ def guards_the_ratio_with_a_millionth(draft, ids, target, seed):
     return chains.chain(draft, ids, target, u)
 
 
+@kernelfuzz.target("speculative_sample", options=("uniforms",))
+def accepts_a_coin_equal_to_its_chance(draft, ids, target, seed, uniforms=None):
+    """`coin <= chance` holds for a token of no probability if the fp32 coin is 0."""
+    coins = chains.noise(ids, seed, torch.float32) if uniforms is None else uniforms
+    d, t = (probs.gather(2, ids[..., None].long())[..., 0] for probs in (draft, target))
+    # These pass every draft that the comparison does, and no other.
+    decided = torch.where(coins[:, :-1] <= t / d, -torch.inf, torch.inf)
+    return chains.chain(draft, ids, target, torch.cat([decided, coins[:, -1:].double()], 1))
+
+
 # Those that show soon enough for test_detection.py, with their kinds of failure.
 FAULTY = {
+    "accepts_a_coin_equal_to_its_chance": "wrong",
     "leaves_the_fallback_unset": "invalid",
     "redraws_a_padding_lane": "invalid",
     "takes_token_zero_for_none": "invalid",

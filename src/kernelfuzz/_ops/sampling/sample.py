@@ -1,6 +1,7 @@
 """The description of `sample`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,17 @@ import torch
 from numpy.random import Generator
 
 from kernelfuzz._core import roles
+from kernelfuzz._core.callbacks import Callback
 from kernelfuzz._core.case import Args
 from kernelfuzz._core.errors import Fault
 from kernelfuzz._core.operation import Shape
 from kernelfuzz._core.picture import Picture, ranking
 from kernelfuzz._core.verdict import Outputs, Verdict
 from kernelfuzz._inputs import distributions
+from kernelfuzz._inputs.choices import pick
 from kernelfuzz._inputs.distributions import MODEST, NARROW, RAGGED, UNLIKE_ROWS, LongTest
 from kernelfuzz._inputs.filters import FilteredRow, filter_args, filtered_row
+from kernelfuzz._inputs.shapes import ROWS_BEFORE
 from kernelfuzz._inputs.sizes import ROWS, TINY_WIDTHS, WIDTHS
 from kernelfuzz._ops.arguments import scalar, tensor
 from kernelfuzz._ops.define import operation
@@ -30,11 +34,12 @@ _PER_ROW: dict[str, Any] = {
     "temperature": (1, 0.7, 0.5, 0.1, 0.01, 1.5, 2, 100),
     "min_p": (0, 1e-6, 0.02, 0.05, 0.1, 0.3, 0.5, 1),
     "row_seeds": 2**30,
-    # The ends, which a generator gives once in 2^24 draws. fp32 holds these too.
-    "uniforms": (0, 0, 2**-24, 0.25, 0.5, 1 - 2**-23, 1 - 2**-24, 1 - 2**-24),
+    "uniforms": distributions.UNIFORMS,
 }
 # A search for rare draws with at most so many logits chooses each row from so many candidates.
 _MOST_TO_CHOOSE, _CANDIDATES = 2**11, 32
+# From so many logits on, outputs are no more than rows, as a case's cost is told by its logits.
+_MANY_LOGITS = 2**20
 
 
 def shapes(
@@ -50,8 +55,21 @@ def shapes(
     tests = (faint, wide, narrow, wide, bias, wide, narrow, wide)
     shape = distributions.in_turn(rng, shape, contract, turn, tests)
     if shape.get("test", "bias") != "bias":  # these would change the tail, or replace the noise
-        shape |= dict.fromkeys(("temperature", "min_p", "uniforms"))
+        shape |= dict.fromkeys(("temperature", "min_p", "uniforms", "indices"))
+    if shape["indices"] and shape["B"] and ROWS_BEFORE not in shape:
+        return _with_indices(rng, shape, contract)
+    shape |= dict.fromkeys(("indices", "output_seeds"))
     return shape | ({"uniforms": None} if shape["row_seeds"] else {})
+
+
+def _with_indices(rng: Generator, shape: Shape, contract: oracle.SampleContract) -> Shape:
+    """It takes two rows to mistake one for another. Outputs are fewer, as many, or more."""
+    rows = contract.nearest("B", max(shape["B"], 2))
+    counts = [1, rows // 2 + 1, rows, rows]
+    if rows * shape["V"] < _MANY_LOGITS:
+        counts += [rows + 1, 2 * rows, 2 * rows + 1]
+    sizes = {"B": rows, "N": contract.nearest("N", pick(rng, counts))}
+    return shape | sizes | dict.fromkeys(("row_seeds", "uniforms"))
 
 
 def _row(rng: Generator, test: str | None, contract: oracle.SampleContract) -> FilteredRow:
@@ -80,7 +98,10 @@ def filtered_rows(
 
 
 def _options(rng: Generator, shape: Shape) -> Args:
-    return {name: rng.choice(values, shape["B"]) for name, values in _PER_ROW.items()}
+    options = {name: rng.choice(values, shape["B"]) for name, values in _PER_ROW.items()}
+    if shape["output_seeds"]:
+        options["output_seeds"] = rng.choice(_PER_ROW["row_seeds"], shape["N"])
+    return options
 
 
 def _rows_that_sum_short(
@@ -103,22 +124,35 @@ def _rows_that_sum_short(
     return {name: value[chosen].to(device) for name, value in args.items()}
 
 
-def canonical(logits: torch.Tensor, out: torch.Tensor) -> Outputs:
-    return {"out": torch.where(filters.healthy(logits)[0].flatten(), out, 0)}
+def fewer_rows(args: Args, index: torch.Tensor, keep: Callback) -> Iterator[Args]:
+    """Without the outputs of the rows that go, and then with those moved to other rows."""
+    kept = keep(args, index)
+    if "indices" in args and (stays := torch.isin(args["indices"], index)).any():
+        places = (args["indices"][stays, None] == index).int().argmax(1).int()
+        seeds = {"output_seeds": args["output_seeds"][stays]} if "output_seeds" in args else {}
+        yield {**kept, "indices": places, **seeds}
+    yield kept
+
+
+def canonical(args: Args, outputs: Outputs) -> Outputs:
+    sound = filters.healthy(args["logits"])[0].flatten()[oracle.source_rows(args)]
+    return {name: tokens.where(sound, 0) for name, tokens in outputs.items()}
 
 
 def picture(
     args: Args, calls: Sequence[Outputs], contract: oracle.SampleContract, fault: Fault
 ) -> Picture | None:
     row, right = fault.row or 0, oracle.support(args, contract)
-    draws = [call["out"].view(-1, len(args["logits"])).long() for call in calls]
+    (output,) = fault.at.get("N", [row])
+    draws = [oracle.drawn(call).view(-1, len(right.allowed)) for call in calls]
     if fault.kind == "distribution":
-        return draws_picture(draws, right.law, [row], fault)
+        return draws_picture(draws, right.law, [output], fault)
     if fault.kind == "invalid":
         return None
-    logits, allowed = args["logits"][row], right.allowed[row]
-    drawn = torch.cat(draws)[:, row].bincount(minlength=len(logits)) > 0
-    what = f"The logits of row {row}, where a token counts as kept if it was or may be drawn"
+    logits, allowed = args["logits"][row], right.allowed[output]
+    drawn = torch.cat(draws)[:, output].bincount(minlength=len(logits)) > 0
+    whose = right.law.describe(output)
+    what = f"The logits of {whose}, where a token counts as kept if it was or may be drawn"
     return ranking(what, logits, drawn | allowed, int(allowed.sum()), int(allowed.sum()))
 
 
@@ -132,8 +166,13 @@ operation(
         "min_p": tensor("B", least=0, most=1, keyword=True),
         "row_seeds": tensor("B", dtypes=[torch.int64], keyword=True),
         "uniforms": tensor("B", dtypes=[torch.float64], keyword=True),
+        "indices": replace(tensor("N", role=roles.Index("B"), keyword=True), added_later=True),
+        "output_seeds": replace(tensor("N", dtypes=[torch.int64], keyword=True), added_later=True),
     },
-    outputs={"out": tensor("B", dtypes=INDICES)},
+    outputs={
+        "out": tensor("B", dtypes=INDICES, when="not indices"),
+        "ids": tensor("N", dtypes=INDICES, when="indices"),
+    },
     batch="B",
     long_axis="V",
     contract=oracle.SampleContract,
@@ -150,9 +189,13 @@ operation(
     inputs=[filtered_rows],
     shared_inputs=False,
     # Draws are shared among a case's rows, so few rows make a sharp test.
-    sizes={"B": ((1,), (1,), (1, 2, 3), *ROWS), "V": (TINY_WIDTHS[1:], (50, 64, 100), *WIDTHS)},
+    sizes={
+        "B": ((1,), (1,), (1, 2, 3), *ROWS),
+        "V": (TINY_WIDTHS[1:], (50, 64, 100), *WIDTHS),
+        "N": None,
+    },
     shapes=shapes,
-    shrink={"V": _filters.fewer_tokens},
+    shrink={"B": fewer_rows, "V": _filters.fewer_tokens},
     priorities=_filters.priorities,
     simpler=_filters.simpler,
 )

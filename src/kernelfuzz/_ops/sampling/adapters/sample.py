@@ -10,7 +10,7 @@ from kernelfuzz._ops.sampling.adapters.top_k_top_p import BUNDLED
 
 _BUNDLED: dict[str, Any] = {
     **BUNDLED,
-    "options": ("temperature", "min_p", "row_seeds", "uniforms"),
+    "options": ("temperature", "min_p", "row_seeds", "uniforms", "indices", "output_seeds"),
     "sizes": {"B": range(2**31)},
     "ranks": "logits",
     "noise_bits": 48,  # its float64 sums lose a few of the uniform's 53
@@ -21,6 +21,8 @@ _BUNDLED: dict[str, Any] = {
 def bundled(logits: Any, k: Any, p: Any, seed: int, **options: Any) -> Any:
     from kernelfuzz.kernels.sample import sample
 
+    if "output_seeds" in options:
+        options["row_seeds"] = options.pop("output_seeds")
     return sample(logits, k, p, seed, **options)
 
 
@@ -33,41 +35,44 @@ _FLASHINFER: dict[str, Any] = {
     "devices": ("cuda",),
     "layouts": ("huge_batch", "fenced"),
     "deterministic": True,
+    "options": ("indices",),  # at 0.7.8 it looks k, p and min_p up by row; 0.6.18 mixes that up
 }
 
 
 @target("sample", accepts=_flashinfer_takes, **_FLASHINFER)
-def flashinfer(logits: Any, k: Any, p: Any, seed: int) -> Any:
+def flashinfer(logits: Any, k: Any, p: Any, seed: int, indices: Any = None) -> Any:
     from flashinfer import sampling
 
-    rng = {"seed": seed, "offset": 0}
+    rest = {"indices": indices, "seed": seed, "offset": 0}
     if k is None and p is None:
-        return sampling.sampling_from_logits(logits, **rng)
+        return sampling.sampling_from_logits(logits, **rest)
     if k is None:
-        return sampling.top_p_sampling_from_probs(logits.softmax(1), p, **rng)
+        return sampling.top_p_sampling_from_probs(logits.softmax(1), p, **rest)
     if p is None:
-        return sampling.top_k_sampling_from_probs(logits.softmax(1), k, **rng)
-    return sampling.top_k_top_p_sampling_from_logits(logits, k, p, **rng)
+        return sampling.top_k_sampling_from_probs(logits.softmax(1), k, **rest)
+    return sampling.top_k_top_p_sampling_from_logits(logits, k, p, **rest)
 
 
 @target("sample", accepts=_flashinfer_takes, filter_order="joint", **_FLASHINFER)
-def flashinfer_joint(logits: Any, k: Any, p: Any, seed: int) -> Any:
+def flashinfer_joint(logits: Any, k: Any, p: Any, seed: int, indices: Any = None) -> Any:
     from flashinfer.sampling import top_k_top_p_sampling_from_probs
 
     k, p = logits.shape[1] if k is None else k, 1.0 if p is None else p
     return top_k_top_p_sampling_from_probs(
-        logits.softmax(1), k, p, filter_apply_order="joint", seed=seed, offset=0
+        logits.softmax(1), k, p, indices, filter_apply_order="joint", seed=seed, offset=0
     )
 
 
-@target("sample", accepts=_flashinfer_takes, options=("min_p",), **_FLASHINFER)
-def flashinfer_min_p(logits: Any, k: Any, p: Any, seed: int, min_p: Any = 0.0) -> Any:
+@target("sample", accepts=_flashinfer_takes, **_FLASHINFER | {"options": ("min_p", "indices")})
+def flashinfer_min_p(
+    logits: Any, k: Any, p: Any, seed: int, min_p: Any = 0.0, indices: Any = None
+) -> Any:
     from flashinfer.sampling import min_p_sampling_from_probs
 
     from kernelfuzz.kernels.top_k_top_p import top_k_top_p
 
     probs = top_k_top_p(logits, k, p).softmax(1)  # our mask, so that only the sampler is on trial
-    return min_p_sampling_from_probs(probs, min_p, seed=seed, offset=0)
+    return min_p_sampling_from_probs(probs, min_p, indices, seed=seed, offset=0)
 
 
 @target("sample", deterministic=True)
@@ -114,24 +119,14 @@ def multinomial(logits: Any, k: Any, p: Any, seed: int) -> Any:
     return torch.multinomial(probs, 1, generator=generator).flatten()
 
 
+_BUNDLED_RUN = "run on an H200; with indices, only in the interpreter"
+_FLASHINFER_RUN = "run on an H200 at 0.7.8; with indices, only checked against the source"
 ADAPTERS = [
-    Adapter("bundled", bundled, "kernelfuzz.kernels.sample", "run on an H200"),
+    Adapter("bundled", bundled, "kernelfuzz.kernels.sample", _BUNDLED_RUN),
     Adapter("bundled.invariant", bundled, "kernelfuzz.kernels.sample", "the same as bundled"),
-    Adapter("flashinfer", flashinfer, "flashinfer.sampling", "run on an H200 at 0.7.8", NVIDIA),
-    Adapter(
-        "flashinfer.joint",
-        flashinfer_joint,
-        "flashinfer.sampling",
-        "run on an H200 at 0.7.8",
-        NVIDIA,
-    ),
-    Adapter(
-        "flashinfer.min_p",
-        flashinfer_min_p,
-        "flashinfer.sampling",
-        "run on an H200 at 0.7.8",
-        NVIDIA,
-    ),
+    Adapter("flashinfer", flashinfer, "flashinfer.sampling", _FLASHINFER_RUN, NVIDIA),
+    Adapter("flashinfer.joint", flashinfer_joint, "flashinfer.sampling", _FLASHINFER_RUN, NVIDIA),
+    Adapter("flashinfer.min_p", flashinfer_min_p, "flashinfer.sampling", _FLASHINFER_RUN, NVIDIA),
     Adapter(
         "vllm.random",
         vllm_random,
