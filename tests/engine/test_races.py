@@ -13,7 +13,7 @@ from kernelfuzz._core.case import Case
 from kernelfuzz._engine.execute.conflicts import READS, UPDATES, WRITES, Access, AccessLog
 from kernelfuzz._engine.execute.messages import BRIEF
 
-from helpers import worker
+from helpers import campaign, python, worker
 from targets import racing
 
 ROWS = Case({"x": torch.randn(12, 5, generator=torch.Generator().manual_seed(0))})
@@ -102,6 +102,22 @@ def test_a_read_of_unwritten_memory_shows_though_poison_gives_the_right_answer()
     assert fault.cause.startswith("reads uninitialised memory at racing.py:")
     assert "reads scratch[0, 0], which nothing has written" in fault.message
     assert lines_in(fault.cause)[0].startswith("if tl.load(scratch")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("faulty", ["loses_updates", "takes_a_flag_for_set"])
+def test_a_search_saves_a_case_whose_reproducer_fails_only_the_faulty_kernel(faulty, tmp_path):
+    report = campaign(racing.SUMS, f"racing:{faulty}", tmp_path, stop_at_first=True)
+    (finding,) = report.findings
+    assert finding.failures == finding.runs > 0
+
+    def errors(target):
+        words = "show", finding.case, "--script", "--target", f"targets.racing:{target}"
+        code = python("-m", "kernelfuzz", *words).stdout
+        return python("-c", code, CUDA_VISIBLE_DEVICES="").stderr
+
+    assert "AssertionError: out[" in errors(faulty)
+    assert "Error" not in errors("locks")
 
 
 def random_access(draw, program, number):

@@ -7,6 +7,7 @@ from kernelfuzz._core.case import Case, elements
 from kernelfuzz._core.evidence import describe_args
 from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.execute.devices import resolve_device
+from kernelfuzz._engine.execute.suspicions import RACES, UNWRITTEN
 from kernelfuzz._engine.execute.targets import find_adapter
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._ops import registry
@@ -38,4 +39,5 @@ def show(path: Path, as_script: bool, target: str | None) -> None:
         # A rare draw shows only in the very call that made it.
         case = Case(by_name(op.verdict.restage, case.args, copies=copies, call_seed=seed))
     watch, interpreted = found.get("kind") in ("memory", "invalid"), "interpreted" in found
-    print(script(op, case, path, name, contract, watch, interpreted), end="")
+    rerun = str(found.get("cause")).startswith((RACES, UNWRITTEN))
+    print(script(op, case, path, name, contract, watch, interpreted, rerun), end="")

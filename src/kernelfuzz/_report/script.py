@@ -36,6 +36,15 @@ if device == "cpu":
         install()
     except ImportError:
         pass"""
+_RERUNS = """\
+if device == "cpu":  # the interpreter has one order of programs, so kernelfuzz gives it others
+    from kernelfuzz._engine.execute.reruns import Reruns
+
+    reruns = Reruns()
+else:
+
+    def reruns(call):
+        return (call() for _ in range(100))"""
 _PINNED = """\
 def run_pinned(tuner, *args, _run=Autotuner.run, **kwargs):
     wanted = pinned.get(tuner.base_fn.__name__)
@@ -54,8 +63,12 @@ def script(
     contract: Contract,
     watch: bool = False,
     interpreted: bool = False,
+    rerun: bool = False,
 ) -> str:
-    """With `watch`, even packed tensors lie in a larger buffer, which is checked afterwards."""
+    """With `watch`, even packed tensors lie in a larger buffer, which is checked afterwards.
+
+    `rerun` is for a race, or a read of memory that nothing wrote, which one call seldom shows.
+    """
     calls = [*case.after, case]
     layouts = [layout for call in calls for layout in call.layouts.values()]
     odd = watch or any(replace(layout, rows_before=0) != PACKED for layout in layouts)
@@ -66,7 +79,9 @@ def script(
         'if device == "cpu":\n    os.environ.setdefault("TRITON_INTERPRET", "1")',
         _target(op, target),
     ]
-    if interpreted and ":" in target:
+    if rerun:
+        parts.insert(-1, _RERUNS)
+    elif interpreted and ":" in target:
         parts.insert(-1, _PATCHED_INTERPRETER)
     if case.configs:
         parts.append(_pinning(case.configs))
@@ -90,11 +105,12 @@ def script(
         parts.append(_call(op.as_grown(call.layouts), call, watch))
         if call is not case:
             parts.append("call()  # the fault needs this earlier call")
-    lines = "out = call()\n" + checks(op, case.args, contract).rstrip()
+    lines = checks(op, case.args, contract).rstrip()
     if odd:
         lines += (
             '\nassert all(intact() for intact in guards), "memory outside a tensor was changed"'
         )
+    lines = f"for out in reruns(call):\n{_indented(lines)}" if rerun else f"out = call()\n{lines}"
     if case.repeats > 1:
         lines = f"for _ in range({case.repeats}):  # it comes and goes\n" + _indented(lines)
     return "\n\n".join([*parts, lines]) + "\n"

@@ -21,7 +21,7 @@ from kernelfuzz._engine.execute.messages import BRIEF
 from kernelfuzz._engine.execute.poison import poison
 from kernelfuzz._engine.execute.races import check_races, check_unwritten_reads
 from kernelfuzz._engine.execute.rewrites import check_rewrites
-from kernelfuzz._engine.execute.suspicions import SAME_BITS, Suspicions
+from kernelfuzz._engine.execute.suspicions import Suspicions
 from kernelfuzz._engine.execute.trial import Trial
 
 
@@ -72,7 +72,7 @@ def _check_other(
     if not (difference := _change(trial, args, right, passed, other)):
         return
     if trial.contract.deterministic:
-        message = f"{difference}, though {SAME_BITS}"
+        message = f"{difference}, though the contract promises the same bits"
         raise Failure("unstable", "differs between identical calls", message)
     if row is not None:
         _check_row_alone(trial, args, other, passed, row)

@@ -9,7 +9,6 @@ from kernelfuzz._engine.execute.conflicts import READS, UPDATES, Conflict, Progr
 from kernelfuzz._engine.execute.schedules import Delay, Launch, Schedule
 
 RACES, UNWRITTEN = "races", "reads uninitialised memory"  # how their causes start
-SAME_BITS = "the contract promises the same bits"
 _MOST_DELAYS = 6
 
 
