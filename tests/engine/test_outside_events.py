@@ -129,7 +129,7 @@ def test_killing_the_fork_server_leaves_neither_its_worker_nor_a_compiler():
 
         def kill_the_server():
             family.extend([stuck, *until(stuck.children)])
-            stuck.parent().kill()
+            running._process._server.process.kill()
             try:
                 until(lambda: all(map(has_ended, family)))
             finally:
