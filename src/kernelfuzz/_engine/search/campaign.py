@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 import traceback
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,6 +80,7 @@ class Campaign:
         workers = [triage.worker for triage in self.triages]
         self._plan = Plan(workers, self.seed, self.shard, self.seed_cases)
         self._coverage = {triage.worker: Coverage() for triage in self.triages}
+        self._forced = Counter[Worker]()  # cases judged at sizes that were set and not drawn
 
     def run(self) -> None:
         if self.budget.strict:
@@ -151,6 +153,7 @@ class Campaign:
         if spec.forced and outcome.skipped:  # that says nothing about the run's own inputs
             return outcome
         outcome = self._plan.excused(spec, outcome)
+        self._forced[worker] += bool(spec.forced) and not outcome.skipped
         key = f"{worker.op.name}/{spec.key}" if "checksums" in self.extras else ""
         triage.report.count(outcome, _families(spec) | outcome.families, key)
         if outcome.fault:
@@ -192,7 +195,7 @@ class Campaign:
                 triage.report_waiting()
         if kills := triage.worker.kills:
             report.notes["the worker was killed from outside, and its case was run again"] = kills
-        if report.skipped[OUT_OF_MEMORY] > report.cases:
+        if report.skipped[OUT_OF_MEMORY] > report.cases - self._forced[triage.worker]:
             report.errors.append("most cases ran out of memory, so too little was checked")
         sharp = report.sharpness
         if sharp and sharp.too_wide > _MOST_TOO_WIDE * sharp.elements and not report.findings:
