@@ -81,7 +81,7 @@ def heading(report: Report) -> str:
 def coverage_text(report: Report) -> str:
     groups = report.coverage_by_group
     width = max(map(len, groups), default=0)
-    lines = []
+    lines = ["cases by family, shape and layout"]
     for group, counts in groups.items():
         # No-break spaces keep each name with its count.
         items = ", ".join(f"{name} ({n})".replace(" ", "\xa0") for name, n in counts.items())

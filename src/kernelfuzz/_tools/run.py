@@ -55,6 +55,6 @@ def run(
                 on_finding=print_finding,
             )
     if verbose and report.cases:
-        print(f"\ncases by family, shape and layout\n{text.coverage_text(report)}")
+        print(f"\n{text.coverage_text(report)}")
     print()
     return finish(report, outputs, recap=True)
