@@ -11,6 +11,8 @@ from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.layout import Layout
 from kernelfuzz._core.legality import check, outside
 from kernelfuzz._engine.search import stream
+from kernelfuzz._inputs.choices import generator
+from kernelfuzz._inputs.shapes import draw_shape
 from kernelfuzz._ops.catalogue import find_operation
 from kernelfuzz._ops.declare import contract_of
 from kernelfuzz.oracles import gated_delta as delta_oracle
@@ -223,3 +225,11 @@ def test_a_term_decides_whether_an_input_is_taken(changes, narrow, wide):
     op, args = find_operation("gated_delta"), delta_args() | changes
     assert outside(op, contract_of(op, narrow), args, {})
     assert outside(op, contract_of(op, wide), args, {}) is None
+
+
+def test_a_long_sequence_ends_anywhere_in_a_wide_tile():
+    op = find_operation("causal_conv")
+    shapes = (draw_shape(op, op.contract(), generator(f"0/{turn}"), turn) for turn in range(1500))
+    long = {length for shape in shapes for length in shape["lengths"] if length > 256}
+    assert {511, 0, 1} <= {length % 512 for length in long}
+    assert {length % 1024 // 128 for length in long} == set(range(8))

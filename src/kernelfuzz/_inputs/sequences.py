@@ -9,7 +9,7 @@ from numpy.random import Generator
 from kernelfuzz._core.operation import Classes, Shape
 from kernelfuzz._inputs.choices import choose, pick
 from kernelfuzz._inputs.shapes import ROWS_BEFORE
-from kernelfuzz._inputs.sizes import FEW_ROWS, edges
+from kernelfuzz._inputs.sizes import FEW_ROWS, any_up_to, edges
 from kernelfuzz.oracles._sequences import SequenceContract
 
 LENGTHS, FAR = "lengths", "far"  # keys of a shape
@@ -24,6 +24,9 @@ _MIXES: Sequence[Classes] = (
     *([(1,)], [_SHORT], [(1,), _SHORT, _SHORT]),
     *([_TILES], [_TILES, _TILES, _SHORT], [(1,), _TILES], [_LONG], [(1,), _TILES, _LONG]),
 )
+# A CUDA block takes hundreds of tokens at a time, and a sequence may end anywhere among them.
+_WIDE_TILE = 2048
+_WIDE_MIXES: Sequence[Classes] = ([edges(512, 1024, _WIDE_TILE)], [any_up_to(_WIDE_TILE)])
 _SLOTS = ("shuffled", "shuffled", "shuffled", "in order", "the last ones")
 _PADDING = ("none", "none", "none", "at the end", "anywhere", "first")
 
@@ -31,7 +34,8 @@ _PADDING = ("none", "none", "none", "at the end", "anywhere", "first")
 def fit_lengths(rng: Generator, shape: Shape, contract: SequenceContract, most: int) -> Shape:
     """Decodes, prefills or a mix of those, with about `most` tokens at most."""
     count = min(shape["B"], TALL)
-    few = [pick(rng, kind) for kind in pick(rng, _MIXES)] + [0] * (rng.random() < 1 / 3)
+    mixes = [*_MIXES, *_WIDE_MIXES] if most >= _WIDE_TILE else _MIXES
+    few = [pick(rng, kind) for kind in pick(rng, mixes)] + [0] * (rng.random() < 1 / 3)
     lengths = np.resize(few[::-1] if count > 1 else max(few), count)
     lengths = lengths.clip(0 if contract.empty_sequences else 1, most)
     lengths[(lengths.cumsum() > most) | (count == TALL)] = 1
