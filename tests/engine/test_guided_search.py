@@ -74,6 +74,11 @@ def test_long_axes_give_legal_cases(name):
         assert spec.forced.items() <= spec.shape.items()
 
 
+def test_no_axis_is_made_smaller_than_it_is_ever_drawn():
+    groups = long_groups(limits_of(find_operation("causal_conv")), 0, lambda: stream.GPU, WHOLE)
+    assert min(group[0].shape["W"] for group in itertools.islice(groups, 20) if group) == 2
+
+
 def test_every_axis_of_a_gemm_crosses_16_bits_off_the_tile_and_stays_cheap():
     groups = long_groups(limits_of(find_operation("gemm")), 0, lambda: stream.CPU, WHOLE)
     specs = [group[0] for group in itertools.islice(groups, 9)]

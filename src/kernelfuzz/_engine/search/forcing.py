@@ -39,7 +39,7 @@ def forced_group(
         if not large or stream.cost(op, shape, op.work(shape), cheap_at) <= cheap_at.allowance:
             break
         free.remove(axis := max(large, key=lambda axis: shape[axis] * rng.random()))
-        small = limits.fitted(axis, pick(rng, _SMALL), upwards=True)
+        small = limits.fitted(axis, max(pick(rng, _SMALL), limits.of[axis].sizes[0]), upwards=True)
         given |= {axis: small} if small else {}
     if any(shape.get(axis) != size for axis, size in forced.items()):
         return []
