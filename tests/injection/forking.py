@@ -59,7 +59,7 @@ def _fork(work, keep):
 class _ForkedServer:
     """As much of Popen as the engine uses."""
 
-    def __init__(self, device, control):
+    def __init__(self, device, control, sanitizer):
         def serve():
             signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as exec would have
             sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__

@@ -100,6 +100,7 @@ def list_(op: str | None) -> None:
 @shared.outputs
 @shared.alpha
 @shared.stop_at_first
+@shared.sanitize
 @shared.verbose
 def run(**options: Any) -> None:
     """Fuzz a target, and shrink and save what fails.
@@ -130,6 +131,7 @@ def describe(reference: str, like: str, fixed: tuple[str, ...]) -> None:
 @shared.device
 @shared.outputs
 @shared.alpha
+@shared.sanitize
 def replay(**options: Any) -> None:
     """Run saved cases: files or folders, or else your corpus and those that ship.
 

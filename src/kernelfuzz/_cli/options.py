@@ -81,6 +81,9 @@ alpha = click.option(
 stop_at_first = click.option(
     "-x", "stop_at_first", is_flag=True, help="Stop after the first finding is saved."
 )
+sanitize = click.option(
+    "--sanitize", is_flag=True, help="Also run cases under compute-sanitizer, on an NVIDIA GPU."
+)
 verbose = click.option(
     "-v", "--verbose", is_flag=True, help="Count the cases of each family, shape and layout."
 )

@@ -1,19 +1,22 @@
 """`kernelfuzz replay`: which cases run on which targets, and what the last lines say."""
 
 import contextlib
+import itertools
 import os
 import shlex
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelfuzz._core.case import SANITIZERS, Sanitizer
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.project import Project, find_project
 from kernelfuzz._core.report import Report, exit_status
 from kernelfuzz._engine.corpus import folders
 from kernelfuzz._engine.corpus.files import load_case
+from kernelfuzz._engine.execute import sanitizer
 from kernelfuzz._engine.execute.devices import environment, resolve_device
 from kernelfuzz._engine.search.campaign import keeping_findings
 from kernelfuzz._engine.search.replay import Replayer
@@ -47,8 +50,11 @@ def replay(
     device: str | None,
     outputs: Outputs,
     alpha: float,
+    sanitize: bool = False,
 ) -> int:
     device = resolve_device(device)
+    if sanitize:
+        sanitizer.require(device)
     root, project = _enter_project(needed=not target_given)
     configured = {} if target_given else _configured_targets(root, project)
     registry.offer(target)
@@ -63,7 +69,7 @@ def replay(
     reports = []
     for name, its_cases in (plan or {target: []}).items():
         reports.append(report := Report(None, name, device))
-        _replay_cases(its_cases, report, alpha / max(len(plan), 1))
+        _replay_cases(its_cases, report, alpha / max(len(plan), 1), sanitize)
         finish(report, Outputs())
         if report.interrupted:
             break
@@ -132,14 +138,14 @@ def _survey(path: Path) -> _Saved:
     return _Saved(path)
 
 
-def _replay_cases(cases: Sequence[_Saved], report: Report, alpha: float) -> None:
+def _replay_cases(cases: Sequence[_Saved], report: Report, alpha: float, sanitize: bool) -> None:
     started, shown = time.monotonic(), 0
     with keeping_findings(report):
         print(f"replay: {text.subject(report.target, environment(report.device))}", flush=True)
         with Replayer(report.device, alpha, {case.op for case in cases if case.op}) as replayer:
-            for case in cases:
+            for case, tool in _in_turn(cases, SANITIZERS if sanitize else ()):
                 try:
-                    replayer.replay(case.path, report.target, report)
+                    replayer.replay(case.path, report.target, report, tool)
                 except SetupError as error:
                     report.errors += [str(error)] * (str(error) not in report.errors)
                 for finding in report.findings[shown:]:
@@ -148,6 +154,15 @@ def _replay_cases(cases: Sequence[_Saved], report: Report, alpha: float) -> None
     for finding in report.findings[shown:]:  # one whose second try was cut short
         print_finding(finding)
     report.seconds = time.monotonic() - started
+
+
+def _in_turn(
+    cases: Sequence[_Saved], tools: Sequence[Sanitizer]
+) -> Iterator[tuple[_Saved, Sanitizer]]:
+    """Each change of operation or tool costs a new process."""
+    plain: Sanitizer = ""
+    for _, alike in itertools.groupby(cases, lambda case: case.whose):
+        yield from ((case, tool) for tool, case in itertools.product((plain, *tools), alike))
 
 
 def _missed(case: _Saved, root: Path, targets: Sequence[str]) -> bool:

@@ -40,4 +40,6 @@ def show(path: Path, as_script: bool, target: str | None) -> None:
         case = Case(by_name(op.verdict.restage, case.args, copies=copies, call_seed=seed))
     watch, interpreted = found.get("kind") in ("memory", "invalid"), "interpreted" in found
     rerun = str(found.get("cause")).startswith((RACES, UNWRITTEN))
+    if case.sanitizer:  # a larger buffer would hide the fault from it, and one call shows it
+        watch = rerun = False
     print(script(op, case, path, name, contract, watch, interpreted, rerun), end="")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -14,6 +14,10 @@ from kernelfuzz._core.trace import Configs
 # Values are tensors, numbers, booleans, strings, dtypes or None, as the operation's signature says.
 Args = Mapping[str, Any]
 
+# The tool of compute-sanitizer that judges a call, in place of the verdict.
+Sanitizer = Literal["", "memcheck", "racecheck", "initcheck"]
+SANITIZERS: tuple[Sanitizer, ...] = get_args(Sanitizer)[1:]
+
 
 @dataclass(frozen=True, eq=False)
 class Case:
@@ -23,6 +27,7 @@ class Case:
     repeats: int = 1  # how often to try a failure that comes and goes
     shared: bool = False  # it stems from the shared families, which no stated tolerance foresaw
     configs: Configs = field(default_factory=dict)  # a kernel that is not named tunes as usual
+    sanitizer: Sanitizer = ""
 
     @property
     def size(self) -> int:

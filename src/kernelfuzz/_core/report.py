@@ -50,6 +50,7 @@ class Finding:
     original: Original | None = None  # unless shrinking left it as it was
     test: list[str] = field(default_factory=list)  # pytest's arguments, if only it has the target
     configs: dict[str, str] = field(default_factory=dict)  # of its autotuned kernels
+    sanitize: bool = False  # its case shows it only if compute-sanitizer is asked for
 
     @property
     def replay(self) -> str:
@@ -64,6 +65,7 @@ class Finding:
             return shlex.join(["pytest", *self.test, *options])
         case = f"./{case}" if case.startswith("-") else case
         words = ["kernelfuzz", "replay", case, "--target", self.target, "--device", self.device]
+        words += ["--sanitize"] * self.sanitize
         return shlex.join(
             [*words, *self.options, *["--operations", self.definition] * bool(self.definition)]
         )

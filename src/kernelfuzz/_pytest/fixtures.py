@@ -124,6 +124,7 @@ class Fixtures:
                     session.saving_to,
                     shard=self.shard,
                     seed_cases=corpus,
+                    sanitize=options.fuzz_sanitize,
                     extras=["checksums"] if options.fuzz_json else [],
                 )
         self.send(report)

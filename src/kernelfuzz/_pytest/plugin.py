@@ -33,6 +33,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--fuzz-json", help="write a report of all runs")
     group.addoption("--fuzz-html", help="write a page, with a picture of each finding")
     group.addoption("--fuzz-replay", metavar="CASE", help="run this saved case in place of fuzzing")
+    group.addoption(
+        "--fuzz-sanitize", action="store_true", help="also run cases under compute-sanitizer"
+    )
     group.addoption("--fuzz-gate", help=argparse.SUPPRESS)
 
 

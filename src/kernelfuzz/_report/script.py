@@ -93,7 +93,10 @@ def script(
         parts += [HUGE_BATCH] if by_rows else [HUGE_BATCH, HUGE_CACHE]
     if op.updated:
         parts.append("before, after = {}, {}  # the arguments that it has to update")
-    if any(layout.fence != "none" for layout in case.layouts.values()):
+    if case.sanitizer:
+        command = f"PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool {case.sanitizer}"
+        parts.append(f"# To see the fault, run this under `{command}`.")
+    elif any(layout.fence != "none" for layout in case.layouts.values()):
         parts.append(
             "# The fault showed beside an unmapped page: run this under compute-sanitizer."
         )

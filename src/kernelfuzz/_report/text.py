@@ -114,6 +114,9 @@ def remarks(report: Report) -> list[str]:
     lines += [f"not reached: {printable(part)}" for part in unreached[:_MOST_UNREACHED]]
     if more := unreached[_MOST_UNREACHED:]:
         lines.append(f"not reached: {len(more)} more, which --json lists")
+    if tools := report.coverage_by_group.get("sanitizer"):
+        counts = (f"{counted(count, 'case')} under {tool}" for tool, count in tools.items())
+        lines.append(f"compute-sanitizer: {', '.join(counts)}")
     if power := report.power:
         seen = "too few in any one case to show a bias"
         if power["cases"]:

@@ -30,6 +30,7 @@ def run(
     alpha: float,
     stop_at_first: bool,
     verbose: bool = False,
+    sanitize: bool = False,
     narrow: Callable[[Worker], None] | None = None,
 ) -> int:
     """With `narrow`, which changes the worker's contract, the corpus gives no seeds."""
@@ -50,6 +51,7 @@ def run(
                 shard=shard,
                 seed_cases=() if narrow else folders.saved_cases(operation.name, corpus),
                 stop_at_first=stop_at_first,
+                sanitize=sanitize,
                 extras=["checksums"] if outputs.json else [],
                 on_progress=on_progress,
                 on_finding=print_finding,

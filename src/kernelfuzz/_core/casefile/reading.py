@@ -69,7 +69,7 @@ def read_case(op: Operation, document: Document, fetch: Fetch) -> Case:
     if needed > MAX_BYTES:
         limit = f"the limit is {MAX_BYTES // 2**30} GiB"
         raise SetupError(f"it asks for {needed / 2**30:.1f} GiB; {limit}")
-    *after, last = (_call(op, call, fetch) for call in calls)
+    *after, last = (replace(_call(op, c, fetch), sanitizer=document.sanitizer) for c in calls)
     last = replace(last, shared=document.shared_inputs, configs=document.configs)
     return replace(last, after=tuple(after), repeats=document.repeats)
 

@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 from annotated_types import Interval, MaxLen
 
+from kernelfuzz._core.case import Sanitizer
 from kernelfuzz._core.layout import Count, Layout
 
-# Format 2 adds `shared_inputs`, `bundled`, `configs` and layout keys. A case that needs none of
-# them is still written in format 1, which older releases open too.
+# Format 2 adds `shared_inputs`, `bundled`, `configs`, `sanitizer` and layout keys. A case that
+# needs none of them is still written in format 1, which older releases open too.
 FORMAT = 2
 FORMAT_2_KEYS = frozenset({"order", "gaps", "shared_axes", "heads_first"})
 
@@ -37,5 +38,6 @@ class Document:
     shared_inputs: bool = False
     bundled: bool | None = None  # which operation is meant, where two may have its name
     configs: dict[str, str] = field(default_factory=dict)
+    sanitizer: Sanitizer = ""
     found: dict[str, Any] = field(default_factory=dict)
     note: Any = None

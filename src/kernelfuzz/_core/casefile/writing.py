@@ -46,7 +46,8 @@ def _args(op: Operation, case: Case, contents: Contents, prefix: str = "") -> di
 
 def _document(op: Operation, case: Case, contents: Contents) -> dict[str, Any]:
     after = [{"args": _args(op, c, contents, f"after.{i}.")} for i, c in enumerate(case.after)]
-    more = {"after": after, "configs": dict(sorted(case.configs.items()))}
+    configs = dict(sorted(case.configs.items()))
+    more = {"after": after, "configs": configs, "sanitizer": case.sanitizer}
     given = {key: value for key, value in more.items() if value}
     return {"op": op.name, "args": _args(op, case, contents)} | given
 
@@ -75,7 +76,7 @@ def contents_of(
         for one in call.layouts.values()
         for key in one.changes()
     }
-    is_new = keys & FORMAT_2_KEYS or case.shared or case.configs or say_whose
+    is_new = keys & FORMAT_2_KEYS or case.shared or case.configs or case.sanitizer or say_whose
     document = {"format": FORMAT if is_new else 1, "found": dict(found)}
     document |= _document(op, case, contents)
     if say_whose:

@@ -19,6 +19,7 @@ from kernelfuzz._core.verdict import Outputs
 from kernelfuzz._engine.execute.checksums import checksum
 from kernelfuzz._engine.execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._engine.execute.messages import Extra, Job, Source
+from kernelfuzz._engine.execute.sanitizer import SLOWER
 from kernelfuzz._engine.execute.state import check_state
 from kernelfuzz._engine.execute.trial import Bench, Trial
 from kernelfuzz._inputs.choices import noting
@@ -32,6 +33,8 @@ def examine(bench: Bench, job: Job) -> Outcome:
     source = job.source
     trial = Trial(bench, source.layouts, job.alpha, job.effort, job.patience, source.shared)
     try:
+        if source.sanitizer:
+            return _call_once(replace(trial, sanitized=True), source)
         with noting() as families:
             args = _expand(bench, source)
         if reason := trial.why_outside(args):
@@ -48,6 +51,16 @@ def examine(bench: Bench, job: Job) -> Outcome:
             raise
         return Outcome(skipped=OUT_OF_MEMORY)
     return replace(outcome, interpreted=trial.steps > 0, families=frozenset(families))
+
+
+def _call_once(trial: Trial, source: Source) -> Outcome:
+    """Under compute-sanitizer. The case is made on the host, so that only the target launches."""
+    args = source.expand(torch.device("cpu"))
+    if reason := trial.why_outside(args):
+        return Outcome(skipped=reason)
+    with trial.laid_out(args, trial.layouts) as placed, trial.guarded(args, placed, SLOWER):
+        trial.bind(trial.bench.target.function, args, placed)()
+    return Outcome()
 
 
 def _expand(bench: Bench, source: Source) -> Args:

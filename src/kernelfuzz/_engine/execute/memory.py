@@ -38,8 +38,13 @@ class Placed:
 
 
 def place(
-    allocation: Allocation, writable: Collection[str], cleanup: ExitStack, device: torch.device
+    allocation: Allocation,
+    writable: Collection[str],
+    cleanup: ExitStack,
+    device: torch.device,
+    tight: bool = False,
 ) -> Placed:
+    """A `tight` tensor fills its own allocation, whose ends compute-sanitizer watches."""
     tensor = allocation.values
     shape, itemsize = tuple(tensor.shape), tensor.itemsize
     layout = allocation.layout.mappable(shape, device.type)
@@ -48,9 +53,9 @@ def place(
     row_stride, *inner_strides = layout.outermost_first(strides) or [1]
     crowded = layout.span and rows > MOST_DISTANT_ROWS
     span, margin = extent(shape, strides), (_NARROW_MARGIN if crowded else MARGIN) // itemsize
-    lead = layout.offset + (0 if layout.fence == "start" else margin)
-    # Flush with the fence, but an aligned view stays aligned.
-    trail = margin if layout.fence != "end" else 0 if layout.offset else -span % (16 // itemsize)
+    lead = layout.offset + (0 if tight or layout.fence == "start" else margin)
+    flush = 0 if layout.offset else -span % (16 // itemsize)  # an aligned view stays aligned
+    trail = flush if tight or layout.fence == "end" else margin
     total = lead + span + trail
 
     pieces, pitch = 1, 0
@@ -58,7 +63,7 @@ def place(
         pieces, pitch = rows, row_stride
     length = total - (pieces - 1) * pitch
 
-    if layout.fence == "none" and pieces == 1:
+    if (tight or layout.fence == "none") and pieces == 1:
         start, buffer = 0, torch.empty(total, dtype=tensor.dtype, device=device)
     else:
         page = page_size(device)

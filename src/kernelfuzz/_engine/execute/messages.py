@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import torch
 
-from kernelfuzz._core.case import Args, bits
+from kernelfuzz._core.case import Args, Sanitizer, bits
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.layout import Layouts
 from kernelfuzz._core.trace import Configs
@@ -36,6 +36,9 @@ class Source(Protocol):
     @property
     def configs(self) -> Configs | int:
         """For autotuned kernels, or a turn, in which each takes the next of its own."""
+
+    @property
+    def sanitizer(self) -> Sanitizer: ...
 
     def expand(self, device: torch.device) -> Args: ...
 

@@ -17,6 +17,7 @@ import psutil
 
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._engine.execute import forkserver, heartbeat
+from kernelfuzz._engine.execute.sanitizer import Sanitizer
 
 # What the OOM killer, a job scheduler or a person ends a process with. No kernel raises these.
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
@@ -29,10 +30,15 @@ class ServerLost(SetupError):
         self.status = status
 
 
-def launch_server(device: str, control: socket.socket) -> "subprocess.Popen[bytes]":
+def launch_server(
+    device: str, control: socket.socket, sanitizer: Sanitizer | None
+) -> "subprocess.Popen[bytes]":
     variables = {"TRITON_INTERPRET": str(int(device == "cpu")), "OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, "-P", "-m", forkserver.__name__, device, str(control.fileno())]
+    if sanitizer:
+        command, variables = sanitizer.command + command, variables | dict(sanitizer.variables)
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", forkserver.__name__, device, str(control.fileno())],
+        command,
         env=os.environ | variables,
         pass_fds=[control.fileno()],
         stdin=subprocess.DEVNULL,
@@ -42,11 +48,12 @@ def launch_server(device: str, control: socket.socket) -> "subprocess.Popen[byte
 
 
 class ForkServer:
-    def __init__(self, device: str) -> None:
-        self.device = device
+    def __init__(self, device: str, tool: str) -> None:
+        self.kind = device, tool
+        self.sanitizer = Sanitizer(tool) if tool else None
         self.control, theirs = socket.socketpair()
         with theirs:
-            self.process = launch_server(device, theirs)
+            self.process = launch_server(device, theirs, self.sanitizer)
         atexit.register(self.close)
 
     def ask(self, request: bytes, descriptors: list[int], check: Callable[[], None]) -> int:
@@ -72,15 +79,22 @@ class ForkServer:
         return self.process.wait()
 
 
-_idle: defaultdict[str, list[ForkServer]] = defaultdict(list)
+_idle: defaultdict[tuple[str, str], list[ForkServer]] = defaultdict(list)
+
+
+def start_ahead(device: str, tool: str) -> None:
+    """Let a server import torch while other work goes on."""
+    if not _idle[device, tool]:
+        _idle[device, tool].append(ForkServer(device, tool))
 
 
 class Process:
-    def __init__(self, device: str, check: Callable[[], None]) -> None:
+    def __init__(self, device: str, check: Callable[[], None], tool: str = "") -> None:
         try:
-            self._server = _idle[device].pop()
+            self._server = _idle[device, tool].pop()
         except IndexError:
-            self._server = ForkServer(device)
+            self._server = ForkServer(device, tool)
+        self.sanitizer = self._server.sanitizer
         ours, theirs = socket.socketpair()
         # In memory, as on a full disk a write to a mapped file would be a SIGBUS in the worker.
         with ours, theirs, os.fdopen(os.memfd_create("heartbeat"), "r+b") as shared:
@@ -114,7 +128,7 @@ class Process:
         """End it if it has not ended. Returns its exit status and the last of what it printed."""
         try:
             status = self._server.ask(forkserver.STOP, [], lambda: None)
-            _idle[self._server.device].append(self._server)
+            _idle[self._server.kind].append(self._server)
         except ServerLost:  # the worker has died with it, but what the worker started has not
             status = -signal.SIGKILL
             with contextlib.suppress(ProcessLookupError):

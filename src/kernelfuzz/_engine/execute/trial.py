@@ -1,7 +1,7 @@
 """One case against one target, inside the worker."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -68,6 +68,7 @@ class Trial:
     schedule: Schedule | None = None  # for the interpreter's programs, in place of the grid's order
     longest: int = 0  # the accesses of any one program in the grid's order
     empty_byte: int | None = None  # what `torch.empty` returns, in place of poison
+    sanitized: bool = False  # compute-sanitizer watches, and poison would blind it
     suspicions: Suspicions = field(init=False, default_factory=Suspicions)  # about the last call
     contract: Any = field(init=False)
 
@@ -159,8 +160,10 @@ class Trial:
     def laid_out(self, args: Args, layouts: Layouts) -> Iterator[list[Placed]]:
         op, device = self.bench.op, self.bench.device
         writable = {one.name for one in op.tensors if one.access != "read" and one.applies(args)}
+        tight = self.sanitized and not self.contract.reads_padding
         with ExitStack() as cleanup:
-            yield [place(one, writable, cleanup, device) for one in allocations(op, args, layouts)]
+            needed = allocations(op, args, layouts)
+            yield [place(one, writable, cleanup, device, tight) for one in needed]
 
     @contextmanager
     def guarded(self, args: Args, placed: list[Placed], slower: float = 1) -> Iterator[None]:
@@ -175,7 +178,7 @@ class Trial:
         self._beat()
         bench.heartbeat["limit"] = seconds * self.patience
         try:
-            with dirty:
+            with nullcontext() if self.sanitized else dirty:
                 yield
             synchronize(bench.device)
         except (Exception, SystemExit) as error:

@@ -20,7 +20,7 @@ from kernelfuzz._core.case import Case, elements
 from kernelfuzz._core.errors import Fault, FullDevice, SetupError
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.outcome import Outcome
-from kernelfuzz._engine.execute import packing
+from kernelfuzz._engine.execute import packing, sanitizer
 from kernelfuzz._engine.execute.devices import driver
 from kernelfuzz._engine.execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._engine.execute.frames import innermost_own
@@ -78,6 +78,8 @@ class Worker:
         self._alpha, self._jobs = alpha, 0
         self._process: Process | None = None
         self._fresh = True
+        self._tool = ""  # of compute-sanitizer, under which the process runs
+        self._sanitizer: sanitizer.Sanitizer | None = None
         self.kills = 0  # from outside, after which the job was run again
         self.deadline = time.monotonic() + loading_seconds  # a job that meets it is given up
         try:
@@ -109,6 +111,11 @@ class Worker:
         patience: float = 1,
         extras: Collection[Extra] = (),
     ) -> Outcome:
+        if source.sanitizer and (why := sanitizer.why_not(source, self.device)):
+            return Outcome(skipped=why)
+        if source.sanitizer != self._tool:
+            self.stop()
+            self._tool = source.sanitizer
         self._jobs += 1
         alpha = self._alpha / (self._jobs * (self._jobs + 1))  # these sum to the budget
         job, earlier = Job(source, alpha, effort, patience, extras), tuple(self.history)
@@ -125,7 +132,7 @@ class Worker:
                     break
                 if not lost.in_target:  # as when a reference takes all the host's memory
                     outcome = Outcome(skipped=OUT_OF_MEMORY)
-        return outcome
+        return self._sanitizer.verdict(outcome) if self._sanitizer else outcome
 
     def check(self) -> None:
         """Raises if the run has to end now."""
@@ -184,8 +191,10 @@ class Worker:
         for kills in range(_KILLS):
             self.check()
             try:
-                self._process, self._fresh = Process(self.device, self.check), True
-                ready: Ready = self._ask(start)
+                self._process, self._fresh = Process(self.device, self.check, self._tool), True
+                self._sanitizer = self._process.sanitizer
+                with self._sanitizer.starting() if self._sanitizer else contextlib.nullcontext():
+                    ready: Ready = self._ask(start)
             except ServerLost as lost:
                 why, killed = str(lost), -lost.status in OUTSIDE_SIGNALS
             except _Lost as lost:

@@ -6,21 +6,25 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from kernelfuzz._core import interrupts
+from kernelfuzz._core.case import SANITIZERS, Sanitizer
 from kernelfuzz._core.errors import SetupError, one_line
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._core.report import Finding, Report
+from kernelfuzz._engine.execute import sanitizer
 from kernelfuzz._engine.execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._engine.execute.messages import Extra
+from kernelfuzz._engine.execute.process import start_ahead
 from kernelfuzz._engine.execute.worker import OutOfTime, Worker
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import GRACE_SECONDS, WHOLE, Budget, Shard, timer
 from kernelfuzz._engine.search.coverage import Coverage
 from kernelfuzz._engine.search.plan import Plan
+from kernelfuzz._engine.search.sanitizing import Chosen
 from kernelfuzz._engine.search.shrink import HASTY
 from kernelfuzz._engine.search.triage import Triage
 
@@ -67,12 +71,17 @@ class Campaign:
     shard: Shard = WHOLE
     seed_cases: Sequence[Path] = ()  # to mutate
     stop_at_first: bool = False
+    sanitize: bool = False  # after the search, some of its cases go under compute-sanitizer
     extras: Collection[Extra] = ()
     on_progress: Callable[[Report, str], None] = lambda report, activity: None
     on_outcomes: Callable[[stream.CaseSpec, list[Outcome]], None] = lambda spec, outcomes: None
 
     def __post_init__(self) -> None:
         self._report = self.triages[0].report
+        if self.sanitize:
+            sanitizer.require(self._report.device)
+            if not self.budget.strict:
+                self.budget = replace(self.budget, wall_seconds=2 * self.budget.wall_seconds)
         self._started, self._cases_before = time.monotonic(), self._report.cases
         self._shrinking = self._compiling_to_shrink = 0.0
         self._too_late = timer(self.budget.wall_seconds)
@@ -80,14 +89,20 @@ class Campaign:
         workers = [triage.worker for triage in self.triages]
         self._plan = Plan(workers, self.seed, self.shard, self.seed_cases)
         self._coverage = {triage.worker: Coverage() for triage in self.triages}
+        self._chosen = {triage.worker: Chosen() for triage in self.triages}
         self._forced = Counter[Worker]()  # cases judged at sizes that were set and not drawn
 
     def run(self) -> None:
         if self.budget.strict:
             self._set_deadline(self._started + self.budget.wall_seconds + GRACE_SECONDS)
+        tools = SANITIZERS if self.sanitize else ()
         with keeping_findings(self._report):
             try:
+                for tool in tools:
+                    start_ahead(self._report.device, tool)
                 self._search()
+                for number, tool in enumerate(tools):
+                    self._sanitize(tool, self._seconds_left() / (len(tools) - number + 1))
                 for triage in self.triages:
                     self._shrink_the_rest(triage)
             except OutOfTime:
@@ -101,6 +116,7 @@ class Campaign:
             self.budget.seconds,
             lambda: self._compiling() + self._shrinking - self._compiling_to_shrink,
         )
+        half_time = timer(self.budget.wall_seconds / 2 if self.sanitize else math.inf)
         with contextlib.closing(self._plan.groups(lambda: self._report.failed > 0)) as groups:
             for spec in self._while_fruitful(groups):
                 outcomes = [self._try(triage, spec) for triage in self.triages]
@@ -110,8 +126,22 @@ class Campaign:
                     while triage.waiting and self._shrinking_is_due() and not self._done():
                         self._shrink_next(triage)
                 self.on_progress(self._report, "searching")
-                if self._searched() >= self.budget.cases or searched_enough() or self._done():
+                is_over = searched_enough() or half_time() or self._done()
+                if is_over or self._searched() >= self.budget.cases:
                     break
+
+    def _sanitize(self, tool: Sanitizer, seconds: float) -> None:
+        out_of_time = timer(seconds)
+        for triage in self.triages:
+            report, family = triage.report, f"sanitizer: {tool}"
+            for spec in self._chosen[triage.worker].under(tool):
+                if self._found_enough() or (out_of_time() and report.coverage[family]):
+                    break
+                self.on_progress(report, f"under {tool}")
+                history, outcome = tuple(triage.worker.history), triage.worker.run(spec)
+                report.count(outcome, [family])
+                if outcome.fault:
+                    triage.add(spec, outcome, history)
 
     def _shrink_the_rest(self, triage: Triage) -> None:
         while not self._found_enough():
@@ -149,7 +179,7 @@ class Campaign:
         patience = HASTY if triage.knows_a_hang else 1
         extras = (*self.extras, "trace")
         outcome = worker.run(spec, effort=spec.effort, patience=patience, extras=extras)
-        self._coverage[worker].add(outcome)
+        self._chosen[worker].offer(spec, outcome, self._coverage[worker].add(outcome))
         if spec.forced and outcome.skipped:  # that says nothing about the run's own inputs
             return outcome
         outcome = self._plan.excused(spec, outcome)
@@ -162,6 +192,9 @@ class Campaign:
 
     def _searched(self) -> int:
         return self._report.cases - self._cases_before
+
+    def _seconds_left(self) -> float:
+        return self._started + self.budget.wall_seconds - time.monotonic()
 
     def _compiling(self) -> float:
         return sum(triage.worker.compile_seconds for triage in self.triages)
@@ -181,7 +214,7 @@ class Campaign:
     def _shrink_next(self, triage: Triage) -> None:
         self.on_progress(triage.report, "shrinking")
         since, compiled = time.monotonic(), self._compiling()
-        left = self._started + self.budget.wall_seconds - since
+        left = self._seconds_left()
         # Under a deadline, the second half of the grace is kept for confirming.
         left = left + GRACE_SECONDS / 2 if self.budget.strict else max(left, 0) + GRACE_SECONDS
         triage.shrink_next(self.budget.shrink_seconds, timer(left))
@@ -197,6 +230,13 @@ class Campaign:
             report.notes["the worker was killed from outside, and its case was run again"] = kills
         if report.skipped[OUT_OF_MEMORY] > report.cases - self._forced[triage.worker]:
             report.errors.append("most cases ran out of memory, so too little was checked")
+        unused = [tool for tool in SANITIZERS if not report.coverage[f"sanitizer: {tool}"]]
+        if (
+            self.sanitize
+            and unused
+            and not (report.findings or report.interrupted or report.errors)
+        ):
+            report.errors.append(f"no case was checked under {' or '.join(unused)}")
         sharp = report.sharpness
         if sharp and sharp.too_wide > _MOST_TOO_WIDE * sharp.elements and not report.findings:
             report.errors.append(

@@ -15,12 +15,15 @@ _MOST_CONFIGS = 3  # of one kernel that are named
 class Coverage:
     _all: Trace = field(default_factory=Trace)
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: Outcome) -> bool:
+        """Whether the case reached a line or a configuration that no earlier one did."""
+        before = len(self._all.reached) + len(self._all.tried)
         if (trace := outcome.trace) and not outcome.skipped:
             self._all.statements |= trace.statements
             self._all.reached |= trace.reached
             self._all.offered |= trace.offered
             self._all.tried |= trace.tried
+        return len(self._all.reached) + len(self._all.tried) > before
 
     def unreached(self) -> list[str]:
         """One entry for each file, and one for each autotuned kernel."""

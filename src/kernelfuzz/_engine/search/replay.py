@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
-from kernelfuzz._core.case import Case
+from kernelfuzz._core.case import Case, Sanitizer
 from kernelfuzz._core.casefile.writing import content_hash
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.operation import Operation
@@ -51,9 +51,14 @@ class Replayer:
                 raise
         return self._worker
 
-    def replay(self, path: Path, target: str, report: Report) -> Finding | None:
+    def replay(
+        self, path: Path, target: str, report: Report, tool: Sanitizer = ""
+    ) -> Finding | None:
         """Add one case to the report. Raises SetupError if it or the target cannot be loaded."""
         op, case, _ = load_case(path)
+        if tool and tool == case.sanitizer:  # it has had that turn
+            return None
+        case = _under(tool, case) if tool else case
         try:
             worker = self._worker_for(op, target)
         except OtherOperation as error:
@@ -67,8 +72,14 @@ class Replayer:
         outcome = replay_case(worker, path, case, report)
         if outcome.fault is None:
             return None
-        report.findings.append(replayed_finding(worker, path, case, outcome))
+        finding = replayed_finding(worker, path, case, outcome)
+        report.findings.append(replace(finding, sanitize=bool(tool)))
         return report.findings[-1]
+
+
+def _under(tool: Sanitizer, case: Case) -> Case:
+    after = tuple(replace(earlier, sanitizer=tool) for earlier in case.after)
+    return replace(case, sanitizer=tool, after=after, repeats=1)
 
 
 def replay_case(
@@ -98,7 +109,8 @@ def replay_case(
             (on_unconfirmed or report.findings.append)(finding)
         raise
     finally:
-        report.count(outcome, [f"operation: {op.name}"], key)
+        family = f"sanitizer: {case.sanitizer}" if case.sanitizer else f"operation: {op.name}"
+        report.count(outcome, [family], key)
         report.replayed += not outcome.skipped
     return outcome
 

@@ -42,7 +42,8 @@ def as_case(source: Source, outcome: Outcome | None = None) -> Case:
     drawn = outcome.configs if outcome else {}
     configs = drawn if isinstance(source.configs, int) else source.configs
     args = source.expand(torch.device("cpu"))
-    return Case(args, source.layouts, shared=source.shared, configs=configs)
+    case = Case(args, source.layouts, shared=source.shared, configs=configs)
+    return replace(case, sanitizer=source.sanitizer)
 
 
 def same_fault(outcome: Outcome, fault: Fault) -> bool:

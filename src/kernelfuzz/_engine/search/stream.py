@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from kernelfuzz._core.axes import shape_of
-from kernelfuzz._core.case import Args, Case
+from kernelfuzz._core.case import Args, Case, Sanitizer
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import Skip, one_line
 from kernelfuzz._core.layout import Layout, Layouts
@@ -68,6 +68,7 @@ class CaseSpec:
     configs: Configs | int = field(default_factory=dict)  # or a turn, in which each has one
     # The sizes that were set and not drawn. The operation's inputs may not be made for those.
     forced: Mapping[str, int] = field(default_factory=dict)
+    sanitizer: Sanitizer = ""
 
     def expand(self, device: torch.device) -> Args:
         if isinstance(self.source, Case):
@@ -85,7 +86,7 @@ class CaseSpec:
 def as_spec(op: Operation, case: Case, key: str, origin: str, effort: float = 1) -> CaseSpec:
     shape = axis_sizes(op, case.args)
     spec = CaseSpec(key, shape, case.layouts, effort, case.size, case, origin, case.shared)
-    return replace(spec, configs=case.configs)
+    return replace(spec, configs=case.configs, sanitizer=case.sanitizer)
 
 
 def axis_sizes(op: Operation, args: Args) -> Shape:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from kernelfuzz._core.case import Args
+from kernelfuzz._core.case import Args, Sanitizer
 from kernelfuzz._core.errors import Failure, one_line
 from kernelfuzz._core.layout import Layouts
 from kernelfuzz._core.trace import Configs
@@ -48,6 +48,10 @@ class _Planted:
     @property
     def configs(self) -> Configs | int:
         return self.source.configs
+
+    @property
+    def sanitizer(self) -> Sanitizer:
+        return self.source.sanitizer
 
     def expand(self, device: torch.device) -> Args:
         _planter().begin(self)
