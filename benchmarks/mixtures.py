@@ -63,7 +63,7 @@ def experts():
 
 
 def align():
-    for (count, k), tokens in itertools.product(((8, 2), (256, 8)), TOKENS):
+    for (count, k), tokens in itertools.product(((8, 2), (256, 8)), (1, 8, 64, 2048)):
         args = (_routes(tokens, count, k)[1], 64, count)
         peers = _peers("moe_align", vLLM="vllm")  # it is in CUDA
         if tokens * k <= 64 <= count:

@@ -14,41 +14,33 @@ from kernelfuzz.kernels import _runtime
 __all__ = ["causal_conv"]
 
 _SHORT = 4  # tokens in an average sequence, up to which one launch does it all
+_COLUMNS, _WARPS = 256, 4
 
 
 @triton.jit
-def _inputs(x: tl.tuple, state: tl.tuple, position: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Each of `x` and `state` is its pointers at position 0, and its stride. A state ends there."""
-    values = tl.load(x[0] + position * x[1], inside & (position >= 0), 0.0)
-    if len(state) > 0:
-        earlier = tl.load(state[0] + position * state[1], inside & (position < 0) & state[2], 0.0)
-        values = tl.where(position < 0, earlier, values)
+def _loaded(first: tl.tensor, stride: tl.tensor, mask: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    values: tl.tuple = ()
+    for _ in tl.static_range(COUNT):
+        values += (tl.load(first, mask, 0.0),)
+        first += stride
     return values
 
 
 @triton.jit
-def _convolve(
-    x: tl.tuple,
-    state: tl.tuple,
-    weight: tl.tuple,
-    bias_ptr: tl.tensor,
-    position: tl.tensor,
-    length: tl.tensor,
-    channel: tl.tensor,
-    channels: tl.tensor,
-    TAPS: tl.constexpr,
-    SILU: tl.constexpr,
-) -> tl.tensor:
-    inside = (position < length) & (channel < channels)
-    total = tl.zeros(inside.shape, tl.float32)
+def _filter(
+    weight: tl.tuple, bias_ptr: tl.tensor, channel: tl.tensor, live: tl.tensor, TAPS: tl.constexpr
+) -> tl.tuple:
+    bias = tl.zeros(channel.shape, tl.float32)
     if bias_ptr is not None:
-        total += tl.load(bias_ptr + channel, channel < channels).to(tl.float32)
-    for tap in tl.static_range(TAPS):
-        taps = tl.load(
-            weight[0] + channel * weight[1] + tap * tl.cast(weight[2], tl.int64), channel < channels
-        )
-        values = _inputs(x, state, position + (tap + 1 - TAPS), inside)
-        total += taps.to(tl.float32) * values.to(tl.float32)
+        bias += tl.load(bias_ptr + channel, live).to(tl.float32)
+    return _loaded(weight[0] + channel * weight[1], weight[2], live, TAPS), bias
+
+
+@triton.jit
+def _convolve(window: tl.tuple, taps: tl.tuple, bias: tl.tensor, SILU: tl.constexpr) -> tl.tensor:
+    total = bias
+    for tap in tl.static_range(len(taps)):
+        total = total + taps[tap].to(tl.float32) * window[tap].to(tl.float32)
     if SILU:
         total /= 1 + tl.exp(-total)
     return total
@@ -67,11 +59,13 @@ def _all_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """It leaves out the first W - 1 rows, which are among some sequence's first tokens."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     channel = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    rows = (x[0] + channel * x[2], x[1])
-    out = _convolve(rows, (), weight, bias_ptr, row, tokens, channel, channels, TAPS, SILU)
-    tl.store(out_ptr + row * channels + channel, out, (row < tokens) & (channel < channels))
+    taps, bias = _filter(weight, bias_ptr, channel, channel < channels, TAPS)
+    inside = (row >= TAPS - 1) & (row < tokens) & (channel < channels)
+    window = _loaded(x[0] + (row - (TAPS - 1)) * x[1] + channel * x[2], x[1], inside, TAPS)
+    tl.store(out_ptr + row * channels + channel, _convolve(window, taps, bias, SILU), inside)
 
 
 @triton.jit
@@ -85,35 +79,39 @@ def _each_sequence(
     starts_ptr: tl.tensor,
     slots_ptr: tl.tensor,
     has_state_ptr: tl.tensor,
-    most_tokens: tl.tensor,
     TAPS: tl.constexpr,
     SILU: tl.constexpr,
-    KEPT: tl.constexpr,
+    WHOLE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     sequence = tl.program_id(0)
     slot = tl.load(slots_ptr + sequence).to(tl.int64)
-    start = tl.load(starts_ptr + sequence).to(tl.int64)
-    length = tl.load(starts_ptr + sequence + 1) - start
+    start = tl.load(starts_ptr + sequence)
+    end = tl.load(starts_ptr + sequence + 1)
     has_state = tl.load(has_state_ptr + sequence) != 0
-    if (slot < 0) | (length == 0):
-        return
-    channel = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    rows = (x[0] + start * x[1] + channel * x[2], x[1])
-    slot_ptr = states[0] + slot * states[1] + channel * states[2]
-    state = (slot_ptr + (TAPS - 1) * tl.cast(states[3], tl.int64), states[3], has_state)
+    channel = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    # No branch comes before the loads, so that a decode waits for memory only twice.
+    taps, bias = _filter(weight, bias_ptr, channel, channel < channels, TAPS)
+    live = (channel < channels) & (slot >= 0) & (start < end)
+    state_ptr, column_ptr = (
+        states[0] + slot * states[1] + channel * states[2],
+        x[0] + channel * x[2],
+    )
+    state = _loaded(state_ptr, states[3], live & has_state, TAPS - 1)
 
-    kept = tl.arange(0, KEPT).to(tl.int64)[:, None]
-    is_kept = (kept < TAPS - 1) & (channel < channels)
-    last = _inputs(rows, state, length - (TAPS - 1) + kept, is_kept)
-    for token in range(tl.minimum(length, most_tokens)):
-        position = token + tl.zeros((1, 1), tl.int64)
-        out = _convolve(
-            rows, state, weight, bias_ptr, position, length, channel, channels, TAPS, SILU
-        )
-        tl.store(out_ptr + (start + position) * channels + channel, out, channel < channels)
+    stop = end if WHOLE else tl.minimum(end, start + TAPS - 1)
+    for token in tl.range(start, stop, num_stages=1):
+        row = tl.cast(token, tl.int64)
+        window = state
+        window += (tl.load(column_ptr + row * x[1], live, 0.0),)
+        tl.store(out_ptr + row * channels + channel, _convolve(window, taps, bias, SILU), live)
+        state = window[1:]
+    if not WHOLE and stop < end:
+        state = _loaded(column_ptr + (end.to(tl.int64) - (TAPS - 1)) * x[1], x[1], live, TAPS - 1)
     tl.debug_barrier()  # one thread may overwrite what another has still to read
-    tl.store(slot_ptr + kept * states[3], last, is_kept)
+    for kept in tl.static_range(TAPS - 1):
+        tl.store(state_ptr, state[kept], live)
+        state_ptr += states[3]
 
 
 def causal_conv(
@@ -162,7 +160,6 @@ def causal_conv(
         if not is_short:
             grid = _runtime.cdiv(tokens, 32), _runtime.cdiv(channels, 128)
             _all_rows[grid](*shared, tokens, taps, silu, ROWS=32, COLUMNS=128)
-        most_tokens = 2**30 if is_short else taps - 1
-        kept, grid = _runtime.power_of_2(taps - 1), (len(slots), _runtime.cdiv(channels, 256))
-        _each_sequence[grid](*shared, *batch, most_tokens, taps, silu, kept, COLUMNS=256)
+        grid = len(slots), _runtime.cdiv(channels, _COLUMNS)
+        _each_sequence[grid](*shared, *batch, taps, silu, is_short, _COLUMNS, num_warps=_WARPS)
     return out

@@ -8,7 +8,7 @@ from kernelfuzz.kernels import _runtime
 
 __all__ = ["moe_align"]
 
-_CHUNK, _ONE_WARP = 128, 32  # positions for each program, and for the only one of a tiny batch
+_CHUNK, _PER_WARP = 128, 16  # positions for each program, and for each warp of a lone one
 _PADDED_AT_ONCE = tl.constexpr(16)
 
 
@@ -63,22 +63,24 @@ def _place(
 ) -> None:
     positions, experts = _local_ids((ids_ptr, k, token_stride, slot_stride), map_ptr, count, CHUNK)
     live, bins, lanes = experts >= 0, tl.maximum(experts, 0), tl.arange(0, CHUNK)
-    earlier = (experts[None, :] == experts[:, None]) & (lanes[None, :] < lanes[:, None])
-    rank = tl.sum(earlier.to(tl.int32), 1)
-    if running_ptr is None:  # this is the only chunk
-        counts = tl.histogram(bins, BINS, mask=live)
+    alike = experts[None, :] == experts[:, None]
+    rank = tl.sum((alike & (lanes[None, :] < lanes[:, None])).to(tl.int32), 1)
+    if running_ptr is None:  # in the only chunk, each expert's first position stands for it
+        own_count = tl.sum(alike.to(tl.int32), 1)
+        padded = tl.where(live & (rank == 0), tl.cdiv(own_count, block) * block, 0)
+        place = tl.sum(tl.where(experts[None, :] < experts[:, None], padded[None, :], 0), 1) + rank
     else:
         counts = tl.load(running_ptr + tl.arange(0, BINS) * chunks + chunks - 1)
         before = running_ptr + bins * chunks + tl.program_id(0) - 1
         rank += tl.load(before, live & (tl.program_id(0) > 0), 0)
-    padded = tl.cdiv(counts, block) * block
-    place = tl.gather(tl.cumsum(padded, 0) - padded, bins, 0) + rank
+        own_count, padded = tl.gather(counts, bins, 0), tl.cdiv(counts, block) * block
+        place = tl.gather(tl.cumsum(padded, 0) - padded, bins, 0) + rank
 
     tl.store(total_ptr, tl.sum(padded, 0), tl.program_id(0) == 0)
     tl.store(order_ptr + place, positions.to(tl.int32), live)
     tl.store(block_experts_ptr + place // block, experts, live & (rank % block == 0))
     # The last position of each expert pads its block.
-    last = live & (rank == tl.gather(counts, bins, 0) - 1)
+    last = live & (rank == own_count - 1)
     spare = tl.where(last, block - 1 - rank % block, 0)
     for start in range(0, tl.max(spare, 0), _PADDED_AT_ONCE):
         after = start + tl.arange(0, _PADDED_AT_ONCE)[None, :]
@@ -114,8 +116,9 @@ def moe_align(
     total, running, chunks = ids.new_empty(1), None, _runtime.cdiv(count, _CHUNK)
     given = (ids, _runtime.packed(expert_map), ids.shape[1], *ids.stride(), count, chunks)
     sizes = {"BINS": max(_runtime.power_of_2(experts), 256), "CHUNK": _CHUNK}
-    if count <= _ONE_WARP and experts <= 512:
-        sizes |= {"CHUNK": _ONE_WARP, "num_warps": 1}
+    if chunks == 1:
+        chunk = max(_runtime.power_of_2(count), _PER_WARP)
+        sizes = {"BINS": 0, "CHUNK": chunk, "num_warps": chunk // _PER_WARP}
     with _runtime.launching_on(device):
         if chunks > 1:
             running = ids.new_empty(sizes["BINS"], chunks)
