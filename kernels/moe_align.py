@@ -14,37 +14,32 @@ _PADDED_AT_ONCE = tl.constexpr(16)
 
 @triton.jit
 def _local_ids(
-    ids: tl.tuple, map_ptr: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr
+    ids_ptr: tl.tensor, map_ptr: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr
 ) -> tl.tuple:
     """This program's positions, and the local expert of each, or -1."""
-    ids_ptr, k, token_stride, slot_stride = ids
-    positions = tl.program_id(0).to(tl.int64) * CHUNK + tl.arange(0, CHUNK)
-    offsets = positions // k * token_stride + positions % k * slot_stride
-    experts = tl.load(ids_ptr + offsets, positions < count, -1)
+    positions = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
+    experts = tl.load(ids_ptr + positions, positions < count, -1)
     if map_ptr is not None:
         experts = tl.load(map_ptr + experts, experts >= 0, -1)
     return positions, experts
 
 
-@triton.jit(do_not_specialize=["k", "token_stride", "slot_stride", "count", "chunks"])
+@triton.jit(do_not_specialize=["count", "chunks"])
 def _count(
     counts_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     map_ptr: tl.tensor,
-    k: tl.int32,
-    token_stride: tl.int64,
-    slot_stride: tl.int64,
     count: tl.int32,
     chunks: tl.int64,
     BINS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    _, experts = _local_ids((ids_ptr, k, token_stride, slot_stride), map_ptr, count, CHUNK)
+    _, experts = _local_ids(ids_ptr, map_ptr, count, CHUNK)
     counts = tl.histogram(tl.maximum(experts, 0), BINS, mask=experts >= 0)
     tl.store(counts_ptr + tl.arange(0, BINS) * chunks + tl.program_id(0), counts)
 
 
-@triton.jit(do_not_specialize=["k", "token_stride", "slot_stride", "count", "chunks", "block"])
+@triton.jit(do_not_specialize=["count", "chunks", "block"])
 def _place(
     order_ptr: tl.tensor,
     block_experts_ptr: tl.tensor,
@@ -52,23 +47,21 @@ def _place(
     running_ptr: tl.tensor,
     ids_ptr: tl.tensor,
     map_ptr: tl.tensor,
-    k: tl.int32,
-    token_stride: tl.int64,
-    slot_stride: tl.int64,
     count: tl.int32,
     chunks: tl.int64,
     block: tl.int32,
     BINS: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    positions, experts = _local_ids((ids_ptr, k, token_stride, slot_stride), map_ptr, count, CHUNK)
+    positions, experts = _local_ids(ids_ptr, map_ptr, count, CHUNK)
     live, bins, lanes = experts >= 0, tl.maximum(experts, 0), tl.arange(0, CHUNK)
-    alike = experts[None, :] == experts[:, None]
-    rank = tl.sum((alike & (lanes[None, :] < lanes[:, None])).to(tl.int32), 1)
+    # Each position has a column, since a sum down a column stays within its thread.
+    alike = experts[:, None] == experts[None, :]
+    rank = tl.sum((alike & (lanes[:, None] < lanes[None, :])).to(tl.int32), 0)
     if running_ptr is None:  # in the only chunk, each expert's first position stands for it
-        own_count = tl.sum(alike.to(tl.int32), 1)
+        own_count = tl.sum(alike.to(tl.int32), 0)
         padded = tl.where(live & (rank == 0), tl.cdiv(own_count, block) * block, 0)
-        place = tl.sum(tl.where(experts[None, :] < experts[:, None], padded[None, :], 0), 1) + rank
+        place = tl.sum(tl.where(experts[:, None] < experts[None, :], padded[:, None], 0), 0) + rank
     else:
         counts = tl.load(running_ptr + tl.arange(0, BINS) * chunks + chunks - 1)
         before = running_ptr + bins * chunks + tl.program_id(0) - 1
@@ -77,7 +70,7 @@ def _place(
         place = tl.gather(tl.cumsum(padded, 0) - padded, bins, 0) + rank
 
     tl.store(total_ptr, tl.sum(padded, 0), tl.program_id(0) == 0)
-    tl.store(order_ptr + place, positions.to(tl.int32), live)
+    tl.store(order_ptr + place, positions, live)
     tl.store(block_experts_ptr + place // block, experts, live & (rank % block == 0))
     # The last position of each expert pads its block.
     last = live & (rank == own_count - 1)
@@ -114,7 +107,7 @@ def moe_align(
     if not count:
         return order, block_experts, ids.new_zeros(1)
     total, running, chunks = ids.new_empty(1), None, _runtime.cdiv(count, _CHUNK)
-    given = (ids, _runtime.packed(expert_map), ids.shape[1], *ids.stride(), count, chunks)
+    given = (ids.contiguous(), _runtime.packed(expert_map), count, chunks)
     sizes = {"BINS": max(_runtime.power_of_2(experts), 256), "CHUNK": _CHUNK}
     if chunks == 1:
         chunk = max(_runtime.power_of_2(count), _PER_WARP)

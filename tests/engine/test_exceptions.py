@@ -51,6 +51,19 @@ def test_a_typo_in_a_kernel_comes_before_the_advice():
     assert str(error).startswith("AttributeError")
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "no kernel image is available for execution on the device",
+        "the provided PTX was compiled with an unsupported toolchain.",
+    ],
+)
+def test_a_library_that_was_built_for_another_gpu_is_no_finding(words):
+    error = explain(RuntimeError(f"CUDA error: {words}"), torch.device("cuda"))
+    assert isinstance(error, SetupError)
+    assert "not built for this GPU or driver" in str(error)
+
+
 def test_a_missing_driver_is_no_finding():
     error = explain(RuntimeError("Found no NVIDIA driver on your system."), CPU)
     assert "seems to need a GPU" in str(error)

@@ -23,6 +23,13 @@ def test_a_tensor_that_is_taken_for_contiguous_is_one_fault(kind, other):
     assert not absorbs(["padded x"], kind, [other], known="an open report")
 
 
+@pytest.mark.parametrize("kind", ["invalid", "crash"])
+def test_an_offset_that_wraps_is_one_fault_wherever_it_lands(kind):
+    assert absorbs(["huge_batch x"], kind, ["huge_batch x"])
+    assert not absorbs(["huge_batch x"], kind, ["huge_batch x"], known="an open report")
+    assert not absorbs(["huge_batch x"], kind, ["huge_batch y"])
+
+
 @pytest.mark.parametrize(
     ("first", "kind", "second"),
     [

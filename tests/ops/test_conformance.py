@@ -1,18 +1,19 @@
 """What the engine relies on in an operation, checked for each bundled one."""
 
+import copy
 import functools
 import itertools
 
 import pytest
 import torch
 
-from kernelfuzz._core import slicing
+from kernelfuzz._core import judging, slicing
 from kernelfuzz._core.case import Case, bits, tensors
 from kernelfuzz._core.casefile.writing import content_hash
 from kernelfuzz._core.layout import ALL_LAYOUTS
 from kernelfuzz._core.legality import check, check_layouts, is_legal, outside
-from kernelfuzz._core.operation import sizes
-from kernelfuzz._core.outputs import declared
+from kernelfuzz._core.operation import as_call, sizes
+from kernelfuzz._core.outputs import declared, named
 from kernelfuzz._engine.corpus.files import load_case, save_case
 from kernelfuzz._engine.search.reductions import REDUCTIONS
 from kernelfuzz._engine.search.shrink import Shrinker, Thrift, Witness, as_case
@@ -21,6 +22,7 @@ from kernelfuzz._ops.catalogue import NAMES, find_operation
 from kernelfuzz._ops.declare import contract_of
 
 from helpers import InProcess, reproduce, small_specs, with_usual_sizes
+from second_device import CPU, SECOND, SecondDevice
 from targets.catalogue import correct_targets
 
 # For each operation: a faulty target, and words of its picture's caption.
@@ -179,6 +181,37 @@ def test_the_reference_passes(name):
     reference = correct(name)
     for spec in small_specs(name, reference.contract, 12):
         assert_passes(reference, spec)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WITH_TENSORS)
+def test_inputs_are_the_same_on_another_device(name):
+    for spec in small_specs(name, with_usual_sizes(op := find_operation(name), widest(op)), 60):
+        with SecondDevice():
+            moved = Case(spec.expand(SECOND)).expand(CPU)
+        assert content_hash(op, Case(moved)) == content_hash(op, Case(spec.expand(CPU)))
+
+
+@pytest.mark.slow
+# These two derive their bounds in torch's dispatcher, below the level of the second device.
+@pytest.mark.parametrize("name", sorted(set(WITH_TENSORS) - {"act_and_mul", "causal_conv"}))
+def test_the_verdict_runs_on_another_device(name):
+    reference = correct(name)
+    op, contract = reference.op, reference.contract
+    for case in cases(name, contract, 12):
+        given = copy.deepcopy(case.args)
+        positional, keywords = as_call(op.arguments, given)
+        answer = named(op, case.args, reference.target.function(*positional, **keywords))
+        answer |= {one.name: given[one.name] for one in op.updated if one.name in tensors(given)}
+        with SecondDevice():
+            args, answer = (Case(values).expand(SECOND) for values in (case.args, answer))
+            passed = judging.judge(op, args, answer, contract, shared_input=case.shared)
+            assert set(judging.canonical(op, args, answer, contract, passed)) == set(answer)
+
+
+def test_mixing_devices_fails_on_the_second_one():
+    with SecondDevice(), pytest.raises(RuntimeError, match="two devices"):
+        torch.ones(2, device=SECOND).masked_fill(torch.ones(2) > 0, 0)
 
 
 def no_right_value(tensor):

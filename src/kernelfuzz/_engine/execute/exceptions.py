@@ -16,6 +16,8 @@ from kernelfuzz._engine.execute.frames import own_line
 OUT_OF_MEMORY = "out of memory"
 # In the words of torch, Triton and the libraries that are built on them.
 _NO_GPU = ("cuda", "rocm", "active drivers", "nvidia driver", "hip gpus", "platform")
+# The driver's words for a library that was built for another GPU, or for a newer driver.
+_NO_BINARY = ("no kernel image is available", "PTX was compiled with an unsupported toolchain")
 # Where they ask about the device. Whatever goes wrong in there has nothing to do with the input.
 _DEVICE_QUERIES = ("/torch/cuda/", "/triton/runtime/driver.py", "/platforms/", "pynvml")
 
@@ -29,6 +31,8 @@ def explain(error: BaseException, device: torch.device) -> Exception:
         frames += traceback.extract_tb(error.__traceback__)
     if isinstance(error, Failure):
         return error
+    if any(words in str(error) for words in _NO_BINARY):
+        return SetupError(f"the target was not built for this GPU or driver: {one_line(error)}")
     try:
         synchronize(device)
     except RuntimeError as sticky:  # the context is lost, and the process with it

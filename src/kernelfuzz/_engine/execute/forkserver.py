@@ -15,6 +15,7 @@ import socket
 import struct
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 
 START, STOP = b"s", b"x"
@@ -33,7 +34,9 @@ def main(device: str, descriptor: int) -> None:
             return
         if request == STOP:  # for a worker that had ended by itself
             continue
-        worker = os.fork()
+        # compute-sanitizer has a thread in this process, and itself prepares for a fork.
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            worker = os.fork()
         if worker == 0:
             control.close()
             os.setpgid(0, 0)

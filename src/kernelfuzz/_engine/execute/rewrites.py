@@ -32,17 +32,27 @@ def _first_stale(
     trial: Trial, args: Args, changes: list[tuple[str, Args]]
 ) -> tuple[str, Fault] | None:
     with trial.laid_out(args, trial.layouts) as placed:
-        if changes:
-            trial.call_placed(args, placed)
+        before = trial.call_placed(args, placed) if changes else {}
         for name, changed in changes:
             for argument in placed:
                 if {name, *argument.writable} & argument.members.keys():
                     rewrite(argument, changed)
             output = trial.call_placed(changed, placed)
-            if (fault := _fault(trial, changed, output)) and not _fault(trial, args, output):
+            fault = _fault(trial, changed, output)
+            # A wide bound may pass an answer for the old input that has nothing to do with it.
+            suspect = fault and not _fault(trial, args, output)
+            if fault and suspect and (_same(before, output) or _passes_elsewhere(trial, changed)):
                 return name, fault
-            args = changed
+            args, before = changed, output
     return None
+
+
+def _same(one: Outputs, other: Outputs) -> bool:
+    return all(bits(tensor).equal(bits(other[name])) for name, tensor in tensors(one).items())
+
+
+def _passes_elsewhere(trial: Trial, args: Args) -> bool:
+    return not _fault(trial, args, trial.call(args))
 
 
 def _changes(trial: Trial, args: Args) -> Iterator[tuple[str, Args]]:

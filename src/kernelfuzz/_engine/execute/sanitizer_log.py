@@ -13,6 +13,7 @@ _FRAME = re.compile(
     r"(?: in (?P<path>.+?):(?P<line>\d+))?"
 )
 _ACCESS = re.compile(r"(?:Potential i|I)nvalid __(\w+)__ (read|write|atomic)")
+_HAZARDS = re.compile(r" \[\d+ hazards?\]|^(?:Error|Warning): ")
 _VERBS = {"read": "reads", "write": "writes", "atomic": "updates"}
 _COMPLAINT = re.compile(r"Device not supported|Internal Sanitizer Error|not supported by the sel")
 _TOOLKIT = re.compile(r"/cuda[^/]*/(?:.*/)?include/")
@@ -34,7 +35,9 @@ def fault_in(log: str, tool: str) -> Fault | None:
         own = (frame for frame in frames if frame["path"] and not _TOOLKIT.search(frame["path"]))
         place = innermost_own((frame["path"], frame["line"]) for frame in own)
         where = f"at {place}" if place else f"in {_name(frames[0]['function'])}"
-        told = " ".join(_FRAME.sub(_in_short, line) for line in lines if "Device Frame" not in line)
+        parts = (_FRAME.sub(_in_short, line) for line in lines if "Device Frame" not in line)
+        # An unrolled loop has one line of source many times.
+        told = " ".join(dict.fromkeys(_HAZARDS.sub("", part) for part in parts))
         advice = "" if place else ". Compile with -lineinfo to see the source line"
         return Fault(kind, f"{symptom} {where}", f"{tool}: {told}{advice}")
     return None

@@ -111,6 +111,7 @@ class Group:
             alike = _stands_for(ours.error, needs.error)
         # A misread layout has many symptoms; otherwise the symptom is part of the fault.
         same = kind == self.finding.kind if needs.layouts else symptom in self.symptoms and alike
+        same = same or self._wraps_too(kind)
         same = same and needs.layouts == ours.layouts
         if not (same or self._has_its_strides(kind, needs.layouts)):
             return False
@@ -119,6 +120,11 @@ class Group:
         self.needs = replace(ours, sizes=smallest)
         self.finding.count += 1
         return True
+
+    def _wraps_too(self, kind: str) -> bool:
+        """An offset that wraps may land anywhere, and so gives any of those symptoms."""
+        wraps = any(trait.startswith("huge_") for trait in self.needs.layouts)
+        return wraps and not self.finding.known and {kind, self.finding.kind} <= {*_MISREAD}
 
     def _has_its_strides(self, kind: str, layouts: frozenset[str]) -> bool:
         """Whether this finding ignores strides, and these layouts give those tensors odd ones."""

@@ -132,7 +132,8 @@ def _spoil(rng: Generator, args: Args) -> None:
 
 def _uniforms(rng: Generator, args: Args, noise_bits: int) -> np.ndarray:
     """They are the ends of [0, 1), or lie beside target / draft. fp32 holds each of them."""
-    exact = Chains.of(args, noise_bits).ratios(args["draft_ids"].to(args["draft_probs"].device))
+    ids = args["draft_ids"].to(args["draft_probs"].device)
+    exact = Chains.of({**args, "draft_ids": ids}, noise_bits).ratios(ids)
     ratio = np.pad(exact.nan_to_num(0).clamp(max=1).cpu().numpy(), ((0, 0), (0, 1)))
     batch, slots = ratio.shape
     gap = 3 * RATIO_ERROR * ratio + 2.0 ** (2 - noise_bits)
