@@ -22,11 +22,12 @@ def correct_kernels():
     return [Kernel(op, name) for op in MODULES for name in correct_targets(op)]
 
 
-def take_turn(run, kernel, seed, most_cases, seconds):
+def take_turn(run, kernel, seed, most_cases, seconds, largest=None):
     cases, alarms = 0, []
+    outcomes = partial(search.small_outcomes, largest=largest) if largest else search.outcomes
     with search.start(kernel, run.device) as worker:
         end = time.monotonic() + seconds
-        for spec, outcome in search.outcomes(worker, seed):
+        for spec, outcome in outcomes(worker, seed):
             cases += not outcome.skipped
             if fault := outcome.fault:
                 alarms.append(f"case {spec.key}: {fault.kind}: {fault.message}")
@@ -50,10 +51,10 @@ def measure(run, given):
         # The rest of the time goes into starting processes.
         seconds = 0.7 * (run.deadline - time.time()) / waves
         seconds = min(max(seconds, _SHORTEST_TURN), _LONGEST_TURN)
-        first_seed = 1 + max((result["seed"] for result in everything), default=-1)
+        first_seed = 1 + max((r["seed"] for r in everything), default=given.first_seed - 1)
         neediest = sorted(kernels, key=lambda kernel: _cases(results, [kernel]))
         turns = [
-            partial(take_turn, run, kernel, seed, share, seconds)
+            partial(take_turn, run, kernel, seed, share, seconds, given.largest)
             for seed, kernel in enumerate(neediest, first_seed)
         ]
         run_all(run, turns, given.jobs)

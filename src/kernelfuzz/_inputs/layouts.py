@@ -84,8 +84,22 @@ def _oddity(
     return odd, mix
 
 
+def _tensors(op: Operation, contract: Contract) -> list[Argument]:
+    return [one for one in op.tensors if not one.added_later or one.name in contract.options]
+
+
+def huge_strides(op: Operation, shape: Shape, contract: Contract) -> Layouts:
+    """For every tensor that can have one at this shape."""
+    kinds = {one.name: _kinds(op, one, shape, contract) for one in _tensors(op, contract)}
+    return {
+        name: Layout(span=2**32, align=256 * ("padded" in allowed))
+        for name, allowed in kinds.items()
+        if "huge_stride" in allowed
+    }
+
+
 def draw_layouts(op: Operation, shape: Shape, contract: Contract, rng: Generator) -> Layouts:
-    tensors = [one for one in op.tensors if not one.added_later or one.name in contract.options]
+    tensors = _tensors(op, contract)
     if not tensors:
         return {}
     allowed = {argument.name: _kinds(op, argument, shape, contract) for argument in tensors}

@@ -1,24 +1,29 @@
-"""Groups of cases in which some sizes are set, and the others stay small enough to be cheap."""
+"""Groups of cases in which some sizes or strides are set, and the rest stays cheap."""
 
 import hashlib
 import itertools
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from kernelfuzz._core import axes
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz._core.layout import rows_before
 from kernelfuzz._core.operation import Shape
+from kernelfuzz._engine.execute.messages import BRIEF
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import Shard
 from kernelfuzz._engine.search.limits import Limits
 from kernelfuzz._engine.search.stream import CaseSpec, Pace
 from kernelfuzz._inputs.choices import generator, pick
+from kernelfuzz._inputs.layouts import huge_strides
 from kernelfuzz._inputs.shapes import draw_with
 from kernelfuzz._inputs.sizes import MODEL_WIDTHS
 
 _SMALL = (1, 2, 2, 3, 4, 5)
 _NARROW_INTEGERS = (2**8, 2**15, 2**16)  # where an index of 8 or 16 bits wraps
 _PAST_THE_TILE = range(1, 100, 2)
+_STRIDES_EVERY = 12  # groups
 
 
 def forced_group(
@@ -69,3 +74,23 @@ def long_groups(
             yield forced_group(limits, {axis: size}, {}, name, pace(), stream.INTERPRETER)
         else:
             yield []
+
+
+def with_huge_strides(
+    limits: Limits, groups: Iterable[list[CaseSpec]]
+) -> Generator[list[CaseSpec], None, None]:
+    """Now and then a shape comes again, with all offsets past 32 bits.
+
+    If an operation has many tensors, chance alone would seldom give each of them such a stride.
+    """
+    since = 0
+    for group in groups:
+        yield group
+        since += 1
+        if since < _STRIDES_EVERY or not group or not group[0].layouts:
+            continue
+        spec, name = group[0], group[0].key.rpartition("/")[0]
+        layouts = huge_strides(limits.op, spec.shape, limits.contract)
+        if layouts and not (spec.forced or rows_before(spec.layouts)):
+            since = 0
+            yield [replace(spec, key=f"{name}-strides/0", layouts=layouts, effort=BRIEF)]

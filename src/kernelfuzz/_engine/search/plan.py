@@ -15,7 +15,7 @@ from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import WHOLE, Shard
-from kernelfuzz._engine.search.forcing import forced_group, long_groups
+from kernelfuzz._engine.search.forcing import forced_group, long_groups, with_huge_strides
 from kernelfuzz._engine.search.limits import Limits
 from kernelfuzz._engine.search.lookahead import looking_ahead, spare_cores
 from kernelfuzz._engine.search.mutate import corpus_mutants
@@ -24,8 +24,9 @@ from kernelfuzz._engine.search.stream import CaseSpec
 from kernelfuzz._engine.search.thresholds import Thresholds
 
 _EVERY = 8  # drawn groups, after which comes one with a long axis, and one of mutated corpus cases
-# Guided cases may cost this share of what the others have, and a few allowances at the start.
-_GUIDED_SHARE, _HEAD_START = 1 / 2, 4
+# Guided cases may cost a share of what the others have, and a few allowances at the start. Most
+# thresholds are crossed early, after which a fault is likelier to need rare values.
+_EARLY_SHARE, _LATE_SHARE, _EARLY_GROUPS, _HEAD_START = 1 / 2, 1 / 8, 64, 4
 _LEAST_COST = 1 / 4  # of an allowance, for a case however small
 _COMPILING_COST = 16  # allowances; no spare worker can compile ahead for a guided case
 # In this share of the groups Triton's tuner chooses, since its trial runs have faults of their own,
@@ -52,20 +53,22 @@ class Plan:
         self._pacer = Pacer(self._worker.device)
         self._thresholds = Thresholds(self._limits) if guided and len(workers) == 1 else None
         self._credit, self._is_guided, self._is_new_group = float(_HEAD_START), False, True
+        self._share = _EARLY_SHARE
 
     def groups(self, shrinking: Callable[[], bool] = lambda: False) -> Generator[Group, None, None]:
         """`note` each case that is `taken` from a group, before asking for the next."""
         op, contract = self._limits.op, self._limits.contract
         terms = (self._seed, self._pacer.pace, self._shard)
         groups = _between(stream.specs(op, contract, *terms), long_groups(self._limits, *terms))
-        groups = self._with_configs(groups, "drawn")
+        groups = with_huge_strides(self._limits, self._with_configs(groups, "drawn"))
         if self._worker.device != "cpu" and spare_cores() > 0:
             groups = looking_ahead(self._worker, groups, spare_cores(), shrinking)
         mutants = self._with_configs(corpus_mutants(self._cases, op, contract, *terms), "mutated")
         guided = self._with_configs(map(self._guided, stream.turns(self._shard)), "guided")
         with contextlib.closing(groups):
-            for group in _between(groups, mutants):
+            for number, group in enumerate(_between(groups, mutants)):
                 self._is_guided = False
+                self._share = _EARLY_SHARE if number < _EARLY_GROUPS else _LATE_SHARE
                 yield group
                 if group and self._credit > 0 and (aimed := next(guided)):
                     self._is_guided = True
@@ -82,7 +85,7 @@ class Plan:
         if self._is_guided:
             self._credit -= cost + _LEAST_COST + _COMPILING_COST * first.compiled
         else:
-            self._credit += (cost + _LEAST_COST) * _GUIDED_SHARE
+            self._credit += (cost + _LEAST_COST) * self._share
         if self._thresholds and first.trace and self._is_new_group and not first.skipped:
             self._thresholds.note(spec, first.trace)
             self._is_new_group = False
