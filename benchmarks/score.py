@@ -55,6 +55,8 @@ def main():
     try:
         device = resolve_device(given.device)
         os.environ["TRITON_INTERPRET"] = str(int(device == "cpu"))
+        # As under xdist, each job leaves the others their share of the cores for compiling.
+        os.environ["PYTEST_XDIST_WORKER_COUNT"] = str(given.jobs)
         default = Path("build", "score", f"{given.command}-{device.partition(':')[0]}.jsonl")
         run = Run(device, given.results or default, STARTED + given.seconds)
         run.results.parent.mkdir(parents=True, exist_ok=True)

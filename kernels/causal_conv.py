@@ -14,7 +14,6 @@ from kernelfuzz.kernels import _runtime
 __all__ = ["causal_conv"]
 
 _SHORT = 4  # tokens in an average sequence, up to which one launch does it all
-_COLUMNS, _WARPS = 256, 4
 
 
 @triton.jit
@@ -160,6 +159,6 @@ def causal_conv(
         if not is_short:
             grid = _runtime.cdiv(tokens, 32), _runtime.cdiv(channels, 128)
             _all_rows[grid](*shared, tokens, taps, silu, ROWS=32, COLUMNS=128)
-        grid = len(slots), _runtime.cdiv(channels, _COLUMNS)
-        _each_sequence[grid](*shared, *batch, taps, silu, is_short, _COLUMNS, num_warps=_WARPS)
+        grid = len(slots), _runtime.cdiv(channels, 256)
+        _each_sequence[grid](*shared, *batch, taps, silu, is_short, COLUMNS=256)
     return out

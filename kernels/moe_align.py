@@ -9,7 +9,7 @@ from kernelfuzz.kernels import _runtime
 __all__ = ["moe_align"]
 
 _CHUNK, _PER_WARP = 128, 16  # positions for each program, and for each warp of a lone one
-_PADDED_AT_ONCE = tl.constexpr(16)
+_PADDED_AT_ONCE = tl.constexpr(64)
 
 
 @triton.jit

@@ -68,10 +68,11 @@ def _grouped_gemm(
     top, left = _gemm.tile_corner(blocks * ROWS, n, ROWS, COLUMNS, 8)
     if top >= tl.load(total_ptr):
         return
-    pair = tl.load(order_ptr + top + tl.arange(0, ROWS)).to(tl.int64)
+    pair = tl.load(order_ptr + top + tl.arange(0, ROWS))
     expert = tl.load(block_experts_ptr + top // ROWS).to(tl.int64)
     live, columns, lanes = pair < pairs, left + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
-    row = tl.minimum(pair, pairs - 1) // pairs_per_row
+    # Padding repeats the block's first row, which has been written. 64-bit division is slow.
+    row = (tl.where(live, pair, tl.load(order_ptr + top)) // pairs_per_row).to(tl.int64)
     a_ptrs = a_ptr + row[:, None] * a_strides[0] + lanes.to(tl.int64) * a_strides[1]
     w_ptrs = w_ptr + expert * w_strides[0] + lanes.to(tl.int64) * w_strides[2]
     w_ptrs = w_ptrs[None, :] + _gemm.row_starts(columns, n, w_strides[1])
@@ -101,7 +102,8 @@ def _grouped_gemm(
         sums, up = sums * weight, up * weight
     if ACTIVATION is not None:
         sums = _activated(sums, ACTIVATION) * up
-    tl.store(out_ptr + pair[:, None] * n + columns, sums, live[:, None] & (columns < n))
+    out_ptrs = out_ptr + pair.to(tl.int64)[:, None] * n + columns
+    tl.store(out_ptrs, sums, live[:, None] & (columns < n))
 
 
 @triton.jit
@@ -132,9 +134,12 @@ def _tiling(pairs_each: float, block: Any, gated: bool, device: torch.device) ->
     roomy = _runtime.capability(device) // 10 in (9, 10)
     most = 128 if roomy and not block else 64
     rows = 16 if pairs_each <= 8 else 32 if pairs_each <= 16 else 64 if pairs_each <= 128 else most
-    columns = 64 if rows <= 32 or not roomy else 128 if block or rows == 64 else 256
+    columns = 64 if rows <= 32 or not roomy else 128 if rows == 64 and not block else 256
     depth = _gemm.depth_within(block) if block else 128 if roomy and rows <= 32 else 64
-    launch = {"num_warps": 8 if rows == 128 else 4, "num_stages": 3 + (rows < 64) if roomy else 2}
+    launch = {
+        "num_warps": 8 if columns == 256 else 4,
+        "num_stages": 3 + (rows < 64) if roomy else 2,
+    }
     return {"ROWS": rows, "COLUMNS": columns // (1 + gated), "DEPTH": depth, **launch}
 
 
@@ -200,7 +205,9 @@ def moe_experts(
     aligned = moe_align(ids, rows, routed, expert_map=expert_map)
 
     def product(a: torch.Tensor, w: torch.Tensor, w_scale: Any, gated: bool) -> torch.Tensor:
-        out, blocks = x.new_empty(pairs, inner if gated else width), len(aligned[1])
+        # The rows of absent experts stay unwritten, and the quantiser would read them.
+        allocate = x.new_zeros if block and gated else x.new_empty
+        out, blocks = allocate(pairs, inner if gated else width), len(aligned[1])
         a, a_scale = quantize(a, block[1], w.dtype) if block else (a, None)
         tile = _tiling(pairs / routed, block, gated, device)
         _grouped_gemm[(blocks * _runtime.cdiv(out.shape[1], tile["COLUMNS"]),)](

@@ -59,6 +59,13 @@ def test_compiling_is_no_hang_but_as_long_a_silence_is():
     assert outcome("unruly:sleeps", PLAIN, patience=0.2).fault.kind == "hang"
 
 
+@pytest.mark.slow
+def test_the_driver_may_compile_ptx_inside_a_launch():
+    assert outcome("unruly:has_the_driver_compile", PLAIN, patience=0.2).fault is None
+    fault = outcome("unruly:hangs_after_the_driver_has_compiled", PLAIN, patience=0.2).fault
+    assert fault.kind == "hang"
+
+
 def test_an_exception_is_a_refusal_only_for_an_odd_layout():
     refused = outcome("masks:from_below", laid_out(step=2))
     assert refused.fault is None

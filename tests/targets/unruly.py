@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import fcntl
+import mmap
 import os
 import random
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -51,6 +53,25 @@ def waits_for_a_compiler(logits, k, p):
     busy = "import time\nend = time.time() + 2\nwhile time.time() < end: pass"
     subprocess.run([sys.executable, "-c", busy], check=True)
     return reference(logits, k, p)
+
+
+def _with_the_drivers_compiler_loaded():
+    library = tempfile.NamedTemporaryFile(prefix="libnvidia-ptxjitcompiler")  # noqa: SIM115
+    library.truncate(mmap.PAGESIZE)
+    return mmap.mmap(library.fileno(), 0)
+
+
+def has_the_driver_compile(logits, k, p):
+    with _with_the_drivers_compiler_loaded(), mmap.mmap(-1, 20 * mmap.PAGESIZE) as pages:
+        for start in range(0, len(pages), mmap.PAGESIZE):
+            pages[start] = 1
+            time.sleep(0.1)
+    return reference(logits, k, p)
+
+
+def hangs_after_the_driver_has_compiled(logits, k, p):
+    with _with_the_drivers_compiler_loaded():
+        time.sleep(60)
 
 
 def sleeps(logits, k, p):

@@ -29,7 +29,7 @@ _AFFORDABLE = 2**24  # elements; axes that the operation leaves open stay within
 # Elements before a huge batch's own rows: past an unsigned offset, past one in bytes of fp32 for a
 # target that cannot afford that, and past a signed one.
 _HUGE = (2**32, 2**30, 2**32, 2**31)
-_ALSO_HUGE = {23: 2**31, 26: 2**32}  # by turn, along `also_long`
+_ALSO_HUGE = {8: 2**31, 23: 2**32}  # by turn, along `also_long`
 _MOST_ALSO = 768  # positions of filler there; kernels may count that axis in one block of threads
 _HUGE_EVERY, _TALL_EVERY = 307, 89  # shapes
 _LONG = (131072, 151936, 163840)

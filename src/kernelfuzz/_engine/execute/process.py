@@ -2,12 +2,14 @@
 
 import atexit
 import contextlib
+import math
 import os
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
@@ -22,6 +24,7 @@ from kernelfuzz._engine.execute.sanitizer import Sanitizer
 # What the OOM killer, a job scheduler or a person ends a process with. No kernel raises these.
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _UNWIND_SECONDS = 1
+_PTX_PAUSE_SECONDS = 4  # the longest that the driver's compiler was seen to touch no new page
 
 
 class ServerLost(SetupError):
@@ -95,6 +98,7 @@ class Process:
         except IndexError:
             self._server = ForkServer(device, tool)
         self.sanitizer = self._server.sanitizer
+        self._page_faults, self._last_fault = b"", -math.inf
         ours, theirs = socket.socketpair()
         # In memory, as on a full disk a write to a mapped file would be a SIGBUS in the worker.
         with ours, theirs, os.fdopen(os.memfd_create("heartbeat"), "r+b") as shared:
@@ -108,7 +112,7 @@ class Process:
 
     def is_held_up(self) -> bool:
         """By a compiler, by a lock that another process builds under, or by being stopped."""
-        if self.heartbeat["compiling"] or _waits_for_a_file_lock(self.id):
+        if self.heartbeat["compiling"] or _waits_for_a_file_lock(self.id) or self._compiles_ptx():
             return True
         busy = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)  # an idle pool is no excuse
         with contextlib.suppress(psutil.Error):
@@ -116,6 +120,18 @@ class Process:
             stopped = process.status() == psutil.STATUS_STOPPED
             return stopped or any(c.status() in busy for c in process.children(recursive=True))
         return False
+
+    def _compiles_ptx(self) -> bool:
+        """The driver does that inside a launch, for up to minutes, if it finds no code for its GPU.
+
+        Its compiler stays loaded afterwards, but only at work does it keep touching new pages.
+        """
+        with contextlib.suppress(OSError):
+            if "libnvidia-ptxjitcompiler" in Path(f"/proc/{self.id}/maps").read_text("latin-1"):
+                faults = Path(f"/proc/{self.id}/stat").read_bytes().rpartition(b")")[2].split()[7]
+                if faults != self._page_faults:
+                    self._page_faults, self._last_fault = faults, time.monotonic()
+        return time.monotonic() < self._last_fault + _PTX_PAUSE_SECONDS
 
     def unwind(self) -> None:
         """Let a build release its lock. Torch's is a file that would block every later build."""
