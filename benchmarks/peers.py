@@ -3,7 +3,8 @@
     python benchmarks/peers.py vllm==0.35.0 vllm==0.17.0
     PYTHONPATH=.peers/vllm-0.35.0 kernelfuzz run top_k_top_p --target vllm.triton
 
-The pieces load under any recent torch, and SGLang's also need msgspec and apache-tvm-ffi. A library
+The pieces load under any recent torch, and SGLang's also need msgspec and apache-tvm-ffi. Its
+experts need a build of sglang-kernel for that torch too: 0.4.5 is one for torch 2.11. A library
 that is installed whole needs none of this.
 """
 
@@ -44,7 +45,13 @@ PIECES = {
         "vllm/model_executor/warmup/jit_warmup.py",
         "vllm/model_executor/warmup/jit_warmup_triton_helper.py",
     ),
-    "sglang": ("sglang/kernels/*", "sglang/srt/environ.py", "sglang/srt/batch_invariant_ops/*"),
+    "sglang": (
+        "sglang/kernels/*",
+        "sglang/srt/environ.py",
+        "sglang/srt/batch_invariant_ops/*",
+        "sglang/srt/layers/moe/moe_runner/triton_utils/*.py",
+        "sglang/srt/layers/moe/moe_runner/triton_utils/configs/*NVIDIA_H*.json",
+    ),
 }
 VENDORED = {"deep_gemm": "vllm.third_party.deep_gemm"}
 PLATFORMS = [f"--platform=manylinux_2_{minor}_x86_64" for minor in (28, 31, 34, 35)]

@@ -26,6 +26,10 @@ def _device_name() -> str:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else "none"
 
 
+def _is_hopper() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+
+
 module("sglang.utils", is_in_ci=lambda: False)
 for _name in ("sglang.srt.utils.common", "sglang.srt.utils.device"):
     module(_name, is_cuda=torch.cuda.is_available, get_cuda_version=_cuda_version)
@@ -38,10 +42,7 @@ module(
 )
 module("sglang.srt.utils", **dict.fromkeys(("is_cpu", "cpu_has_amx_support"), lambda: False))
 module("sglang.srt.layers.moe.utils", get_moe_padding_size=lambda aiter: 0)
-placeholders(
-    "sglang.srt.utils",
-    "sglang.kernels.ops.quantization.per_token_group_quant",
-)
+placeholders("sglang.srt.utils")
 # The GEMMs take their Triton paths, as on Hopper without DeepGEMM.
 placeholders("sglang.srt.utils.common")
 module("sglang.srt.layers.deep_gemm_wrapper.configurer", ENABLE_JIT_DEEPGEMM=False)
@@ -57,4 +58,31 @@ module(
     "sglang.srt.utils.common",
     get_bool_env_var=lambda name, default="0": default == "1",
     get_device_core_count=_core_count,
+)
+
+# The experts, with a server's default settings, on one GPU.
+_SETTINGS = SimpleNamespace(
+    moe=SimpleNamespace(enable_fused_moe_sum_all_reduce=False),
+    deterministic=SimpleNamespace(enable_deterministic_inference=False),
+)
+placeholders(
+    "sglang.srt.distributed.device_communicators.pynccl_allocator",
+    "sglang.srt.layers.dp_attention",
+    "sglang.srt.layers.moe.moe_runner",
+    "sglang.srt.layers.moe.utils",
+    "sglang.srt.runtime_context",
+    "sglang.srt.server_args",
+)
+module(
+    "sglang.srt.runtime_context",
+    get_exec=lambda: _SETTINGS,
+    get_context=lambda: SimpleNamespace(is_config_namespace_published=lambda name: True),
+)
+module("sglang.srt.utils.patch_torch", register_fake_if_exists=lambda name: lambda fake: fake)
+module(
+    "sglang.srt.utils",
+    ceil_align=lambda size, unit: -(-size // unit) * unit,
+    get_bool_env_var=lambda name, default="0": default == "1",
+    is_sm90_supported=_is_hopper,
+    **dict.fromkeys(("is_musa", "is_xpu"), lambda: False),
 )
