@@ -138,8 +138,25 @@ def flashinfer(x: Any, group: Any, dtype: Any, power_of_two: bool = False) -> An
     )
 
 
+# The one above goes to cuTile, which needs a compiler from after CUDA 13.0. This needs only nvcc.
+@target(
+    "quantize",
+    options=["power_of_two"],
+    out_dtypes=[*_E4M3, *_INT8],
+    sizes={"group": (128,)},
+    devices=("cuda",),
+    layouts=(*PACKED, "offset"),
+)
+def flashinfer_cuda(x: Any, group: Any, dtype: Any, power_of_two: bool = False) -> Any:
+    from flashinfer.quantization.fp8_quantization import per_token_group_quant_8bit
+
+    scales = {"column_major_scales": power_of_two, "scale_ue8m0": power_of_two}
+    return per_token_group_quant_8bit(x, group, dst_dtype=dtype, backend="cuda", **scales)
+
+
 _OPS, _UTILS = "vllm._custom_ops", "vllm.model_executor.layers.quantization.utils"
 _SGLANG = "sglang.kernels.ops.quantization.int8_kernel"
+_FLASHINFER = "flashinfer.quantization.fp8_quantization:per_token_group_quant_8bit"
 _VLLM_RUN, _SGLANG_RUN = ON_HOPPER.format("0.35.0"), ON_HOPPER.format("0.5.23")
 _TRITON_ONLY = "its Triton path was " + IN_THE_INTERPRETER.format("0.35.0")
 ADAPTERS = [
@@ -151,11 +168,6 @@ ADAPTERS = [
     Adapter("vllm.group_int8", vllm_group_int8, f"{_UTILS}.int8_utils", _TRITON_ONLY),
     Adapter("sglang.token_int8", sglang_token_int8, _SGLANG, _SGLANG_RUN),
     Adapter("sglang.group_int8", sglang_group_int8, _SGLANG, _SGLANG_RUN),
-    Adapter(
-        "flashinfer",
-        flashinfer,
-        "flashinfer.quantization.fp8_quantization:per_token_group_quant_8bit",
-        FROM_SOURCE.format("0.7.8"),
-        NVIDIA,
-    ),
+    Adapter("flashinfer", flashinfer, _FLASHINFER, FROM_SOURCE.format("0.7.8"), NVIDIA),
+    Adapter("flashinfer.cuda", flashinfer_cuda, _FLASHINFER, FROM_SOURCE.format("0.7.8"), NVIDIA),
 ]
