@@ -40,6 +40,7 @@ def _bias_only_in_bfloat16(a: Any, b: Any, bias: Any, out_dtype: Any) -> bool:
     "gemm",
     accepts=_bias_only_in_bfloat16,
     dtypes=(torch.bfloat16,),
+    partial_sums="output",  # it leaves cuBLASLt free to choose how splits are added
     sizes={"N": _EIGHTS, "K": _EIGHTS},
     devices=("cuda",),
     layouts=("huge_batch", "fenced"),
