@@ -159,11 +159,12 @@ def _has_small_logits(
 
 
 # It makes g from raw gates, of which only each head's rate is in fp32. So a call has one token.
+# With one head as well, it finds no leading axis in the gates, and does not compile.
 @target(
     "gated_delta",
     accepts=_has_small_logits,
     lengths=(1,),
-    sizes=_SQUARE | {"B": (1,)},
+    sizes=_SQUARE | {"B": (1,), "Hv": range(2, 2**16)},
     **_FLASHINFER,
 )
 def flashinfer_decode(
