@@ -23,6 +23,7 @@ PIECES = {
     "liger_kernel": ("liger_kernel/*.py",),
     "vllm": (
         "vllm/v1/sample/ops/topk_topp_*.py",
+        "vllm/_custom_ops.py",
         "vllm/_C_stable_libtorch.abi3.so",
         "vllm/_moe_C_stable_libtorch.abi3.so",
         "vllm/model_executor/layers/quantization/compressed_tensors/triton_scaled_mm.py",
@@ -48,6 +49,7 @@ PIECES = {
     "sglang": (
         "sglang/kernels/*",
         "sglang/srt/environ.py",
+        "sglang/srt/layers/attention/triton_backend.py",
         "sglang/srt/batch_invariant_ops/*",
         "sglang/srt/layers/moe/moe_runner/triton_utils/*.py",
         "sglang/srt/layers/moe/moe_runner/triton_utils/configs/*NVIDIA_H*.json",

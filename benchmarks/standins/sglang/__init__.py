@@ -86,3 +86,14 @@ module(
     is_sm90_supported=_is_hopper,
     **dict.fromkeys(("is_musa", "is_xpu"), lambda: False),
 )
+
+# The Triton backend, for its choice of a window's keys. On a GPU it also imports `sgl_kernel`.
+placeholders(
+    *(f"sglang.srt.configs.{name}" for name in ("hybrid_arch", "model_config")),
+    *(f"sglang.srt.layers.{name}" for name in ("dcp", "radix_attention")),
+    *(f"sglang.srt.layers.attention.{name}" for name in ("base_attn_backend", "verify_mask")),
+    *(f"sglang.srt.mem_cache.{name}memory_pool" for name in ("", "swa_", "base_swa_")),
+    *(f"sglang.srt.model_executor.{name}" for name in ("cuda_graph_config", "forward_batch_info")),
+    *(f"sglang.srt.speculative.{name}_utils" for name in ("eagle", "spec")),
+    "sglang.srt.mem_cache.kv_loc_plan",
+)

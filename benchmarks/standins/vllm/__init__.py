@@ -17,6 +17,12 @@ from triton.language.extra import libdevice
 __version__ = (Path(__file__).parent / "VERSION").read_text()
 
 
+# The real package registers its CUDA operators as it finds its platform.
+for _library in Path(__file__).parent.glob("_*C_stable_libtorch.abi3.so"):
+    if torch.cuda.is_available():
+        torch.ops.load_library(_library)
+
+
 def _compute_units(index: int | None = None) -> int:
     if not torch.cuda.is_available():
         return 132
@@ -53,6 +59,7 @@ def _no_draft_cache(row, mapping):
 
 _platform = SimpleNamespace(
     device_type="cuda",
+    import_kernels=lambda: None,
     is_cuda=torch.cuda.is_available,
     is_cuda_alike=torch.cuda.is_available,
     is_cpu=lambda: False,
@@ -92,6 +99,8 @@ placeholders(
     *(f"vllm.model_executor.{name}" for name in ("parameter", "utils")),
     *(f"vllm.utils.{name}" for name in ("deep_gemm", "mem_utils", "nccl", "platform_utils")),
     "vllm.ir",
+    "vllm.scalar_type",
+    "vllm.utils.flashinfer",
 )
 module("vllm.utils.collection_utils", LazyDict=dict)
 module("vllm.utils.torch_utils", direct_register_custom_op=lambda *_, **__: None)
