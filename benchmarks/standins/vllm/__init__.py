@@ -125,7 +125,7 @@ module(
     async_tensor_h2d=lambda data, device, dtype=None: torch.as_tensor(data).to(device, dtype),
 )
 module("vllm.v1.worker.gpu.spec_decode.draft_logits", draft_logits_row=_no_draft_cache)
-module("vllm.envs", VLLM_TUNED_CONFIG_FOLDER=None)
+module("vllm.envs", VLLM_TUNED_CONFIG_FOLDER=None, VLLM_ROCM_FP8_MFMA_PAGE_ATTN=False)
 module("vllm.utils.math_utils", round_up=lambda count, unit: count + -count % unit)
 module("vllm.utils.mem_utils", get_max_shared_memory_bytes=lambda: 227 * 1024)  # as on Hopper
 module("vllm.utils.platform_utils", get_device_name_as_file_name=_device_name)
