@@ -90,6 +90,7 @@ report("memcheck", {OVERRUN!r})  # as a library's own warm-up might
 def races(logits, k, p):
     if logits.shape[1] > 4:
         report("racecheck", {RACE!r})
+        report("initcheck", {OVERRUN!r})  # the same fault again, in another tool's words
     return reference(logits, k, p)
 
 def correct(logits, k, p):

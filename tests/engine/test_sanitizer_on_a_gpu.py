@@ -45,8 +45,9 @@ def place(file, comment):
     ],
 )
 def test_a_report_is_a_finding_that_replays(name, symptom, file, comment, tmp_path):
-    (finding,) = sanitized(tmp_path, name)["findings"]
-    assert finding["cause"] == f"{symptom} at {place(file, comment)}"
+    findings = sanitized(tmp_path, name)["findings"]
+    assert [one["cause"] for one in findings] == [f"{symptom} at {place(file, comment)}"]
+    (finding,) = findings
     assert json.loads(Path(tmp_path, finding["case"]).read_text())["sanitizer"]
     (again,) = kernelfuzz(tmp_path, *finding["replay"].split()[1:])["findings"]
     assert again["cause"] == finding["cause"]

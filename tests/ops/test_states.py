@@ -184,6 +184,15 @@ def test_a_pool_grows_by_slots(op, args, name):
     assert InProcess(op, has_few_slots).run(case).fault
 
 
+def test_a_kernel_may_overwrite_its_input_beside_a_huge_pool():
+    in_place = InProcess("causal_conv", "convolutions:all_tokens_at_once")
+    for spec in small_specs("causal_conv", in_place.contract, 8, largest=2**10):
+        case = Case(spec.expand(CPU), {"x": Layout(rows_before=100)})
+        before = case.args["x"].clone()
+        assert in_place.run(case).fault is None
+        assert torch.equal(case.args["x"], before)
+
+
 @pytest.mark.parametrize(("name", "first"), [("causal_conv", "x"), ("gated_delta", "q")])
 def test_a_gpu_gets_pools_past_every_32_bit_offset_and_grids_past_their_limit(name, first):
     op = find_operation(name)

@@ -24,7 +24,7 @@ from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import GRACE_SECONDS, WHOLE, Budget, Shard, timer
 from kernelfuzz._engine.search.coverage import Coverage
 from kernelfuzz._engine.search.plan import Plan
-from kernelfuzz._engine.search.sanitizing import Chosen
+from kernelfuzz._engine.search.sanitizing import Sanitizing
 from kernelfuzz._engine.search.shrink import HASTY
 from kernelfuzz._engine.search.triage import Triage
 
@@ -89,7 +89,7 @@ class Campaign:
         workers = [triage.worker for triage in self.triages]
         self._plan = Plan(workers, self.seed, self.shard, self.seed_cases)
         self._coverage = {triage.worker: Coverage() for triage in self.triages}
-        self._chosen = {triage.worker: Chosen() for triage in self.triages}
+        self._sanitizing = {triage.worker: Sanitizing(triage) for triage in self.triages}
         self._forced = Counter[Worker]()  # cases judged at sizes that were set and not drawn
 
     def run(self) -> None:
@@ -101,7 +101,7 @@ class Campaign:
                 for tool in tools:
                     start_ahead(self._report.device, tool)
                 self._search()
-                for number, tool in enumerate(tools):
+                for number, tool in enumerate(() if self._found_enough() else tools):
                     self._sanitize(tool, self._seconds_left() / (len(tools) - number + 1))
                 for triage in self.triages:
                     self._shrink_the_rest(triage)
@@ -132,16 +132,11 @@ class Campaign:
 
     def _sanitize(self, tool: Sanitizer, seconds: float) -> None:
         out_of_time = timer(seconds)
-        for triage in self.triages:
-            report, family = triage.report, f"sanitizer: {tool}"
-            for spec in self._chosen[triage.worker].under(tool):
-                if self._found_enough() or (out_of_time() and report.coverage[family]):
+        for sanitizing in self._sanitizing.values():
+            self.on_progress(sanitizing.triage.report, f"under {tool}")
+            for outcome in sanitizing.under(tool):
+                if not outcome.skipped and out_of_time():
                     break
-                self.on_progress(report, f"under {tool}")
-                history, outcome = tuple(triage.worker.history), triage.worker.run(spec)
-                report.count(outcome, [family])
-                if outcome.fault:
-                    triage.add(spec, outcome, history)
 
     def _shrink_the_rest(self, triage: Triage) -> None:
         while not self._found_enough():
@@ -179,7 +174,7 @@ class Campaign:
         patience = HASTY if triage.knows_a_hang else 1
         extras = (*self.extras, "trace")
         outcome = worker.run(spec, effort=spec.effort, patience=patience, extras=extras)
-        self._chosen[worker].offer(spec, outcome, self._coverage[worker].add(outcome))
+        self._sanitizing[worker].offer(spec, outcome, self._coverage[worker].add(outcome))
         if spec.forced and outcome.skipped:  # that says nothing about the run's own inputs
             return outcome
         outcome = self._plan.excused(spec, outcome)
@@ -230,13 +225,8 @@ class Campaign:
             report.notes["the worker was killed from outside, and its case was run again"] = kills
         if report.skipped[OUT_OF_MEMORY] > report.cases - self._forced[triage.worker]:
             report.errors.append("most cases ran out of memory, so too little was checked")
-        unused = [tool for tool in SANITIZERS if not report.coverage[f"sanitizer: {tool}"]]
-        if (
-            self.sanitize
-            and unused
-            and not (report.findings or report.interrupted or report.errors)
-        ):
-            report.errors.append(f"no case was checked under {' or '.join(unused)}")
+        if self.sanitize:
+            self._sanitizing[triage.worker].conclude()
         sharp = report.sharpness
         if sharp and sharp.too_wide > _MOST_TOO_WIDE * sharp.elements and not report.findings:
             report.errors.append(

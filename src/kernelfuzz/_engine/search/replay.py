@@ -56,7 +56,8 @@ class Replayer:
     ) -> Finding | None:
         """Add one case to the report. Raises SetupError if it or the target cannot be loaded."""
         op, case, _ = load_case(path)
-        if tool and tool == case.sanitizer:  # it has had that turn
+        has_failed = any(finding.case == str(path) for finding in report.findings)
+        if tool and (has_failed or tool == case.sanitizer):
             return None
         case = _under(tool, case) if tool else case
         try:
