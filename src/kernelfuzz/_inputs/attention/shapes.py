@@ -64,6 +64,9 @@ _CONTEXTS = (*[_SHORT] * 2, *[_MIDDLING] * 2, TILE_WIDTHS, any_up_to(4096), _LON
 _SMALL = {"D": (16, 32, 64), LONGEST: (17, 33, 50, 70), "k": (3, 17, 70)}  # the others are 1 or 2
 _AFFORDABLE = (2**13, 2**16, 2**19, 2**19, 2**21, math.inf, math.inf)
 _MANY_REQUESTS = (257, 257, 513, 1025)  # no server has the 65,537 that other operations get as rows
+# A busy server decodes more requests than a GPU has SMs, with all of its model's heads. Kernels
+# then stop splitting, but chance would seldom leave both sizes large.
+_FULL_DECODES, _DECODE_EVERY = (133, 160, 257), 13
 _ROOMY = {"P": 16, "G": 2, "D": 64}  # smaller blocks would be too many in a cache of gigabytes
 # A CPU would seldom take the longest contexts by chance, so they have turns of their own. The first
 # comes once a target of plain torch is no longer paced like the interpreter.
@@ -141,6 +144,10 @@ def draw_context(
     elif has_high_ids(turn):
         thin(rng, shape, contract, ("B", "P", LONGEST, *others))
         shape |= {SPARE_BLOCKS: 2**16, EFFORT: 0, ONLY_CASE: True}
+    elif turn is not None and turn % _DECODE_EVERY == _DECODE_EVERY // 2:
+        step = {"B": pick(rng, _FULL_DECODES), "n": 1, LONGEST: pick(rng, _SHORT)}
+        step["P"] = min(shape["P"], 16)
+        shape |= {axis: contract.nearest(axis, size) for axis, size in step.items()}
     else:
         # Ids beyond 8 and 16 bits are affordable in small blocks.
         slots = pick(rng, (2**16, 2**16, 2**16, 2**20))
