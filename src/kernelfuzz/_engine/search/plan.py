@@ -26,7 +26,8 @@ from kernelfuzz._engine.search.thresholds import Thresholds
 _EVERY = 8  # drawn groups, after which comes one with a long axis, and one of mutated corpus cases
 # Guided cases may cost a share of what the others have, and a few allowances at the start. Most
 # thresholds are crossed early, after which a fault is likelier to need rare values.
-_EARLY_SHARE, _LATE_SHARE, _EARLY_GROUPS, _HEAD_START = 1 / 2, 1 / 8, 64, 4
+_EARLY_SHARE, _LATE_SHARE, _HEAD_START = 1 / 2, 1 / 8, 4
+_EARLY_GROUPS, _EARLY_AIMS = 64, 16  # it is early until there have been both
 _LEAST_COST = 1 / 4  # of an allowance, for a case however small
 _COMPILING_COST = 16  # allowances; no spare worker can compile ahead for a guided case
 # In this share of the groups Triton's tuner chooses, since its trial runs have faults of their own,
@@ -65,13 +66,15 @@ class Plan:
             groups = looking_ahead(self._worker, groups, spare_cores(), shrinking)
         mutants = self._with_configs(corpus_mutants(self._cases, op, contract, *terms), "mutated")
         guided = self._with_configs(map(self._guided, stream.turns(self._shard)), "guided")
+        aims = 0
         with contextlib.closing(groups):
             for number, group in enumerate(_between(groups, mutants)):
                 self._is_guided = False
-                self._share = _EARLY_SHARE if number < _EARLY_GROUPS else _LATE_SHARE
+                is_early = number < _EARLY_GROUPS or aims < _EARLY_AIMS
+                self._share = _EARLY_SHARE if is_early else _LATE_SHARE
                 yield group
                 if group and self._credit > 0 and (aimed := next(guided)):
-                    self._is_guided = True
+                    self._is_guided, aims = True, aims + 1
                     yield aimed
 
     def taken(self, group: Group) -> Iterator[CaseSpec]:
