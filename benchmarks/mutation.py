@@ -1,7 +1,7 @@
 """The mutation score of the bundled kernels. docs/mutation.md has the method.
 
-    python benchmarks/mutation.py run FOLDER [--sample N] [--time SECONDS] [--shard I/N]
-    python benchmarks/mutation.py score FOLDER [--sample N]
+    python benchmarks/mutation.py run FOLDER [--sample N] [--layer] [--time SECONDS] [--shard I/N]
+    python benchmarks/mutation.py score FOLDER [--sample N] [--layer]
 
 A run writes each result as it comes, and goes on where the last one in its folder stopped. After a
 change to the kernels or the fuzzer, take a new folder.
@@ -36,6 +36,11 @@ SEED = 0
 
 # A helper's mutant counts once. It is tried under these in turn, until one kills it.
 USERS = {
+    "_attention": ("paged_attention", "mla_decode", "sparse_mla"),
+    "_delta_chunks": ("gated_delta",),
+    "_delta_tokens": ("gated_delta",),
+    "_heads": ("cache_write", "merge_states"),
+    "_matmul": ("w8a8_gemm", "block_gemm", "gemm"),
     "_candidates": ("window_top_k",),
     "_cutoff": ("top_k_top_p", "window_top_k", "sample"),
     "_draw": ("sample", "speculative_sample"),
@@ -47,14 +52,21 @@ USERS = {
     "_rows": ("top_k_top_p", "sample"),
     "_tally": ("top_k_top_p", "window_top_k", "sample"),
 }
+LAYER = {
+    *("_attention", "_heads", "cache_write", "merge_states", "_matmul", "moe_align", "moe_experts"),
+    *("quantize", "rms_norm", "act_and_mul", "rope"),
+    *("causal_conv", "gated_delta", "_delta_chunks", "_delta_tokens"),
+}
 OUTCOMES = ("killed", "equivalent", "gpu", "gap", "unexplained", "invalid")
 
 folder_argument = click.argument("folder", type=click.Path(file_okay=False, path_type=Path))
 sample_option = click.option("--sample", type=click.IntRange(min=1), help="Default: all mutants.")
+layer_option = click.option("--layer", is_flag=True, help="Only attention and the rest of a layer.")
 
 
-def all_mutants():
-    functions = (kernel for path in sorted(KERNELS.glob("*.py")) for kernel in functions_in(path))
+def all_mutants(layer=False):
+    paths = [path for path in sorted(KERNELS.glob("*.py")) if path.stem in LAYER or not layer]
+    functions = (kernel for path in paths for kernel in functions_in(path))
     return shuffled(mutants_of(filter(is_jitted, functions)), SEED)
 
 
@@ -84,13 +96,14 @@ def main():
 @main.command()
 @folder_argument
 @sample_option
+@layer_option
 @click.option("--cases", default=100, help="For each operation.")
 @click.option("--time", "seconds", default=10.0, help="For each mutant and operation.")
 @click.option("--brief", is_flag=True, help="Stop at the first operation that reaches a mutant.")
 @click.option("--recheck", is_flag=True, help="Also try those that are labelled equivalent.")
 @click.option("--op", "ops", multiple=True, help="Use only this operation. Repeatable.")
 @shared.shard
-def run(folder, sample, cases, seconds, brief, recheck, ops, shard):
+def run(folder, sample, layer, cases, seconds, brief, recheck, ops, shard):
     folder.mkdir(parents=True, exist_ok=True)
     labels, results = read_labels(), read_results(folder)
     with contextlib.ExitStack() as stack:
@@ -108,7 +121,7 @@ def run(folder, sample, cases, seconds, brief, recheck, ops, shard):
                 write_atomically(traces, pickle.dumps(passed))
             return Hunt(worker, pickle.loads(traces.read_bytes()))
 
-        for mutant in all_mutants()[:sample][shard.number - 1 :: shard.count]:
+        for mutant in all_mutants(layer)[:sample][shard.number - 1 :: shard.count]:
             if labels.get(mutant.id) == "equivalent" and not recheck:
                 continue
             known, file = results[mutant.id], mutant.kernel.path.stem
@@ -129,9 +142,10 @@ def run(folder, sample, cases, seconds, brief, recheck, ops, shard):
 @main.command()
 @folder_argument
 @sample_option
-def score(folder, sample):
+@layer_option
+def score(folder, sample, layer):
     """Fails if a mutant is untried or unexplained, or was killed though labelled equivalent."""
-    labels, results, mutants = read_labels(), read_results(folder), all_mutants()
+    labels, results, mutants = read_labels(), read_results(folder), all_mutants(layer)
     table, problems = defaultdict(Counter), []
     for mutant in mutants[:sample]:
         label, result = labels.get(mutant.id), settled(results[mutant.id])

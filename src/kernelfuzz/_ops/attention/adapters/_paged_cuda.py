@@ -131,9 +131,9 @@ def flashinfer_decode(
 
 
 _FLASH = "vllm.vllm_flash_attn.flash_attn_interface"
-_UNTRIED = "never run; checked against the source of 0.35.0"
+_NARROW = "run on an H100 at 0.35.0, with heads of up to 64"
 ADAPTERS = [
-    Adapter("vllm.flash_attn2", flash_attn2, _FLASH, _UNTRIED, NVIDIA),
+    Adapter("vllm.flash_attn2", flash_attn2, _FLASH, _NARROW, NVIDIA),
     Adapter("vllm.flash_attn3", flash_attn3, _FLASH, ON_VLLM, HOPPER),
     Adapter("flashinfer.prefill", flashinfer_prefill, "flashinfer.prefill", ON_FLASHINFER, NVIDIA),
     Adapter("flashinfer.decode", flashinfer_decode, "flashinfer.decode", ON_FLASHINFER, NVIDIA),

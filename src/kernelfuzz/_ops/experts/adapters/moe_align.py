@@ -77,14 +77,12 @@ def sglang_triton(ids: Any, block: int, experts: int) -> Any:
 _VLLM = "vllm.model_executor.layers.fused_moe.moe_align_block_size"
 _SGLANG = "sglang.srt.layers.moe.moe_runner.triton_utils.moe_align_block_size"
 _SGLANG_TRITON = "sglang.kernels.ops.moe.moe_align_small_numel"
-_READ = "never run; checked against the source of"
+_OLDER_KERNELS = "run on an H100 at 0.5.23, over sglang-kernel 0.4.5"
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.moe_align", "run on an H100"),
     Adapter("vllm", vllm, _VLLM, "run on an H100 at 0.35.0"),
     Adapter("vllm.dropping", vllm_dropping, _VLLM, "run on an H100 at 0.35.0"),
-    Adapter("sglang", sglang, _SGLANG, f"{_READ} 0.5.23", NVIDIA, ("sgl_kernel",)),
-    Adapter(
-        "sglang.dropping", sglang_dropping, _SGLANG, f"{_READ} 0.5.23", NVIDIA, ("sgl_kernel",)
-    ),
-    Adapter("sglang.triton", sglang_triton, _SGLANG_TRITON, "run in the interpreter at 0.5.23"),
+    Adapter("sglang", sglang, _SGLANG, _OLDER_KERNELS, NVIDIA, ("sgl_kernel",)),
+    Adapter("sglang.dropping", sglang_dropping, _SGLANG, _OLDER_KERNELS, NVIDIA, ("sgl_kernel",)),
+    Adapter("sglang.triton", sglang_triton, _SGLANG_TRITON, "run on an H100 at 0.5.23"),
 ]

@@ -124,10 +124,11 @@ def flashinfer(x: Any, w1: Any, w2: Any, weights: Any, ids: Any, **options: Any)
 _VLLM = "vllm.model_executor.layers.fused_moe.fused_moe"
 _SGLANG = "sglang.srt.layers.moe.moe_runner.triton_utils.fused_moe"
 _FLASHINFER = "flashinfer.fused_moe:cutlass_fused_moe"
-_READ = "never run; checked against the source of"
+_OLDER_KERNELS = "run on an H100 at 0.5.23, over sglang-kernel 0.4.5"
+_ONE_TACTIC = "run on an H100 at 0.7.8, with its default tactic and without DeepGEMM"
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.moe_experts", "run on an H100"),
     Adapter("vllm", vllm, _VLLM, "run on an H100 at 0.35.0"),
-    Adapter("sglang", sglang, _SGLANG, f"{_READ} 0.5.23", NVIDIA, ("sgl_kernel",)),
-    Adapter("flashinfer", flashinfer, _FLASHINFER, f"{_READ} 0.7.8", HOPPER),
+    Adapter("sglang", sglang, _SGLANG, _OLDER_KERNELS, NVIDIA, ("sgl_kernel",)),
+    Adapter("flashinfer", flashinfer, _FLASHINFER, _ONE_TACTIC, HOPPER),
 ]

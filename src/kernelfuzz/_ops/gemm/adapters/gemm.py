@@ -53,10 +53,9 @@ def flashinfer(a: Any, b: Any, bias: Any, out_dtype: Any) -> Any:
 
 _VLLM = "vllm.model_executor.determinism.batch_invariant"
 _SGLANG = "sglang.srt.batch_invariant_ops.batch_invariant_ops"
-_READ = "never run; checked against the source of"
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.gemm", "run on an H100"),
-    Adapter("vllm.triton", vllm_triton, _VLLM, "run in the interpreter at 0.35.0"),
-    Adapter("sglang", sglang, _SGLANG, "run in the interpreter at 0.5.23"),
-    Adapter("flashinfer", flashinfer, "flashinfer.gemm:mm_bf16", f"{_READ} 0.7.8", NVIDIA),
+    Adapter("vllm.triton", vllm_triton, _VLLM, "run on an H100 at 0.35.0"),
+    Adapter("sglang", sglang, _SGLANG, "run on an H100 at 0.5.23"),
+    Adapter("flashinfer", flashinfer, "flashinfer.gemm:mm_bf16", "run on an H100 at 0.7.8", NVIDIA),
 ]

@@ -16,6 +16,4 @@ BUNDLED: dict[str, Any] = {
     "graph_capture": True,
 }
 
-IN_THE_INTERPRETER = "run in the interpreter, at {}"
 ON_HOPPER = "run on an H100, at {}"
-FROM_SOURCE = "never run; checked against the Python source of {}"

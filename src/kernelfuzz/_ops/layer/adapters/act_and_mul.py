@@ -8,7 +8,6 @@ from kernelfuzz._ops.adapter import NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 from kernelfuzz._ops.layer.adapters._terms import (
     BUNDLED,
-    FROM_SOURCE,
     ON_HOPPER,
     PACKED,
     ROW_STRIDES,
@@ -136,6 +135,6 @@ ADAPTERS = [
         "sglang.kernels.ops.moe.fused_moe_triton_kernels",
         ON_HOPPER.format("0.5.23"),
     ),
-    Adapter("flashinfer", flashinfer, "flashinfer.activation", FROM_SOURCE.format("0.7.8"), NVIDIA),
+    Adapter("flashinfer", flashinfer, "flashinfer.activation", ON_HOPPER.format("0.7.8"), NVIDIA),
     Adapter("liger", liger, "liger_kernel.ops.swiglu", ON_HOPPER.format("0.8.7")),
 ]

@@ -8,8 +8,6 @@ from kernelfuzz._ops.adapter import NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 from kernelfuzz._ops.layer.adapters._terms import (
     BUNDLED,
-    FROM_SOURCE,
-    IN_THE_INTERPRETER,
     ON_HOPPER,
     PACKED,
     ROW_STRIDES,
@@ -158,16 +156,15 @@ _OPS, _UTILS = "vllm._custom_ops", "vllm.model_executor.layers.quantization.util
 _SGLANG = "sglang.kernels.ops.quantization.int8_kernel"
 _FLASHINFER = "flashinfer.quantization.fp8_quantization:per_token_group_quant_8bit"
 _VLLM_RUN, _SGLANG_RUN = ON_HOPPER.format("0.35.0"), ON_HOPPER.format("0.5.23")
-_TRITON_ONLY = "its Triton path was " + IN_THE_INTERPRETER.format("0.35.0")
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.quantize", "run on an H100"),
     Adapter("vllm.fp8", vllm_fp8, f"{_OPS}:scaled_fp8_quant", _VLLM_RUN, NVIDIA),
     Adapter("vllm.int8", vllm_int8, f"{_OPS}:scaled_int8_quant", _VLLM_RUN, NVIDIA),
     Adapter("vllm.group_fp8", vllm_group_fp8, f"{_UTILS}.fp8_utils", _VLLM_RUN, NVIDIA),
     Adapter("vllm.token_int8", vllm_token_int8, f"{_UTILS}.int8_utils", _VLLM_RUN),
-    Adapter("vllm.group_int8", vllm_group_int8, f"{_UTILS}.int8_utils", _TRITON_ONLY),
+    Adapter("vllm.group_int8", vllm_group_int8, f"{_UTILS}.int8_utils", _VLLM_RUN),
     Adapter("sglang.token_int8", sglang_token_int8, _SGLANG, _SGLANG_RUN),
     Adapter("sglang.group_int8", sglang_group_int8, _SGLANG, _SGLANG_RUN),
-    Adapter("flashinfer", flashinfer, _FLASHINFER, FROM_SOURCE.format("0.7.8"), NVIDIA),
-    Adapter("flashinfer.cuda", flashinfer_cuda, _FLASHINFER, FROM_SOURCE.format("0.7.8"), NVIDIA),
+    Adapter("flashinfer", flashinfer, _FLASHINFER, ON_HOPPER.format("0.7.8"), NVIDIA),
+    Adapter("flashinfer.cuda", flashinfer_cuda, _FLASHINFER, ON_HOPPER.format("0.7.8"), NVIDIA),
 ]

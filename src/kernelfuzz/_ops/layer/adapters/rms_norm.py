@@ -6,7 +6,6 @@ from kernelfuzz._ops.adapter import NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 from kernelfuzz._ops.layer.adapters._terms import (
     BUNDLED,
-    FROM_SOURCE,
     ON_HOPPER,
     PACKED,
     ROW_STRIDES,
@@ -128,9 +127,9 @@ ADAPTERS = [
         ON_HOPPER.format("0.35.0"),
     ),
     Adapter(
-        "sglang", sglang, "sglang.kernels.ops.layernorm.norm", FROM_SOURCE.format("0.5.23"), NVIDIA
+        "sglang", sglang, "sglang.kernels.ops.layernorm.norm", ON_HOPPER.format("0.5.23"), NVIDIA
     ),
-    Adapter("flashinfer", flashinfer, "flashinfer.norm", FROM_SOURCE.format("0.7.8"), NVIDIA),
+    Adapter("flashinfer", flashinfer, "flashinfer.norm", ON_HOPPER.format("0.7.8"), NVIDIA),
     Adapter(
         "flashinfer.triton",
         flashinfer_triton,

@@ -8,7 +8,6 @@ from kernelfuzz._ops.adapter import NVIDIA, Adapter
 from kernelfuzz._ops.declare import target
 from kernelfuzz._ops.layer.adapters._terms import (
     BUNDLED,
-    FROM_SOURCE,
     ON_HOPPER,
     PACKED,
     ROW_STRIDES,
@@ -110,8 +109,8 @@ ADAPTERS = [
         ON_HOPPER.format("0.35.0"),
     ),
     Adapter(
-        "sglang", sglang, "sglang.kernels.ops.attention.rope", FROM_SOURCE.format("0.5.23"), NVIDIA
+        "sglang", sglang, "sglang.kernels.ops.attention.rope", ON_HOPPER.format("0.5.23"), NVIDIA
     ),
-    Adapter("flashinfer", flashinfer, "flashinfer.rope", FROM_SOURCE.format("0.7.8"), NVIDIA),
+    Adapter("flashinfer", flashinfer, "flashinfer.rope", ON_HOPPER.format("0.7.8"), NVIDIA),
     Adapter("liger", liger, "liger_kernel.ops.rope", ON_HOPPER.format("0.8.7")),
 ]

@@ -142,14 +142,14 @@ def flashinfer_decode(
 _IN_VLLM = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
 _IN_SGLANG = "sglang.kernels.ops.mamba.causal_conv1d_triton"
 _IN_FLASHINFER = "flashinfer.mamba.causal_conv1d"
-_RUN, _SOURCE = "run in the interpreter, at {}", "never run; checked against the source of {}"
+_SOURCE = "never run; checked against the source of {}"
 _H100 = "run on an H100, at {}"
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.causal_conv", "run on an H100"),
     Adapter("vllm.prefill", vllm_prefill, _IN_VLLM, _H100.format("0.35.0")),
-    Adapter("vllm.decode", vllm_decode, _IN_VLLM, _RUN.format("0.35.0")),
+    Adapter("vllm.decode", vllm_decode, _IN_VLLM, _H100.format("0.35.0")),
     Adapter("sglang.prefill", sglang_prefill, _IN_SGLANG, _H100.format("0.5.23")),
-    Adapter("sglang.decode", sglang_decode, _IN_SGLANG, _RUN.format("0.5.23")),
+    Adapter("sglang.decode", sglang_decode, _IN_SGLANG, _H100.format("0.5.23")),
     Adapter(
         "flashinfer.prefill",
         flashinfer_prefill,

@@ -196,11 +196,10 @@ def flashinfer_decode(
 
 
 _VLLM, _SGLANG = "vllm.third_party.flash_linear_attention.ops", "sglang.kernels.ops.attention.fla"
-_RUN, _SOURCE = "run in the interpreter, at {}", "never run; checked against the source of {}"
 _H100 = "run on an H100, at {}"
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.gated_delta", "run on an H100"),
-    Adapter("vllm.chunked", vllm_chunked, f"{_VLLM}.chunk", _RUN.format("0.35.0")),
+    Adapter("vllm.chunked", vllm_chunked, f"{_VLLM}.chunk", _H100.format("0.35.0")),
     Adapter("vllm.recurrent", vllm_recurrent, f"{_VLLM}.fused_recurrent", _H100.format("0.35.0")),
     Adapter("sglang.chunked", sglang_chunked, f"{_SGLANG}.chunk", _H100.format("0.5.23")),
     Adapter(
@@ -210,14 +209,14 @@ ADAPTERS = [
         "flashinfer.chunked",
         flashinfer_chunked,
         "flashinfer.gdn_prefill",
-        _SOURCE.format("0.7.8"),
+        _H100.format("0.7.8"),
         HOPPER,
     ),
     Adapter(
         "flashinfer.decode",
         flashinfer_decode,
         "flashinfer.gdn_decode",
-        _SOURCE.format("0.7.8"),
+        _H100.format("0.7.8"),
         HOPPER,
     ),
 ]

@@ -119,7 +119,7 @@ def multinomial(logits: Any, k: Any, p: Any, seed: int) -> Any:
     return torch.multinomial(probs, 1, generator=generator).flatten()
 
 
-_BUNDLED_RUN = "run on an H200; with indices, only in the interpreter"
+_BUNDLED_RUN = "run on an H100"
 _FLASHINFER_RUN = "run on an H200 at 0.7.8; with indices, only checked against the source"
 ADAPTERS = [
     Adapter("bundled", bundled, "kernelfuzz.kernels.sample", _BUNDLED_RUN),

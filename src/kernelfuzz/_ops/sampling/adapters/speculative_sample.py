@@ -104,7 +104,7 @@ def vllm(draft_probs: Any, draft_ids: Any, target_probs: Any, seed: int) -> Any:
     return sampled.masked_fill(steps[:slots] >= counts[:, None], -1)
 
 
-_BUNDLED_RUN = "run on an H200; with uniforms, padding or NaN, only in the interpreter"
+_BUNDLED_RUN = "run on an H100"
 _SGLANG = "sglang.kernels.ops.speculative.reject_sampling"
 _VLLM = "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils"
 ADAPTERS = [
