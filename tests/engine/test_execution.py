@@ -13,6 +13,7 @@ from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import Failure, SetupError, Skip
 from kernelfuzz._core.layout import Layout
 from kernelfuzz._core.sharing import Allocation, Member
+from kernelfuzz._engine.execute import process
 from kernelfuzz._engine.execute.exceptions import explain
 from kernelfuzz._engine.execute.memory import check_untouched, place
 from kernelfuzz._engine.execute.worker import Worker
@@ -60,10 +61,13 @@ def test_compiling_is_no_hang_but_as_long_a_silence_is():
 
 
 @pytest.mark.slow
-def test_the_driver_may_compile_ptx_inside_a_launch():
+def test_the_driver_may_compile_ptx_inside_a_launch(monkeypatch):
     assert outcome("unruly:has_the_driver_compile", PLAIN, patience=0.2).fault is None
     fault = outcome("unruly:hangs_after_the_driver_has_compiled", PLAIN, patience=0.2).fault
     assert fault.kind == "hang"
+    # A loop that allocates looks the same as the compiler, so the excuse has to end.
+    monkeypatch.setattr(process, "_PTX_SECONDS", 0.2)
+    assert outcome("unruly:has_the_driver_compile", PLAIN, patience=0.2).fault.kind == "hang"
 
 
 def test_an_exception_is_a_refusal_only_for_an_odd_layout():

@@ -11,6 +11,8 @@ from kernelfuzz._core.errors import SetupError
 from kernelfuzz._engine.execute import process, sanitizer
 from kernelfuzz._engine.execute.sanitizer_log import complaint_in, fault_in
 
+from helpers import write_case
+
 
 def log(*lines):
     return "".join(f"========= {line}\n" for line in ("COMPUTE-SANITIZER", *lines, ""))
@@ -61,12 +63,33 @@ def test_without_line_information_the_kernel_is_named():
         ),
         log("Error: process didn't terminate successfully", "ERROR SUMMARY: 0 errors"),
         log(UNWRITTEN, "    at void at::native::unrolled_elementwise_kernel<T>(int, T)+0x2a0"),
+        log(UNWRITTEN, "    at void <unnamed>::softmax_warp_forward<float>(T2 *)+0x10"),
+        log(UNWRITTEN, "    at ampere_sgemm_128x64_nn+0x10"),
+        log(UNWRITTEN, "    at void cutlass::Kernel2<cutlass_80_simt_sgemm_nn>(T1::Params)+0x10"),
     ],
 )
 def test_what_is_not_about_the_targets_kernels_is_no_fault(noise):
     assert fault_in(noise, "initcheck") is None
     assert not complaint_in(noise)
     assert fault_in(noise + RACE, "racecheck").kind == "unstable"
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        "my_sgemm_nn(at::GenericPackedTensorAccessor<float>)",
+        "void <unnamed>::my_sgemm_nn<at::Half>(T1 *)",
+        "(anonymous namespace)::my_sgemm_nn(int *)",
+    ],
+)
+def test_an_extensions_kernel_is_not_taken_for_torchs(function):
+    fault = fault_in(log(UNWRITTEN, f"    at {function}+0x60"), "initcheck")
+    assert fault.cause == "reads uninitialised memory in my_sgemm_nn"
+
+
+def test_a_report_that_cannot_be_read_is_no_pass():
+    assert "unknown form" in complaint_in(log(UNWRITTEN, "    at 0x70 in /a/b.cu:34:scale(int *)"))
+    assert not complaint_in(RACE + OVERRUN)
 
 
 STAND_IN = f"""#!{sys.executable}
@@ -174,6 +197,23 @@ def test_a_tool_that_checks_nothing_is_an_error_and_no_finding(run, name, words,
     assert result.exit_code == 2
     assert words in result.output
     assert json.loads((tmp_path / "r.json").read_text())["findings"] == []
+
+
+@pytest.mark.slow
+def test_a_replay_that_no_tool_takes_is_an_error(run, cli, tmp_path, monkeypatch, capsys):
+    case = write_case(tmp_path / "wide.json", logits=[[1, 2, 3, 4, 5]], k=[1])
+    (tmp_path / "test_it.py").write_text("def test(fuzz): fuzz('top_k_top_p', 'mine.py:races')")
+    words = ["test_it.py", "--fuzz-device=cpu", "--fuzz-sanitize", f"--fuzz-replay={case}"]
+    assert pytest.main(words) == 1
+    assert "races in shared memory" in capsys.readouterr().out
+
+    monkeypatch.setattr(sanitizer, "_LARGEST", 4)
+    result = cli("replay", case, "--target=mine.py:races", "--device=cpu", "--sanitize")
+    assert result.exit_code == 2
+    assert "no case was checked under memcheck" in result.output
+    # A case that names its tool was chosen already, and its size is counted in another way.
+    case.write_text(json.dumps(json.loads(case.read_text()) | {"sanitizer": "racecheck"}))
+    assert cli("replay", case, "--target=mine.py:races", "--device=cpu").exit_code == 1
 
 
 def test_a_machine_without_the_tool_says_so(monkeypatch, tmp_path):

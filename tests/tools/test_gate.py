@@ -186,6 +186,11 @@ def test_a_known_entry_covers_its_own_fault_alone(gate):
     result = gate()
     assert (result.exit_code, "ties.json no longer fails" in result.stdout) == (0, True)
 
+    # A CPU has to skip this one, which says nothing about its fault.
+    edit("ties.json", '{"op"', '{"sanitizer": "racecheck", "op"')
+    result = gate()
+    assert (result.exit_code, "no longer fails" in result.stdout) == (0, False)
+
 
 @pytest.mark.slow
 def test_a_known_wrong_answer_does_not_hide_one_with_the_same_symptom(gate):

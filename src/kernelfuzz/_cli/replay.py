@@ -153,6 +153,8 @@ def _replay_cases(cases: Sequence[_Saved], report: Report, alpha: float, sanitiz
                     shown += 1
     for finding in report.findings[shown:]:  # one whose second try was cut short
         print_finding(finding)
+    if sanitize:
+        sanitizer.conclude(report)
     report.seconds = time.monotonic() - started
 
 

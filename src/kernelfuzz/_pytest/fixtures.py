@@ -14,12 +14,13 @@ from typing import Any, Self
 import pytest
 
 from kernelfuzz._core import interrupts
+from kernelfuzz._core.case import SANITIZERS
 from kernelfuzz._core.errors import SetupError, unknown
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.report import Report
 from kernelfuzz._engine.corpus.files import load_case
 from kernelfuzz._engine.corpus.folders import saved_cases
-from kernelfuzz._engine.execute import packing
+from kernelfuzz._engine.execute import packing, sanitizer
 from kernelfuzz._engine.execute.devices import available_devices, resolve_device
 from kernelfuzz._engine.execute.targets import Unavailable, name_of
 from kernelfuzz._engine.execute.worker import Worker
@@ -150,6 +151,11 @@ class Fixtures:
             registry.offer(report.target)
             self.item.config.stash[STOPPER].guard()
             self.session.replayer.replay(Path(case), report.target, report)
+            if self.session.options.fuzz_sanitize and self.session.options.fuzz_replay:
+                sanitizer.require(report.device)
+                for tool in SANITIZERS:
+                    self.session.replayer.replay(Path(case), report.target, report, tool)
+                sanitizer.conclude(report)
         self.send(report)
         _fail_on_findings(report, f"{case} fails")
         if report.skipped:

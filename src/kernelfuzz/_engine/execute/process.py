@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -25,6 +26,7 @@ from kernelfuzz._engine.execute.sanitizer import Sanitizer
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _UNWIND_SECONDS = 1
 _PTX_PAUSE_SECONDS = 4  # the longest that the driver's compiler was seen to touch no new page
+_PTX_SECONDS = 300  # for one call; FlashAttention 2 took 65 s
 
 
 class ServerLost(SetupError):
@@ -91,6 +93,16 @@ def start_ahead(device: str, tool: str) -> None:
         _idle[device, tool].append(ForkServer(device, tool))
 
 
+@dataclass
+class _PtxWatch:
+    """What has been seen of one call."""
+
+    beats: int
+    since: float
+    page_faults: bytes = b""
+    last_fault: float = -math.inf
+
+
 class Process:
     def __init__(self, device: str, check: Callable[[], None], tool: str = "") -> None:
         try:
@@ -98,7 +110,7 @@ class Process:
         except IndexError:
             self._server = ForkServer(device, tool)
         self.sanitizer = self._server.sanitizer
-        self._page_faults, self._last_fault = b"", -math.inf
+        self._ptx = _PtxWatch(beats=-1, since=0)
         ours, theirs = socket.socketpair()
         # In memory, as on a full disk a write to a mapped file would be a SIGBUS in the worker.
         with ours, theirs, os.fdopen(os.memfd_create("heartbeat"), "r+b") as shared:
@@ -126,12 +138,15 @@ class Process:
 
         Its compiler stays loaded afterwards, but only at work does it keep touching new pages.
         """
+        now, beats = time.monotonic(), int(self.heartbeat["beats"])
+        watch = self._ptx = self._ptx if self._ptx.beats == beats else _PtxWatch(beats, now)
         with contextlib.suppress(OSError):
             if "libnvidia-ptxjitcompiler" in Path(f"/proc/{self.id}/maps").read_text("latin-1"):
                 faults = Path(f"/proc/{self.id}/stat").read_bytes().rpartition(b")")[2].split()[7]
-                if faults != self._page_faults:
-                    self._page_faults, self._last_fault = faults, time.monotonic()
-        return time.monotonic() < self._last_fault + _PTX_PAUSE_SECONDS
+                if watch.page_faults and faults != watch.page_faults:
+                    watch.last_fault = now
+                watch.page_faults = faults
+        return now < min(watch.last_fault + _PTX_PAUSE_SECONDS, watch.since + _PTX_SECONDS)
 
     def unwind(self) -> None:
         """Let a build release its lock. Torch's is a file that would block every later build."""

@@ -11,9 +11,11 @@ from pathlib import Path
 
 import torch
 
+from kernelfuzz._core.case import SANITIZERS
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._core.layout import rows_before
 from kernelfuzz._core.outcome import Outcome
+from kernelfuzz._core.report import Report
 from kernelfuzz._engine.execute.messages import Source
 from kernelfuzz._engine.execute.sanitizer_log import complaint_in, fault_in
 
@@ -63,9 +65,11 @@ def is_affordable(source: Source) -> bool:
     return source.size <= _LARGEST and not rows_before(source.layouts)
 
 
-def why_not(source: Source, device: str) -> str | None:
-    too_large = None if is_affordable(source) else "it is too large for compute-sanitizer"
-    return why_unavailable(device) or too_large
+def conclude(report: Report) -> None:
+    """A clean run has to mean that every tool has checked something."""
+    unused = [tool for tool in SANITIZERS if not report.coverage[f"sanitizer: {tool}"]]
+    if unused and not (report.findings or report.interrupted or report.errors):
+        report.errors.append(f"no case was checked under {' or '.join(unused)}")
 
 
 class Sanitizer:

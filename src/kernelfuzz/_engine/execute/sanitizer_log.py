@@ -15,14 +15,26 @@ _FRAME = re.compile(
 _ACCESS = re.compile(r"(?:Potential i|I)nvalid __(\w+)__ (read|write|atomic)")
 _HAZARDS = re.compile(r" \[\d+ hazards?\]|^(?:Error|Warning): ")
 _VERBS = {"read": "reads", "write": "writes", "atomic": "updates"}
+_OTHER: tuple[Kind, str] = ("crash", "faults on the GPU")
 _COMPLAINT = re.compile(r"Device not supported|Internal Sanitizer Error|not supported by the sel")
 _TOOLKIT = re.compile(r"/cuda[^/]*/(?:.*/)?include/")
 # A correct wrapper may give these a buffer with parts that it never wrote and never uses.
-_LIBRARIES = re.compile(r"\bat::|at_cuda_detail::|cublas|cudnn|nvjet|xmma")
+# Torch's namespace counts only at the start, since an extension's arguments have its types too.
+_LIBRARIES = re.compile(
+    r"^(?:void )?(?:at::|at_cuda_detail::|(?:volta|turing|ampere)_\w*gemm_)"
+    r"|::softmax_warp_|<cutlass_\d\d_|cublas|cudnn|nvjet|xmma"
+)
+_NAMELESS = re.compile(r"^void |(?:<unnamed>|\(anonymous namespace\))::")
 
 
 def complaint_in(log: str) -> str:
-    return next((lines[0] for lines in _reports(log) if _COMPLAINT.search(lines[0])), "")
+    for lines in _reports(log):
+        if _COMPLAINT.search(lines[0]):
+            return lines[0]
+        # Without a frame, it is not known whose kernel this is, so neither verdict would be safe.
+        if _symptom(lines) != _OTHER and not any(map(_FRAME.search, lines)):
+            return f"a report is in an unknown form, as from an old toolkit: {' '.join(lines[:2])}"
+    return ""
 
 
 def fault_in(log: str, tool: str) -> Fault | None:
@@ -58,11 +70,11 @@ def _symptom(lines: list[str]) -> tuple[Kind, str]:
         if any("misaligned" in line for line in lines):
             return "memory", f"{verb} a misaligned address"
         return "memory", f"{verb} {space} memory out of bounds"
-    return "crash", "faults on the GPU"
+    return _OTHER
 
 
 def _name(function: str) -> str:
-    return re.split(r"[(<]", function.removeprefix("void "))[0] or function
+    return re.split(r"[(<]", _NAMELESS.sub("", function))[0] or function
 
 
 def _in_short(frame: re.Match[str]) -> str:

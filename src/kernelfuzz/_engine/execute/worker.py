@@ -111,7 +111,7 @@ class Worker:
         patience: float = 1,
         extras: Collection[Extra] = (),
     ) -> Outcome:
-        if source.sanitizer and (why := sanitizer.why_not(source, self.device)):
+        if source.sanitizer and (why := sanitizer.why_unavailable(self.device)):
             return Outcome(skipped=why)
         if source.sanitizer != self._tool:
             self.stop()

@@ -134,8 +134,8 @@ class Campaign:
         out_of_time = timer(seconds)
         for sanitizing in self._sanitizing.values():
             self.on_progress(sanitizing.triage.report, f"under {tool}")
-            for outcome in sanitizing.under(tool):
-                if not outcome.skipped and out_of_time():
+            for _ in sanitizing.under(tool):
+                if out_of_time():
                     break
 
     def _shrink_the_rest(self, triage: Triage) -> None:
@@ -226,7 +226,7 @@ class Campaign:
         if report.skipped[OUT_OF_MEMORY] > report.cases - self._forced[triage.worker]:
             report.errors.append("most cases ran out of memory, so too little was checked")
         if self.sanitize:
-            self._sanitizing[triage.worker].conclude()
+            sanitizer.conclude(report)
         sharp = report.sharpness
         if sharp and sharp.too_wide > _MOST_TOO_WIDE * sharp.elements and not report.findings:
             report.errors.append(

@@ -12,6 +12,7 @@ from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._core.report import Finding, Report
 from kernelfuzz._engine.corpus.files import load_case
+from kernelfuzz._engine.execute.sanitizer import is_affordable
 from kernelfuzz._engine.execute.targets import OtherOperation
 from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search.confirm import run_case
@@ -58,6 +59,9 @@ class Replayer:
         op, case, _ = load_case(path)
         has_failed = any(finding.case == str(path) for finding in report.findings)
         if tool and (has_failed or tool == case.sanitizer):
+            return None
+        if tool and not is_affordable(case):
+            report.count(Outcome(skipped="it is too large for compute-sanitizer"), ())
             return None
         case = _under(tool, case) if tool else case
         try:

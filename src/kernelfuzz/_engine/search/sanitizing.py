@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from kernelfuzz._core.case import SANITIZERS, Sanitizer
+from kernelfuzz._core.case import Sanitizer
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.execute.sanitizer import is_affordable
 from kernelfuzz._engine.search.stream import CaseSpec
@@ -42,10 +42,3 @@ class Sanitizing:
                 # The next tool would report the same stray read as an uninitialised one.
                 self._ranked = [one for one in self._ranked if one[1].key != spec.key]
             yield outcome
-
-    def conclude(self) -> None:
-        """A clean run has to mean that every tool has checked something."""
-        report = self.triage.report
-        unused = [tool for tool in SANITIZERS if not report.coverage[f"sanitizer: {tool}"]]
-        if unused and not (report.findings or report.interrupted or report.errors):
-            report.errors.append(f"no case was checked under {' or '.join(unused)}")

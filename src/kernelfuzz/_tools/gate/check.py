@@ -78,7 +78,8 @@ def _replay(triage: Triage, entry: Entry, corpus: Path) -> None:
             raise SetupError(f"{path} is a case of {op.name}, not of {worker.op.name}")
         outcome = replay_case(worker, path, case, report, keep_unconfirmed)
         if outcome.fault is None:
-            report.mended += [listed[resolved][0].case] if resolved in listed else []
+            if resolved in listed and not outcome.skipped:
+                report.mended.append(listed[resolved][0].case)
         elif path in shipped and not case.after and case.repeats == 1:
             # It came of another kernel's fault, so it is shrunk and saved for this one's.
             triage.add(as_spec(op, case, path.stem, f"shipped case {path.name}"), outcome, ())
