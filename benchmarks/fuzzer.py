@@ -115,15 +115,21 @@ def shrinking(options):
     )
 
 
-def startup(options):
+def _seconds_of_python(*words):
     times = []
     for _ in range(5):
         started = time.monotonic()
-        subprocess.run(
-            [sys.executable, "-m", "kernelfuzz", "--help"], capture_output=True, check=True
-        )
+        subprocess.run([sys.executable, *words], capture_output=True, check=True)
         times.append(time.monotonic() - started)
-    yield f"kernelfuzz --help: {statistics.median(times):.2f} s"
+    return statistics.median(times)
+
+
+def startup(options):
+    yield f"kernelfuzz --help: {_seconds_of_python('-m', 'kernelfuzz', '--help'):.2f} s"
+    imports = _seconds_of_python("-c", "import torch, triton")
+    words = ("top_k_top_p", "--cases=1", "--seed=0", f"--device={options.device}")
+    run = _seconds_of_python("-m", "kernelfuzz", "run", *words)
+    yield f"one case: {run:.2f} s, or {run / imports:.2f} times the import of torch and Triton"
 
 
 def endurance(options):

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import pty
+import re
 import shlex
 import signal
 import subprocess
@@ -237,6 +238,37 @@ def test_a_dependency_that_is_missing_from_the_start_is_not_status_1(tmp_path):
     (tmp_path / "click.py").write_text("raise ImportError('no click')")
     result = python("-m", "kernelfuzz", "list", cwd=tmp_path)
     assert (result.returncode, "no click" in result.stderr) == (2, True)
+
+
+def test_only_the_command_reports_a_broken_torch(tmp_path):
+    # The fork server is to fail first. It ignores the current folder, but not PYTHONPATH.
+    (tmp_path / "torch.py").write_text(
+        "import sys, time\ntime.sleep('run' in sys.argv)\nraise ImportError('no torch')"
+    )
+    result = python("-m", "kernelfuzz", "run", "gemm", PYTHONPATH=str(tmp_path))
+    complaint = "kernelfuzz: the installation is incomplete: ImportError: no torch\n"
+    assert (result.returncode, result.stderr) == (2, complaint)
+
+
+LAUNCHES = """
+import sys
+from kernelfuzz.__main__ import main
+from kernelfuzz._engine.execute import servers
+
+def launch(*args, launch=servers.launch_server):
+    print("launch with torch:", "torch" in sys.modules)
+    return launch(*args)
+
+servers.launch_server = launch
+main()
+"""
+
+
+@pytest.mark.slow
+def test_the_fork_server_imports_torch_while_the_command_does(tmp_path):
+    result = python("-c", LAUNCHES, "run", "moe_gate", "--cases=1", "--device=cpu", cwd=tmp_path)
+    assert result.returncode == 0
+    assert re.findall(r"launch with torch: (\w+)", result.stdout) == ["False"]
 
 
 def test_a_full_stdout_is_not_status_1():

@@ -8,7 +8,8 @@ from collections import defaultdict
 import pytest
 
 from kernelfuzz._core.errors import SetupError
-from kernelfuzz._engine.execute import process, sanitizer
+from kernelfuzz._engine.execute import sanitizer
+from kernelfuzz._engine.execute import servers as fork_servers
 from kernelfuzz._engine.execute.sanitizer_log import complaint_in, fault_in
 
 from helpers import write_case
@@ -146,7 +147,7 @@ def run(cli, servers, monkeypatch, tmp_path):
     program, idle = servers
     monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr(sanitizer, "_is_nvidia", lambda device: True)
-    monkeypatch.setattr(process, "_idle", idle)
+    monkeypatch.setattr(fork_servers, "_idle", idle)
     (tmp_path / "mine.py").write_text(TARGETS)
     words = ("--sanitize", "--device=cpu", "--seed=0", "--cases=12", "--json=r.json")
     return lambda name: cli("run", "top_k_top_p", f"--target=mine.py:{name}", *words)

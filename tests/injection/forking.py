@@ -22,7 +22,7 @@ import kernelfuzz._tools.gate.command
 import kernelfuzz._tools.run  # noqa: F401 (all are imported once, for every run)
 from kernelfuzz._cli.main import main
 from kernelfuzz._engine.corpus import folders
-from kernelfuzz._engine.execute import forkserver, process
+from kernelfuzz._engine.execute import forkserver, servers
 
 import targets.masks  # noqa: F401
 from helpers import specs
@@ -101,7 +101,7 @@ def start(scenario, folder, stdout):
         for number in (signal.SIGTERM, signal.SIGHUP):  # even under nohup
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        process.launch_server, folders.BUNDLED = _ForkedServer, folder / "shipped"
+        servers.launch_server, folders.BUNDLED = _ForkedServer, folder / "shipped"
         _fail_writes_when_full(scenario.seed)
         if scenario.front != "pytest":
             return main(scenario.words)

@@ -58,7 +58,22 @@ operations = click.option(
     metavar="FILE",
     help="A file or module that defines your own operations.",
 )
-device = click.option("--device", metavar="cpu|cuda[:N]", help="Default: the first GPU, if any.")
+
+
+def _starting_a_server(context: click.Context, option: object, device: str | None) -> str | None:
+    from kernelfuzz._engine.execute.servers import start_before_torch
+
+    if not context.resilient_parsing:  # as for a shell's completion
+        start_before_torch(device)
+    return device
+
+
+device = click.option(
+    "--device",
+    metavar="cpu|cuda[:N]",
+    callback=_starting_a_server,
+    help="Default: the first GPU, if any.",
+)
 seed = click.option(
     "--seed", type=click.IntRange(min=0), help="Default: a new one, which is printed."
 )

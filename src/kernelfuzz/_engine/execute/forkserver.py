@@ -26,8 +26,13 @@ _PR_SET_PDEATHSIG = 1
 def main(device: str, descriptor: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # whatever the parent does with them
         signal.signal(number, signal.SIG_DFL)
-    serve = _preload(device)
     control, server = socket.socket(fileno=descriptor), os.getpid()
+    try:
+        serve = _preload(device)
+    except Exception:
+        if control.recv(1):  # otherwise the parent has met the same trouble, and has named it
+            raise
+        return
     while True:
         request, descriptors, _, _ = socket.recv_fds(control, 1, 3)
         if not request:

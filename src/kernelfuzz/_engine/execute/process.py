@@ -1,96 +1,26 @@
-"""The parent's handle on one worker process, and on the fork servers that fork them."""
+"""The parent's handle on one worker process."""
 
-import atexit
 import contextlib
 import math
 import os
 import signal
 import socket
-import subprocess
-import sys
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import Connection
 from pathlib import Path
 
 import psutil
 
-from kernelfuzz._core.errors import SetupError
-from kernelfuzz._engine.execute import forkserver, heartbeat
-from kernelfuzz._engine.execute.sanitizer import Sanitizer
+from kernelfuzz._engine.execute import forkserver, heartbeat, servers
 
 # What the OOM killer, a job scheduler or a person ends a process with. No kernel raises these.
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
 _UNWIND_SECONDS = 1
 _PTX_PAUSE_SECONDS = 4  # the longest that the driver's compiler was seen to touch no new page
 _PTX_SECONDS = 300  # for one call; FlashAttention 2 took 65 s
-
-
-class ServerLost(SetupError):
-    def __init__(self, status: int) -> None:
-        super().__init__(f"the process that starts workers ended (status {status})")
-        self.status = status
-
-
-def launch_server(
-    device: str, control: socket.socket, sanitizer: Sanitizer | None
-) -> "subprocess.Popen[bytes]":
-    variables = {"TRITON_INTERPRET": str(int(device == "cpu")), "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", "-m", forkserver.__name__, device, str(control.fileno())]
-    if sanitizer:
-        command, variables = sanitizer.command + command, variables | dict(sanitizer.variables)
-    return subprocess.Popen(
-        command,
-        env=os.environ | variables,
-        pass_fds=[control.fileno()],
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        start_new_session=True,  # Ctrl-C is for the parent
-    )
-
-
-class ForkServer:
-    def __init__(self, device: str, tool: str) -> None:
-        self.kind = device, tool
-        self.sanitizer = Sanitizer(tool) if tool else None
-        self.control, theirs = socket.socketpair()
-        with theirs:
-            self.process = launch_server(device, theirs, self.sanitizer)
-        atexit.register(self.close)
-
-    def ask(self, request: bytes, descriptors: list[int], check: Callable[[], None]) -> int:
-        """`check` is called while the answer is awaited, and may raise to give up."""
-        with contextlib.suppress(ConnectionError):  # its last answer may still be there to read
-            socket.send_fds(self.control, [request], descriptors)
-        try:
-            while not wait([self.control], heartbeat.TICK):
-                check()
-            data = self.control.recv(forkserver.NUMBER.size, socket.MSG_WAITALL)
-        except ConnectionError:
-            data = b""
-        except BaseException:  # an answer that is still to come would be taken for the next one's
-            self.process.kill()
-            self.close()
-            raise
-        if not data:
-            raise ServerLost(self.close())
-        return int(forkserver.NUMBER.unpack(data)[0])
-
-    def close(self) -> int:
-        self.control.close()
-        return self.process.wait()
-
-
-_idle: defaultdict[tuple[str, str], list[ForkServer]] = defaultdict(list)
-
-
-def start_ahead(device: str, tool: str) -> None:
-    """Let a server import torch while other work goes on."""
-    if not _idle[device, tool]:
-        _idle[device, tool].append(ForkServer(device, tool))
 
 
 @dataclass
@@ -105,10 +35,7 @@ class _PtxWatch:
 
 class Process:
     def __init__(self, device: str, check: Callable[[], None], tool: str = "") -> None:
-        try:
-            self._server = _idle[device, tool].pop()
-        except IndexError:
-            self._server = ForkServer(device, tool)
+        self._server = servers.take(device, tool)
         self.sanitizer = self._server.sanitizer
         self._ptx = _PtxWatch(beats=-1, since=0)
         ours, theirs = socket.socketpair()
@@ -159,8 +86,8 @@ class Process:
         """End it if it has not ended. Returns its exit status and the last of what it printed."""
         try:
             status = self._server.ask(forkserver.STOP, [], lambda: None)
-            _idle[self._server.kind].append(self._server)
-        except ServerLost:  # the worker has died with it, but what the worker started has not
+            servers.give_back(self._server)
+        except servers.ServerLost:  # the worker has died with it, but what it started has not
             status = -signal.SIGKILL
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.id, signal.SIGKILL)

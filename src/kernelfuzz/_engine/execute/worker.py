@@ -26,7 +26,8 @@ from kernelfuzz._engine.execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._engine.execute.frames import innermost_own
 from kernelfuzz._engine.execute.heartbeat import TICK
 from kernelfuzz._engine.execute.messages import BRIEF, Extra, Job, Ready, Source, Start, send
-from kernelfuzz._engine.execute.process import OUTSIDE_SIGNALS, Process, ServerLost
+from kernelfuzz._engine.execute.process import OUTSIDE_SIGNALS, Process
+from kernelfuzz._engine.execute.servers import ServerLost
 from kernelfuzz._ops.registry import DEFINED, definition_of
 
 # How long an import, a compiler or our own checks may take. FlashInfer's first build takes minutes.

@@ -18,7 +18,7 @@ from kernelfuzz._core.report import Finding, Report
 from kernelfuzz._engine.execute import sanitizer
 from kernelfuzz._engine.execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._engine.execute.messages import Extra
-from kernelfuzz._engine.execute.process import start_ahead
+from kernelfuzz._engine.execute.servers import start_ahead
 from kernelfuzz._engine.execute.worker import OutOfTime, Worker
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import GRACE_SECONDS, WHOLE, Budget, Shard, timer
