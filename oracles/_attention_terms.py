@@ -22,6 +22,12 @@ LARGEST_SCORE = 2.0**22
 EmptyRows = Literal["none", "ignored", "zero"]
 
 
+def check_scales(contract: Contract) -> None:
+    """With only one, no case would have an FP8 cache, and the run would pass without saying so."""
+    if ("k_scale" in contract.options) != ("v_scale" in contract.options):
+        raise SetupError("the options k_scale and v_scale come together, so list both")
+
+
 def _weaker(one: EmptyRows, other: EmptyRows) -> EmptyRows:
     return min(one, other, key=get_args(EmptyRows).index)
 

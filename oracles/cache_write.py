@@ -7,6 +7,7 @@ import torch
 from kernelfuzz._core.case import Args, bits, expect_input
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import SetupError
+from kernelfuzz.oracles._attention_terms import check_scales
 from kernelfuzz.oracles.formats import ROUNDOFF
 
 E4M3 = torch.float8_e4m3fn
@@ -22,8 +23,7 @@ class WriteContract(Contract):
     def __post_init__(self) -> None:
         if self.reserved_slot not in (None, -1, 0, True):
             raise SetupError(f"reserved_slot is {self.reserved_slot}, but only slot 0 can be that")
-        if len({*SCALES} & {*self.options}) == 1:
-            raise SetupError("the options k_scale and v_scale come together, so list both")
+        check_scales(self)
 
     @property
     def padding_slot(self) -> int:

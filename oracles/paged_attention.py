@@ -14,6 +14,9 @@ class PagedAttentionContract(_attention_terms.PagedContract):
     # How many queries a request may have; () means any number.
     query_lens: Sequence[int] = term((), overlap("query_lens"))
 
+    def __post_init__(self) -> None:
+        _attention_terms.check_scales(self)
+
     def excludes(self, args: Args) -> str | None:
         counts = args["query_starts"].diff()
         if self.query_lens and any(n not in self.query_lens for n in counts.tolist()):

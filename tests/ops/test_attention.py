@@ -203,3 +203,9 @@ def test_each_reported_fault_has_a_case_that_fails_it_alone(entry):
     assert InProcess(entry.op, entry.name).run(case).fault.kind in ("wrong", "invalid")
     outcome = InProcess(entry.op, correct_targets(entry.op)[0]).run(case)
     assert (outcome.fault, outcome.skipped) == (None, None)
+
+
+@pytest.mark.parametrize("scale", ["k_scale", "v_scale"])
+def test_one_scale_alone_is_refused_since_it_would_get_no_fp8_cache(scale):
+    with pytest.raises(SetupError, match="list both"):
+        contract_of(OP, {"options": [scale]})

@@ -47,7 +47,7 @@ def fitted(
     counts = _allowed_counts(rng, shapes.query_counts(rng, shape["B"], shape["n"]), contract)
     shapes.fit_pages(rng, shape, contract, counts)
     shapes.fit_options(rng, shape)
-    fp8 = shape["k_scale"] is not None and "v_scale" in contract.options
+    fp8 = shape["k_scale"] is not None
     shape |= {"n": max(counts, default=0), "T": sum(shape[batches.QUERIES])}
     return shape | {
         **shapes.programs(shape),
