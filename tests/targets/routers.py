@@ -34,7 +34,10 @@ def last_on_ties_worst_first(logits, k, renormalize):
 def with_every_option(
     logits, k, renormalize, scoring="softmax", bias=None, scale=1.0, token_expert_indices=False
 ):
-    scores = logits.float().softmax(1) if scoring == "softmax" else logits.float().sigmoid()
+    # On a CPU, fp32's sigmoid may differ by an ulp in a tensor's last elements, which breaks ties.
+    scores = (
+        logits.float().softmax(1) if scoring == "softmax" else logits.double().sigmoid()
+    ).float()
     ranks = (scores if bias is None else scores + bias).nan_to_num(0)
     ids = ranks.argsort(descending=True, stable=True)[:, :k]
     weights = scores.gather(1, ids)
