@@ -23,6 +23,7 @@ from kernelfuzz._ops.declare import contract_of
 
 from helpers import InProcess, reproduce, small_specs, with_usual_sizes
 from second_device import CPU, SECOND, SecondDevice
+from targets import convolutions, mixtures
 from targets.catalogue import correct_targets
 
 # For each operation: a faulty target, and words of its picture's caption.
@@ -333,3 +334,23 @@ def test_the_picture_marks_what_is_wrong(name, target, caption):
     assert caption in picture.caption
     marks = [*picture.bars, *itertools.chain(*picture.cells)]
     assert {mark.state for mark in marks} & {"bad", "missing"}
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel", "operands"),
+    [
+        ("causal_conv", convolutions.reference, ("x", "weight", "bias")),
+        ("moe_experts", mixtures.reference, ("x", "w1", "w2")),
+    ],
+)
+def test_a_bf16_operand_that_goes_through_fp16_is_caught(name, kernel, operands):
+    for place in map(find_operation(name).positional.index, operands):
+
+        def narrowing(*args, place=place):
+            one = args[place]
+            return kernel(
+                *args[:place], None if one is None else one.half().to(one.dtype), *args[place + 1 :]
+            )
+
+        faulty = InProcess(name, narrowing)
+        assert any(faulty.run(spec).fault for spec in small_specs(name, faulty.contract, 200))

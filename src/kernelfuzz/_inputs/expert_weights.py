@@ -68,9 +68,10 @@ def in_16_bits(
         x, noise = rng.standard_normal(few), rng.standard_normal(4096)
         gate, up = (_dense(rng, size, noise / width**0.5, device) for _ in "gu")
         down = _dense(rng, back, noise / inner**0.5, device)
-    if dtype == torch.bfloat16:  # beyond fp16's range in between, and back
+    if dtype == torch.bfloat16:  # beyond fp16's range in the tokens and in between, and back
         shift = 2.0 ** pick(rng, (0, 0, 0, 18, -18))
-        up, down = up * shift, down / shift
+        in_x = max(shift, 1)  # smaller tokens would need gates above the largest legal weight
+        x, gate, up, down = x * in_x, gate / in_x, up * (shift / in_x), down / shift
     return {"x": _tokens(x, tokens, device), "w1": torch.cat([gate, up], 1), "w2": down}
 
 

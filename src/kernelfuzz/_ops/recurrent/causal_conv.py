@@ -20,6 +20,8 @@ from kernelfuzz.oracles import causal_conv as oracle
 from kernelfuzz.oracles._sequences import DTYPES, SequenceContract
 
 _VALUES = ("integers", "integers", "noise", "noise", "wide", "one tap")
+# The powers of two of the tokens and of the output. Only bf16 holds the last three.
+_SHIFTS = (*[(0, 0)] * 9, (20, 0), (0, 20), (-28, -28))
 
 
 def shapes(rng: Generator, shape: Shape, contract: SequenceContract) -> Shape:
@@ -32,7 +34,9 @@ def shapes(rng: Generator, shape: Shape, contract: SequenceContract) -> Shape:
     return shape | {PROGRAMS: (shape["B"] + shape["T"] // 8) * -(-shape["C"] // 256)}
 
 
-def tokens_and_taps(rng: Generator, shape: Shape, contract: SequenceContract) -> Args:
+def tokens_and_taps(
+    rng: Generator, shape: Shape, dtype: torch.dtype, contract: SequenceContract
+) -> Args:
     starts, slots = sequences.batch(rng, shape, contract)
     has_state = rng.random(len(slots)) < pick(rng, (0, 0.5, 0.5, 0.75, 1))
     kind, channels, taps = choose(rng, "values", _VALUES), shape["C"], shape["W"]
@@ -47,11 +51,12 @@ def tokens_and_taps(rng: Generator, shape: Shape, contract: SequenceContract) ->
     if kind == "one tap":
         weight = np.arange(taps) == rng.integers(taps, size=(channels, 1))
     read = slots[has_state & (slots > contract.padding_slot)]
+    unit, out_unit = (2.0**n for n in (pick(rng, _SHIFTS) if dtype == torch.bfloat16 else (0, 0)))
     return {
-        "x": values(8, shape["T"], channels),
-        "weight": weight,
-        "bias": values(32, channels),
-        "states": sequences.pool(rng, shape, read, values(8, len(read), channels, taps - 1)),
+        "x": values(8, shape["T"], channels) * unit,
+        "weight": weight * (out_unit / unit),
+        "bias": values(32, channels) * out_unit,
+        "states": sequences.pool(rng, shape, read, values(8, len(read), channels, taps - 1) * unit),
         "starts": starts,
         "slots": slots,
         "has_state": has_state,
