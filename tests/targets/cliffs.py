@@ -49,6 +49,14 @@ def fails_with_whole_tiles_of_352(x, weight, eps):
     return norms.normalised(x, weight, eps + (x.shape[1] % 352 == 0))
 
 
+def clears_a_last_chunk_of_one_column(x, weight, eps):
+    """Compiled code does the chunking, so no comparison shows its size."""
+    out = norms.normalised(x, weight, eps)
+    for chunk in out.split(1500, 1)[1:]:
+        chunk[:, -1:] = chunk[:, 1:][:, -1:].sum(1, keepdim=True)
+    return out
+
+
 @triton.jit
 def _copy(source, copy, width, BLOCK: tl.constexpr):
     first = tl.program_id(0).to(tl.int64) * width
@@ -82,6 +90,7 @@ CLIFFS = [
         ("rms_norm", fails_in_a_band_of_elements),
         ("rms_norm", fails_with_one_tile_of_a_table),
         ("rms_norm", fails_with_whole_tiles_of_352),
+        ("rms_norm", clears_a_last_chunk_of_one_column),
         ("rms_norm", fails_in_a_branch_of_its_kernel),
         ("gemm", keeps_its_depth_in_16_bits),
     )
