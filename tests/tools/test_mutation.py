@@ -199,7 +199,7 @@ def test_the_bundled_score_leaves_out_only_the_invalid_and_the_equivalent(tmp_pa
     names = score.callback.__globals__
     five = mutants()[:5]
     labels = {five[3].id: "equivalent", five[4].id: "gap"}
-    monkeypatch.setitem(names, "all_mutants", lambda: five)
+    monkeypatch.setitem(names, "all_mutants", lambda layer: five)
     monkeypatch.setitem(names, "read_labels", lambda: labels)
     statuses = ("killed", "killed", "invalid", "survived", "survived")
     (tmp_path / "1.jsonl").write_text(
