@@ -14,8 +14,9 @@ from collections.abc import Callable
 import torch
 
 from kernelfuzz._core.axes import parse, shape_of, variables_of
-from kernelfuzz._core.case import Args, tensors
+from kernelfuzz._core.case import Args, Case, tensors
 from kernelfuzz._core.errors import Skip
+from kernelfuzz._core.legality import copied
 from kernelfuzz._core.operation import Operation, sizes
 from kernelfuzz._core.outputs import described
 from kernelfuzz._core.roles import BlockTable, Index, Offsets
@@ -35,7 +36,7 @@ def after_filler(op: Operation, args: Args, filler: int, device: torch.device) -
         raise Skip("a huge batch needs a row to repeat, and a GPU")
     index = (torch.arange(filler + rows, device=device) - filler).clamp(min=0)
     # The target may overwrite these, and those without the axis would otherwise be the case's own.
-    own = {**args, **{name: one.to(device, copy=True) for name, one in tensors(args).items()}}
+    own = copied(Case(args).expand(device))
     moved = {
         name: own[name] + filler * block * (own[name] >= block).to(own[name].dtype)
         for name, block in pointers_to_blocks(op, args).items()
