@@ -69,3 +69,16 @@ def test_vectors_are_fenced_whenever_another_tensor_is():
     assert any(names - {"context_lens"} for names in fenced)
     assert not all(fenced)
     assert all("context_lens" in names for names in fenced if names)
+
+
+@pytest.mark.parametrize("op", ["top_k_top_p", "sample"])
+def test_a_batch_mixes_rows_with_and_without_each_filter(op):
+    def mixes(args):
+        on = zip(
+            (args["k"] < args["logits"].shape[1]).tolist(), (args["p"] < 1).tolist(), strict=True
+        )
+        return min(map(list(on).count, itertools.product((False, True), repeat=2))) > 2
+
+    tall = (s for s in specs(op, pace=stream.GPU) if s.shape["B"] > 60 and s.size < 2**16)
+    both = itertools.islice((s for s in tall if s.shape["k"] and s.shape["p"]), 30)
+    assert sum(mixes(spec.expand(CPU)) for spec in both) >= 8

@@ -83,6 +83,19 @@ def filter_args(
     }
 
 
+def with_unfiltered_rows(rng: Generator, args: dict[str, Any], distinct: int) -> dict[str, Any]:
+    """In half of the batches, each filter is off in a third of the rows that repeat another.
+
+    A server's batch mixes such requests. A persistent kernel then skips rows between those that it
+    filters, and may skip the clearing of its scratch memory with them.
+    """
+    rows, width = args["logits"].shape
+    if rows <= distinct or rng.random() < 1 / 2:
+        return args
+    off = torch.from_numpy(rng.random((2, rows)) < 1 / 3) & (torch.arange(rows) >= distinct)
+    return args | {"k": args["k"].masked_fill(off[0], width), "p": args["p"].masked_fill(off[1], 1)}
+
+
 def as_dtype(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round, but keep finite values finite."""
     if dtype == values.dtype:

@@ -18,7 +18,7 @@ from kernelfuzz._core.verdict import Outputs, Verdict
 from kernelfuzz._inputs import distributions
 from kernelfuzz._inputs.choices import pick
 from kernelfuzz._inputs.distributions import MODEST, NARROW, RAGGED, UNLIKE_ROWS, LongTest
-from kernelfuzz._inputs.filters import FilteredRow, filter_args, filtered_row
+from kernelfuzz._inputs.filters import FilteredRow, filter_args, filtered_row, with_unfiltered_rows
 from kernelfuzz._inputs.shapes import ROWS_BEFORE
 from kernelfuzz._inputs.sizes import ROWS, TINY_WIDTHS, WIDTHS
 from kernelfuzz._ops.arguments import scalar, tensor
@@ -90,6 +90,7 @@ def filtered_rows(
         return {**_rows_that_sum_short(rng, shape, contract, device), **_options(rng, shape)}
     count = range(min(shape["B"], UNLIKE_ROWS)) if test else _filters.distinct_rows(rng, shape)
     args = filter_args(rng, [_row(rng, test, contract) for _ in count], shape, device)
+    args = args if test else with_unfiltered_rows(rng, args, len(count))
     if shape["temperature"]:  # a peak that overflows on division has no softmax
         logits = args["logits"]
         bounded = logits.float().clamp(-1e35, 1e35).to(logits.dtype)

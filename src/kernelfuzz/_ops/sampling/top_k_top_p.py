@@ -9,7 +9,7 @@ from kernelfuzz._core.operation import Shape
 from kernelfuzz._core.picture import Picture, error_map, ranking
 from kernelfuzz._core.values import literal
 from kernelfuzz._core.verdict import Outputs, Verdict
-from kernelfuzz._inputs.filters import filter_args, filtered_row
+from kernelfuzz._inputs.filters import filter_args, filtered_row, with_unfiltered_rows
 from kernelfuzz._inputs.sizes import ROWS, WIDTHS
 from kernelfuzz._ops.arguments import tensor
 from kernelfuzz._ops.define import operation
@@ -22,7 +22,7 @@ def filtered_rows(
     rng: Generator, shape: Shape, contract: filters.FilterContract, device: torch.device
 ) -> Args:
     rows = [filtered_row(rng, contract.nan_rows) for _ in _filters.distinct_rows(rng, shape)]
-    return filter_args(rng, rows, shape, device)
+    return with_unfiltered_rows(rng, filter_args(rng, rows, shape, device), len(rows))
 
 
 def script(args: Args, contract: filters.FilterContract) -> str:
