@@ -86,12 +86,6 @@ def _matmul_kernel(
     _gemm.store_tile(out_ptr, out, offs_m[:, None], offs_n[None, :], (m, n))
 
 
-def _copy_engine_takes(matrix: torch.Tensor) -> bool:
-    row = matrix.stride(0) * matrix.itemsize
-    aligned = matrix.data_ptr() % 16 == row % 16 == 0 and matrix.stride(1) == 1
-    return aligned and row > 0 and _runtime.capability(matrix.device) >= 90
-
-
 def launcher(
     a: torch.Tensor,
     b: torch.Tensor,
@@ -106,7 +100,7 @@ def launcher(
     left, right = _narrow.passed(a, name), _narrow.passed(b, name)
     right = right.contiguous() if preshuffled else right
     # Describing the tensors takes longer on the host than a small batch gains by it.
-    tma = m > 256 and not preshuffled and _copy_engine_takes(left) and _copy_engine_takes(right)
+    tma = m > 256 and not preshuffled and _runtime.suits_tma(left) and _runtime.suits_tma(right)
 
     def launch(grid: tuple[int, int], out: torch.Tensor, **config: Any) -> None:
         sources: list[Any] = [left, right]

@@ -45,7 +45,7 @@ def load_vectors(
 
 
 @triton.jit
-def score(keys: tl.tensor, scales: tl.tensor, heads: tl.tensor, weights: tl.tensor) -> tl.tensor:
-    """Σ_h weights[h] · relu(heads[h] · key) · scale, for each key."""
+def score(keys: tl.tensor, heads: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """Σ_h weights[h] · relu(heads[h] · key), for each key."""
     dots = tl.dot(keys, tl.trans(heads))
-    return tl.sum(tl.maximum(dots, 0.0) * weights[None, :], 1) * scales
+    return tl.sum(tl.maximum(dots, 0.0) * weights[None, :], 1)

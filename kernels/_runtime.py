@@ -72,6 +72,13 @@ def capability(device: torch.device) -> int:
     return int(name[2:]) if name.startswith("sm") else 0
 
 
+def suits_tma(tensor: torch.Tensor) -> bool:
+    """Whether Hopper's copy engine can load tiles of it."""
+    *outer, inner = (stride * tensor.itemsize for stride in tensor.stride())
+    aligned = tensor.data_ptr() % 16 == 0 and all(size > 0 and size % 16 == 0 for size in outer)
+    return aligned and inner == tensor.itemsize and capability(tensor.device) >= 90
+
+
 # Triton's own two take microseconds on the host, which a small launch would notice.
 def cdiv(count: int, unit: int) -> int:
     return -(-count // unit)

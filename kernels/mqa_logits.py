@@ -1,24 +1,39 @@
 """The sparse-attention indexer's logits over contiguous keys.
 
-A program holds one tile of keys and streams queries past it: that moves fewer bytes than the
-reverse, and a format that needs widening is widened once.
+A program holds a block of keys and streams queries past it: that moves fewer bytes than the
+reverse, and a format that needs widening is widened once. The block is scored in small tiles, so
+that the dots take few registers while the cost of fetching a query is spread over many keys.
 """
 
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kernelfuzz.kernels import _mqa, _narrow, _runtime
 
 __all__ = ["mqa_logits"]
 
-_QUERIES, _KEYS = 64, 2048 if _runtime.INTERPRETED else 128  # for each program
+_TILE = 1024 if _runtime.INTERPRETED else 64  # keys in one dot
+# Queries for each program. The last wave of programs is short, so that the SMs finish together.
+_LONG, _SHORT = tl.constexpr(64), tl.constexpr(16)
+_WAVE = 8 if _runtime.INTERPRETED else 528
+
+
+@triton.jit
+def _concatenate(parts: tl.tuple) -> tl.tensor:
+    COUNT: tl.constexpr = len(parts)
+    whole = parts[0]
+    if COUNT > 1:
+        halves = tl.join(_concatenate(parts[: COUNT // 2]), _concatenate(parts[COUNT // 2 :]))
+        whole = tl.reshape(tl.trans(halves), (halves.numel,))
+    return whole
 
 
 @triton.jit(
     do_not_specialize=[
         *("scale_ptr", "ks_ptr", "ke_ptr", "q_exponents_ptr", "kv_exponents_ptr"),
-        *("batch", "width"),
+        *("batch", "width", "long_blocks"),
     ]
 )
 def _logits_kernel(
@@ -33,6 +48,7 @@ def _logits_kernel(
     kv_exponents_ptr: tl.tensor,
     batch: tl.int32,
     width: tl.int32,
+    long_blocks: tl.int32,
     stride_qm: tl.tensor,
     stride_qh: tl.tensor,
     stride_qd: tl.tensor,
@@ -45,49 +61,57 @@ def _logits_kernel(
     HEAD_SIZE: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr,
-    BLOCK_N: tl.constexpr,
+    TILE: tl.constexpr,
+    TILES: tl.constexpr,
+    TMA: tl.constexpr,
 ) -> None:
+    BLOCK_N: tl.constexpr = TILE * TILES
     GROUPS: tl.constexpr = HEAD_SIZE // 32
     tiles = tl.cdiv(width, BLOCK_N)
-    start = tl.program_id(0) % tiles * BLOCK_N
-    offs_m = tl.program_id(0) // tiles * BLOCK_M + tl.arange(0, BLOCK_M)
-    ks, ke = (
-        tl.load(ks_ptr + offs_m, offs_m < batch, 0),
-        tl.load(ke_ptr + offs_m, offs_m < batch, 0),
-    )
+    block, start = tl.program_id(0) // tiles, tl.program_id(0) % tiles * BLOCK_N
+    begin = block * _SHORT + tl.minimum(block, long_blocks) * (_LONG - _SHORT)
+    offs_m = begin + tl.arange(0, _LONG)
+    mask_m = offs_m < tl.minimum(begin + tl.where(block < long_blocks, _LONG, _SHORT), batch)
+    ks, ke = tl.load(ks_ptr + offs_m, mask_m, 0), tl.load(ke_ptr + offs_m, mask_m, 0)
     overlaps = tl.maximum(ks, start) < tl.minimum(ke, start + BLOCK_N)
     first, last = tl.min(tl.where(overlaps, offs_m, batch)), tl.max(tl.where(overlaps, offs_m, -1))
     if first <= last:
         offs_n, offs_h = start + tl.arange(0, BLOCK_N), tl.arange(0, BLOCK_H).to(tl.int64)
-        wide_n = offs_n.to(tl.int64)[:, None]
-        keys = _mqa.load_vectors(
-            kv_ptr + wide_n * stride_kn,
-            stride_kd,
-            kv_exponents_ptr + wide_n * GROUPS,
-            wide_n < width,
-            FORMAT,
-            HEAD_SIZE,
-            BLOCK_D,
-        )
+        keys: tl.tuple = ()
+        for tile in tl.static_range(TILES):
+            offs_key = (start + tile * TILE + tl.arange(0, TILE)).to(tl.int64)[:, None]
+            key_ptrs, mask_key = kv_ptr + offs_key * stride_kn, offs_key < width
+            exponent_ptrs = kv_exponents_ptr + offs_key * GROUPS
+            loaded = _mqa.load_vectors(
+                key_ptrs, stride_kd, exponent_ptrs, mask_key, FORMAT, HEAD_SIZE, BLOCK_D
+            )
+            keys += (loaded,)
         scales = tl.load(scale_ptr + offs_n, offs_n < width, 0.0)
-        for number in tl.range(first, last + 1, num_stages=3):
+        covers = (ks <= start) & (start + BLOCK_N <= ke)
+        is_inside = tl.sum(covers.to(tl.int32)) == last + 1 - first  # of every window
+        for number in tl.range(first, last + 1, num_stages=2 if TMA else 3):
             row = tl.cast(number, tl.int64)
-            q = _mqa.load_vectors(
-                q_ptr + row * stride_qm + offs_h[:, None] * stride_qh,
-                stride_qd,
-                q_exponents_ptr + (row * HEADS + offs_h[:, None]) * GROUPS,
-                offs_h[:, None] < HEADS,
-                FORMAT,
-                HEAD_SIZE,
-                BLOCK_D,
-            )
-            weights = tl.load(
-                weights_ptr + row * stride_wm + offs_h * stride_wh, offs_h < HEADS, 0.0
-            )
-            stop = tl.minimum(tl.load(ke_ptr + row), width)
-            inside = (offs_n >= tl.load(ks_ptr + row)) & (offs_n < stop)
-            tl.store(out_ptr + row * width + offs_n, _mqa.score(keys, scales, q, weights), inside)
+            if TMA:
+                q = tl.reshape(q_ptr.load([number, 0, 0]), (BLOCK_H, BLOCK_D))
+                weights = tl.reshape(weights_ptr.load([number, 0]), (BLOCK_H,))
+            else:
+                q = _mqa.load_vectors(
+                    q_ptr + row * stride_qm + offs_h[:, None] * stride_qh,
+                    stride_qd,
+                    q_exponents_ptr + (row * HEADS + offs_h[:, None]) * GROUPS,
+                    offs_h[:, None] < HEADS,
+                    FORMAT,
+                    HEAD_SIZE,
+                    BLOCK_D,
+                )
+                weights = tl.load(
+                    weights_ptr + row * stride_wm + offs_h * stride_wh, offs_h < HEADS, 0.0
+                )
+            logits = _concatenate([_mqa.score(one, q, weights) for one in keys]) * scales
+            low, high = 0, width
+            if not is_inside:
+                low, high = tl.load(ks_ptr + row), tl.minimum(tl.load(ke_ptr + row), width)
+            tl.store(out_ptr + row * width + offs_n, logits, (low <= offs_n) & (offs_n < high))
 
 
 def mqa_logits(
@@ -140,25 +164,30 @@ def mqa_logits(
     out = torch.empty(rows, len(kv), dtype=torch.float32, device=device)
     if clean_logits:
         out.fill_(-torch.inf)
-    if out.numel():
-        programs = _runtime.cdiv(rows, _QUERIES) * _runtime.cdiv(len(kv), _KEYS)
-        with _runtime.launching_on(device):
-            _logits_kernel[(programs,)](
-                *(
-                    out,
-                    *operands,
-                    kv_scale.contiguous(),
-                    weights,
-                    ks,
-                    ke,
-                    *exponents,
-                    rows,
-                    len(kv),
-                ),
-                *(*q.stride(), *kv.stride(), *weights.stride()),
-                FORMAT=name,
-                BLOCK_M=_QUERIES,
-                BLOCK_N=_KEYS,
-                **tiling,
-            )
+    if out.numel() == 0:
+        return out
+    # Four programs fit on an SM of Hopper with twice the keys, if those are short and stay bytes.
+    is_compact = name == "native" and head_bytes <= 128 and _runtime.capability(device) >= 90
+    tiles = 4 if is_compact and not _runtime.INTERPRETED else 2
+    key_blocks = _runtime.cdiv(len(kv), tiles * _TILE)
+    long_blocks = max(rows - _runtime.cdiv(_WAVE, key_blocks) * _SHORT.value, 0) // _LONG.value
+    blocks = long_blocks + _runtime.cdiv(rows - long_blocks * _LONG.value, _SHORT.value)
+    # TMA costs time on the host, and its tiles have to start at multiples of 128 bytes.
+    sources = operands[0], weights
+    tma = is_compact and rows > 32 and heads > 16 and all(map(_runtime.suits_tma, sources))
+    if tma:
+        sources = (
+            TensorDescriptor.from_tensor(q, [1, tiling["BLOCK_H"], tiling["BLOCK_D"]]),
+            TensorDescriptor.from_tensor(weights, [1, tiling["BLOCK_H"]]),
+        )
+    with _runtime.launching_on(device):
+        _logits_kernel[(blocks * key_blocks,)](
+            *(out, sources[0], operands[1], kv_scale.contiguous(), sources[1], ks, ke, *exponents),
+            *(rows, len(kv), long_blocks, *q.stride(), *kv.stride(), *weights.stride()),
+            FORMAT=name,
+            TILE=_TILE,
+            TILES=tiles,
+            TMA=tma,
+            **tiling,
+        )
     return out

@@ -115,7 +115,7 @@ def _paged_kernel(
                 HEAD_SIZE,
                 BLOCK_D,
             )
-            logits = _mqa.score(keys, scales, q, weights)
+            logits = _mqa.score(keys, q, weights) * scales
             tl.store(out_ptr + row * max_len + positions, logits, positions < visible)
 
 

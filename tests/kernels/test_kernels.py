@@ -120,6 +120,22 @@ def test_mxfp4_takes_every_code_and_the_lowest_scale():
     assert out[0].tolist() == (values[:, 0] + 16 * values[:, 1]).tolist()
 
 
+@pytest.mark.parametrize(("heads", "size"), [(64, 128), (20, 48)])
+def test_logits_are_the_same_with_and_without_tma(heads, size, monkeypatch):
+    monkeypatch.setattr("kernelfuzz.kernels.mqa_logits._WAVE", 1)  # for long and short programs
+    generator = torch.Generator().manual_seed(0)
+    q, kv, weights = (
+        torch.randint(-3, 4, shape, generator=generator).to(DEVICE, torch.float32)
+        for shape in ((85, heads, size), (300, size), (85, heads))
+    )
+    expected = ((q @ kv.T).relu() * weights[..., None]).sum(1).tril(210)
+    ke = tensor(range(211, 296), torch.int32)
+    for given in (weights, weights.T.contiguous().T):  # TMA takes only the first
+        operands = (q.to(torch.float8_e4m3fn), kv.to(torch.float8_e4m3fn), tensor([1.0] * 300))
+        out = mqa_logits(*operands, given, ke * 0, ke, clean_logits=True)
+        assert torch.equal(out.nan_to_num(neginf=0), expected)
+
+
 def paged(block, **options):
     q = torch.ones(1, 1, 8, 32).to(DEVICE, torch.float8_e4m3fn)
     cache = torch.zeros(1, block, 1, 36, dtype=torch.uint8, device=DEVICE)
