@@ -41,15 +41,17 @@ USERS = {
     "_delta_tokens": ("gated_delta",),
     "_heads": ("cache_write", "merge_states"),
     "_matmul": ("w8a8_gemm", "block_gemm", "gemm"),
-    "_candidates": ("window_top_k",),
+    "_compact": ("window_top_k", "top_k_top_p"),
     "_cutoff": ("top_k_top_p", "window_top_k", "sample"),
     "_draw": ("sample", "speculative_sample"),
     "_gemm": ("w8a8_gemm", "mxfp4_gemm"),
     "_keys": ("top_k_top_p", "window_top_k", "moe_gate"),
     "_mqa": ("mqa_logits", "paged_mqa_logits", "indexer"),
     "_narrow": ("mxfp4_gemm", "w8a8_gemm", "mqa_logits"),
+    "_nucleus": ("top_k_top_p",),
     "_routing": ("moe_gate", "grouped_moe_gate"),
     "_rows": ("top_k_top_p", "sample"),
+    "_select": ("window_top_k", "top_k_top_p"),
     "_tally": ("top_k_top_p", "window_top_k", "sample"),
 }
 LAYER = {

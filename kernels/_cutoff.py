@@ -18,7 +18,7 @@ from kernelfuzz.kernels._rows import MAX_WIDTH, any_row, row_max, row_sum
 from kernelfuzz.kernels._runtime import INTERPRETED, require
 
 # More would lengthen every step of the search; the interpreter pays by the tile instead.
-_LANES = tl.constexpr(4096 if INTERPRETED else 2048)
+LANES = tl.constexpr(4096 if INTERPRETED else 2048)
 _UNKNOWN = tl.constexpr(float("inf"))
 
 
@@ -60,6 +60,16 @@ def _weigh_list(shortlist: tl.tuple, scale: tl.tuple, BY_MASS: tl.constexpr) -> 
 
 
 @triton.jit
+def _nearest(shortlist: tl.tuple, cutoff: tl.tensor, below: tl.tensor) -> tl.tensor:
+    """The key of the nearest listed logit: `below` the cutoff, or else at or above it."""
+    sign, best = tl.where(below, 1.0, -1.0), tl.full(shortlist[0].shape, -float("inf"), tl.float32)
+    for place in tl.static_range(3):
+        side = (shortlist[place] < cutoff) == below
+        best = tl.where(side, tl.maximum(best, sign * shortlist[place]), best)
+    return float_to_key(sign * row_max(best))
+
+
+@triton.jit
 def _search_list(
     shortlist: tl.tuple,
     scale: tl.tuple,
@@ -91,8 +101,12 @@ def _search_list(
         weight = row_sum(_listed(shortlist, weights, key_to_float(probe)))
         # With just enough, no higher cutoff has other survivors.
         exactly = (weight == need) & (key_to_float(probe) > spill)
-        top = tl.where(weight < need, tl.maximum(probe - 1, found), tl.where(exactly, probe, top))
-        found = tl.where(weight < need, found, probe)
+        # Going on to the next listed logit skips the keys between, which are most of them.
+        nearest = _nearest(shortlist, key_to_float(probe), weight < need)
+        raised = tl.minimum(tl.maximum(nearest, probe), top)
+        lowered = tl.maximum(tl.minimum(nearest, probe - 1), found)
+        top = tl.where(weight < need, lowered, tl.where(exactly, raised, top))
+        found = tl.where(weight < need, found, raised)
     found = found.to(tl.int64)
     return found, tl.where(sure >= need, found, high), sure.to(tl.float32) / unit
 
@@ -183,9 +197,9 @@ def raise_cutoff(
 def find_cutoff(
     rows: tl.tuple, k: tl.tensor, p: tl.tensor, sharpness: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tuple:
-    """Each row's cutoff and largest logit. `sharpness` is 1 / temperature."""
+    """Each row's cutoff, largest logit and shortlist. `sharpness` is 1 / temperature."""
     mask_row, width = rows[1], rows[3]
-    shortlist = _tally.first_sweep(rows, mask_row.shape[0], min(BLOCK, _LANES))
+    shortlist = _tally.first_sweep(rows, mask_row.shape[0], min(BLOCK, LANES))
     peak = tl.where(mask_row, row_max(shortlist[0]), 0.0)
     scale = (peak, sharpness)
     cutoff = tl.full(peak.shape, -float("inf"), tl.float32)
@@ -195,4 +209,4 @@ def find_cutoff(
         )
     if p is not None:
         cutoff = raise_cutoff(rows, shortlist, scale, cutoff, p, mask_row & (p < 1.0), True)
-    return cutoff, peak
+    return cutoff, peak, shortlist

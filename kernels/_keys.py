@@ -18,7 +18,7 @@ def float_to_key(value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def key_to_float(key: tl.tensor) -> tl.tensor:
-    key = key.to(tl.int32)
+    key = tl.cast(key, tl.int32)
     return (key ^ ((key >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
 
 

@@ -20,12 +20,19 @@ def weigh(logits: tl.tensor, scale: tl.tuple, BY_MASS: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def to_fixed(mass: tl.tensor) -> tl.tensor:
+    """A row weighs at most 2^24, so its sum fits."""
+    return (mass * 2.0**38).to(tl.int64)
+
+
+@triton.jit
+def from_fixed(mass: tl.tensor) -> tl.tensor:
+    return mass.to(tl.float32) * 2.0**-38
+
+
+@triton.jit
 def add_lanes(lanes: tl.tensor, BY_MASS: tl.constexpr) -> tl.tensor:
-    if BY_MASS:  # a row weighs at most 2^24
-        total = row_sum((lanes * 2.0**38).to(tl.int64)).to(tl.float32) * 2.0**-38
-    else:
-        total = row_sum(lanes)
-    return total
+    return from_fixed(row_sum(to_fixed(lanes))) if BY_MASS else row_sum(lanes)
 
 
 @triton.jit

@@ -4,17 +4,21 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelfuzz.kernels import _cutoff, _draw, _rows, _runtime, _tally
+from kernelfuzz.kernels import _cutoff, _draw, _launch, _rows, _runtime, _tally
 
 __all__ = ["sample"]
 
 
 @triton.jit
-def _surviving_weights(source: tl.tuple, offs_col: tl.tensor) -> tl.tensor:
-    rows, scale, cutoff, min_p = source
-    logits = _rows.load_columns(rows, offs_col, -float("inf"))
+def _weigh_survivors(source: tl.tuple, logits: tl.tensor) -> tl.tensor:
+    _, scale, cutoff, min_p = source
     weights = _tally.weigh(logits, scale, True)
     return tl.where((logits >= cutoff) & (weights >= min_p), weights, 0.0)
+
+
+@triton.jit
+def _surviving_weights(source: tl.tuple, offs_col: tl.tensor) -> tl.tensor:
+    return _weigh_survivors(source, _rows.load_columns(source[0], offs_col, -float("inf")))
 
 
 @triton.jit(
@@ -66,10 +70,51 @@ def _sample_kernel(
     else:
         u = _draw.uniform(seed, offs_row, 0)
 
-    cutoff, peak = _cutoff.find_cutoff(rows, k, p, sharpness, BLOCK)
+    cutoff, peak, shortlist = _cutoff.find_cutoff(rows, k, p, sharpness, BLOCK)
     source = (rows, (peak, sharpness), cutoff, min_p)
-    token = _draw.draw_column(_surviving_weights, source, width, u, BLOCK)
+    # If all survivors are on the shortlist, it gives the lanes' weights without another sweep.
+    listed = (cutoff > shortlist[3]) & (width <= shortlist[0].shape[1] ** 2)
+    token = tl.zeros((ROWS, 1), tl.int32)
+    if _rows.any_row(listed & mask_row):
+        lanes = tl.zeros(shortlist[0].shape, tl.float64)
+        for place in tl.static_range(3):
+            lanes += _weigh_survivors(source, shortlist[place]).to(tl.float64)
+        token = _draw.draw_from_lanes(_surviving_weights, source, lanes, u)
+    if _rows.any_row(~listed & mask_row):
+        swept = _draw.draw_column(_surviving_weights, source, width, u, BLOCK)
+        token = tl.where(listed, token, swept)
     tl.store(ids_ptr + offs_row, tl.maximum(token, 0), mask_row)
+
+
+@_launch.planned
+def _plan(
+    logits: torch.Tensor,
+    k: torch.Tensor | None,
+    p: torch.Tensor | None,
+    temperature: torch.Tensor | None,
+    min_p: torch.Tensor | None,
+    row_seeds: torch.Tensor | None,
+    uniforms: torch.Tensor | None,
+    indices: torch.Tensor | None,
+) -> tuple[int, _launch.Launch]:
+    """The number of draws, and their launch."""
+    rows, width = _cutoff.require_filters(logits, k, p)
+    _runtime.require("indices", indices, (None,), [torch.int32, torch.int64], logits.device)
+    batch = rows if indices is None else len(indices)
+    options = {
+        "temperature": (temperature, rows, torch.float32),
+        "min_p": (min_p, rows, torch.float32),
+        "row_seeds": (row_seeds, batch, torch.int64),
+        "uniforms": (uniforms, batch, torch.float64),
+    }
+    for name, (option, length, dtype) in options.items():
+        _runtime.require(name, option, (length,), [dtype], logits.device)
+    if batch and (rows == 0 or width == 0):
+        raise ValueError(f"logits has no {'columns' if rows else 'rows'} to draw from")
+    tiling, vector = _rows.tiling(batch, width), _rows.vector_width(logits)
+    grid = (_runtime.cdiv(batch, tiling["ROWS"]), 1, 1)
+    sizes = batch, width // vector, logits.stride(0) // vector, logits.stride(1)
+    return batch, _launch.bind(_sample_kernel, logits.device, grid, *sizes, VECTOR=vector, **tiling)
 
 
 def sample(
@@ -102,34 +147,10 @@ def sample(
             drawn from row indices[i] with that row's filters, and `row_seeds`, `uniforms` and
             the result are [N].
     """
-    rows, width = _cutoff.require_filters(logits, k, p)
-    _runtime.require("indices", indices, (None,), [torch.int32, torch.int64], logits.device)
-    batch = rows if indices is None else len(indices)
-    options = {
-        "temperature": (temperature, rows, torch.float32),
-        "min_p": (min_p, rows, torch.float32),
-        "row_seeds": (row_seeds, batch, torch.int64),
-        "uniforms": (uniforms, batch, torch.float64),
-    }
-    for name, (option, length, dtype) in options.items():
-        _runtime.require(name, option, (length,), [dtype], logits.device)
-    ids = torch.empty(batch, dtype=torch.int32, device=logits.device)
-    if batch == 0:
-        return ids
-    if rows == 0 or width == 0:
-        raise ValueError(f"logits has no {'columns' if rows else 'rows'} to draw from")
-    tiling, vector = _rows.tiling(batch, width), _rows.vector_width(logits)
-    with _runtime.launching_on(logits.device):
-        _sample_kernel[(_runtime.cdiv(batch, tiling["ROWS"]),)](
-            ids,
-            logits,
-            *map(_runtime.packed, (k, p, temperature, min_p, row_seeds, uniforms, indices)),
-            seed % 2**63,
-            batch,
-            width // vector,
-            logits.stride(0) // vector,
-            logits.stride(1),
-            VECTOR=vector,
-            **tiling,
-        )
+    vectors = (k, p, temperature, min_p, row_seeds, uniforms, indices)
+    tensors = (logits, *map(_runtime.packed, vectors))
+    batch, launch = _plan(*tensors)
+    ids = logits.new_empty(batch, dtype=torch.int32)
+    if batch:
+        launch(ids, *tensors, seed % 2**63)
     return ids

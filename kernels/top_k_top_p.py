@@ -4,9 +4,36 @@ import torch
 import triton
 import triton.language as tl
 
-from kernelfuzz.kernels import _cutoff, _rows, _runtime
+from kernelfuzz.kernels import _cutoff, _launch, _nucleus, _rows, _runtime
 
 __all__ = ["top_k_top_p", "warmup"]
+
+
+_SMS = 2 if _runtime.INTERPRETED else 132  # of Hopper; another GPU only gets other splits
+_MOST_SPLITS = 8
+_STEPS = tl.constexpr(1 if _runtime.INTERPRETED else 8)  # loads in flight
+
+
+@triton.jit
+def _mask_below(
+    rows: tl.tuple, cutoff: tl.tensor, live: tl.tensor, split: tl.tensor, splits: tl.tensor
+) -> None:
+    """Masks every `splits`-th tile. `live` says which vectors of 4 lanes may have a survivor, and
+    the others are not read. It starts at the end, which the last sweep has left in the L2."""
+    row_ptrs, mask_row, stride_col, width = rows
+    LANES: tl.constexpr = live.shape[1] * 4
+    offs_lane = tl.arange(0, LANES // 4)[None, :, None] * 4 + tl.arange(0, 4)[None, None, :]
+    tiles = tl.cdiv(width, _STEPS * LANES)
+    for done in range(split, tiles, splits):
+        steps: tl.tuple = ()
+        for step in tl.static_range(_STEPS):
+            offs_col = ((tiles - 1 - done) * _STEPS + step) * LANES + offs_lane
+            ptrs = row_ptrs[:, :, None] + offs_col.to(tl.int64) * stride_col
+            mask = mask_row[:, :, None] & (offs_col < width)
+            steps += ((ptrs, mask, tl.load(ptrs, mask & live[:, :, None], -float("inf"))),)
+        for step in tl.static_range(_STEPS):
+            ptrs, mask, logits = steps[step]
+            tl.store(ptrs, tl.where(logits < cutoff[:, :, None], -float("inf"), logits), mask)
 
 
 @triton.jit(do_not_specialize=["k_ptr", "p_ptr", "batch", "vectors", "stride_row"])
@@ -14,15 +41,17 @@ def _mask_kernel(
     logits_ptr: tl.tensor,
     k_ptr: tl.tensor,
     p_ptr: tl.tensor,
+    scratch_ptr: tl.tensor,
     batch: tl.int32,
     vectors: tl.int32,
     stride_row: tl.int64,
     stride_col: tl.tensor,
     VECTOR: tl.constexpr,
+    ROOM: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    offs_row = _rows.tile_rows(ROWS)
+    offs_row, split = _rows.tile_rows(ROWS), tl.program_id(1)
     mask_row, width = offs_row < batch, vectors * VECTOR
     k, p, filtered = None, None, tl.zeros((ROWS, 1), tl.int1)
     if k_ptr is not None:
@@ -31,18 +60,42 @@ def _mask_kernel(
     if p_ptr is not None:
         p = tl.load(p_ptr + offs_row, mask_row, 1.0)
         filtered |= p < 1.0
-    if _rows.any_row(filtered):
-        row_ptrs = logits_ptr + offs_row * (stride_row * VECTOR)
-        cutoff, _ = _cutoff.find_cutoff((row_ptrs, filtered, stride_col, width), k, p, 1.0, BLOCK)
-        # From the end, which the last sweep has left in the L2.
-        WIDE: tl.constexpr = 2 * BLOCK
-        tiles = tl.cdiv(width, WIDE)
-        for done in range(tiles):
-            offs_col = (tiles - 1 - done) * WIDE + tl.arange(0, WIDE)[None, :]
-            ptrs = row_ptrs + offs_col.to(tl.int64) * stride_col
-            mask = filtered & (offs_col < width)
-            logits = tl.load(ptrs, mask)
-            tl.store(ptrs, tl.where(logits < cutoff, -float("inf"), logits), mask)
+    rows = (logits_ptr + offs_row * (stride_row * VECTOR), filtered, stride_col, width)
+    cutoff, is_listed, row = tl.zeros((ROWS, 1), tl.float32), False, tl.program_id(0)
+    if scratch_ptr is not None and _nucleus.has_only_top_p(k_ptr, p_ptr, row, width):  # ROWS is 1
+        is_listed, found = _nucleus.search_list(scratch_ptr, row, tl.load(p_ptr + row), width, ROOM)
+        cutoff += found
+    # Sweeps have to see the row unmasked, so a row that needs them is left to its first program.
+    if is_listed | ((split == 0) & _rows.any_row(filtered)):
+        VECTORS: tl.constexpr = min(BLOCK, _cutoff.LANES) // 4
+        peaks = tl.full((ROWS, VECTORS), float("inf"), tl.float32)
+        if not is_listed:
+            cutoff, _, shortlist = _cutoff.find_cutoff(rows, k, p, 1.0, BLOCK)
+            peaks = tl.max(tl.reshape(shortlist[0], (ROWS, VECTORS, 4)), 2)
+        splits = tl.where(is_listed, tl.num_programs(1), 1)
+        _mask_below(rows, cutoff, ~(peaks < cutoff), split, splits)
+
+
+@_launch.planned
+def _plan(
+    logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None
+) -> tuple[int, list[_launch.Launch]]:
+    """The words of scratch, and the launches."""
+    batch, width = _cutoff.require_filters(logits, k, p)
+    if logits.numel() == 0 or (k is None and p is None):
+        return 0, []
+    stride_row, stride_col = logits.stride()
+    if (batch > 1 and stride_row == 0) or (width > 1 and stride_col == 0):
+        raise ValueError("logits is an expanded view, which cannot be masked in place")
+    tiling, vector = _rows.tiling(batch, width), _rows.vector_width(logits)
+    words, room, splits, launches = 0, 0, 1, list[_launch.Launch]()
+    if p is not None and width in _nucleus.WIDTHS:
+        words, room, launches = _nucleus.plan(logits)
+        splits, tiling["ROWS"] = min(max(_SMS // batch, 1), _MOST_SPLITS), 1
+    grid = (_runtime.cdiv(batch, tiling["ROWS"]), splits, 1)
+    sizes = batch, width // vector, stride_row // vector, stride_col
+    constants = {"VECTOR": vector, "ROOM": room, **tiling}
+    return words, [*launches, _launch.bind(_mask_kernel, logits.device, grid, *sizes, **constants)]
 
 
 def top_k_top_p(
@@ -53,33 +106,24 @@ def top_k_top_p(
     The rest become -inf, in place. Tie rule: every token equal to a survivor survives, in both
     filters and at every batch size. k ≥ V and p ≥ 1 switch a filter off.
 
-    A row gives the same bits in every batch and layout. No scratch memory is used.
+    A row gives the same bits in every batch and layout. With p, rows of 16,385 to 524,288 logits
+    take up to 66 KiB of scratch each, and 66 MiB in all. It comes from torch's allocator for each
+    call, so streams and CUDA graphs share none.
 
     Args:
         logits: [B, V] float32, with any strides that do not overlap.
         k: [B] int32 or int64, or None.
         p: [B] float32, or None.
     """
-    batch, width = _cutoff.require_filters(logits, k, p)
-    if logits.numel() == 0 or (k is None and p is None):
+    k, p = _runtime.packed(k), _runtime.packed(p)
+    words, launches = _plan(logits, k, p)
+    if words > _nucleus.MOST_WORDS:
+        for rows in (slice(len(logits) // 2), slice(len(logits) // 2, None)):
+            top_k_top_p(logits[rows], *(None if one is None else one[rows] for one in (k, p)))
         return logits
-    stride_row, stride_col = logits.stride()
-    if (batch > 1 and stride_row == 0) or (width > 1 and stride_col == 0):
-        raise ValueError("logits is an expanded view, which cannot be masked in place")
-    tiling = _rows.tiling(batch, width)
-    vector = _rows.vector_width(logits)
-    with _runtime.launching_on(logits.device):
-        _mask_kernel[(_runtime.cdiv(batch, tiling["ROWS"]),)](
-            logits,
-            _runtime.packed(k),
-            _runtime.packed(p),
-            batch,
-            width // vector,
-            stride_row // vector,
-            stride_col,
-            VECTOR=vector,
-            **tiling,
-        )
+    scratch = logits.new_empty(words) if words else None
+    for launch in launches:
+        launch(logits, k, p, scratch)
     return logits
 
 
