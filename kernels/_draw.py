@@ -42,16 +42,6 @@ def draw_column(
     lanes = tl.zeros((u.shape[0], BLOCK), tl.float64)
     for start in tl.range(0, width, BLOCK, loop_unroll_factor=UNROLL):
         lanes += WEIGHTS(source, start + offs_lane).to(tl.float64)
-    return draw_from_lanes(WEIGHTS, source, lanes, u)
-
-
-@triton.jit
-def draw_from_lanes(
-    WEIGHTS: tl.constexpr, source: tl.tuple, lanes: tl.tensor, u: tl.tensor
-) -> tl.tensor:
-    """The same, given each lane's sum. A lane must have no more columns than there are lanes."""
-    BLOCK: tl.constexpr = lanes.shape[1]
-    offs_lane = tl.arange(0, BLOCK)[None, :]
     lane, rest = _locate(lanes, u * row_sum(lanes))
     step, _ = _locate(WEIGHTS(source, tl.maximum(lane, 0) + offs_lane * BLOCK).to(tl.float64), rest)
     return tl.where(lane < 0, -1, lane + step * BLOCK)

@@ -54,7 +54,7 @@ def bind(
 
     def launch(*arguments: Any) -> None:
         if direct and torch._C._cuda_getDevice() == device.index and not _is_profiled():
-            run, handles, rest = direct
+            run, handles, rest, _ = direct
             stream = torch._C._cuda_getCurrentRawStream(device.index)
             run(*grid, stream, *handles, *arguments, *rest)
             return
@@ -63,10 +63,13 @@ def bind(
         if _IS_DIRECT and compiled:
             constants = kernel.arg_names[len(arguments) + len(sizes) :]
             handles = compiled.function, compiled.packed_metadata, None, None, None  # no hooks
-            direct[:] = compiled.run, handles, (*sizes, *(keywords[name] for name in constants))
+            rest = (*sizes, *(keywords[name] for name in constants))
+            direct[:] = compiled.run, handles, rest, compiled  # which unloads its code if dropped
 
     return launch
 
 
 def _is_profiled() -> bool:
-    return bool(getattr(triton.knobs.runtime.launch_enter_hook, "calls", True))
+    """A hook is a chain of calls, unless a program has put a function or None in its place."""
+    enter, leave = triton.knobs.runtime.launch_enter_hook, triton.knobs.runtime.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))

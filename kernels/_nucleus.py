@@ -17,7 +17,7 @@ from kernelfuzz.kernels import _compact, _launch, _rows, _runtime, _select, _tal
 _PIECE = tl.constexpr(32768 if _runtime.INTERPRETED else 4096)
 _MOST_PIECES = tl.constexpr(128)
 _SAMPLE = tl.constexpr(4096)
-_PROGRAMS = 4 if _runtime.INTERPRETED else 528  # that fill Hopper's 132 SMs
+_PROGRAMS = 4 * _runtime.SMS  # that run at once
 _LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 # A row's scratch, in words: | mass above, in two | count | unused | peaks | masses | list |
 _COUNT, _PEAKS, _MASSES, _LIST = (tl.constexpr(word) for word in (2, 32, 160, 288))
@@ -60,7 +60,7 @@ def _weigh_kernel(
             tl.store(own_ptr + _PEAKS + piece, peak)
             tl.store(own_ptr + _MASSES + piece, _tally.from_fixed(mass))
         if split == 0:
-            tl.store(own_ptr + tl.arange(0, _COUNT + 2), 0.0)
+            tl.store(own_ptr + tl.arange(0, _PEAKS), 0.0)  # the sums that the next launch adds to
 
 
 @triton.jit
@@ -76,23 +76,23 @@ def _weigh_row(own_ptr: tl.tensor, width: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _bracket(row: tl.tuple, scale: tl.tuple, dropped: tl.tensor) -> tl.tuple:
+def _bracket(source: tl.tuple, scale: tl.tuple, dropped: tl.tensor) -> tl.tuple:
     """Two logits that are likely to lie around the cutoff that drops so much weight.
 
     It goes by what is dropped, since a sample has few of the heavy tokens but many of the light.
     """
-    sample = _select.load_sample(row, _SAMPLE)
+    sample = _select.load_sample(source, _SAMPLE)
     sample = tl.where(sample > -float("inf"), sample, float("nan"))
-    shares = _tally.weigh(sample, scale, True) * (row[2] / (dropped * _SAMPLE))
+    shares = _tally.weigh(sample, scale, True) * (source[2] / (dropped * _SAMPLE))
     weights = tl.where(shares < 1, shares * 2**18, 2**18).to(tl.int32)
     need = tl.maximum(_select.weight_from(sample, weights, _LOWEST) - 2**18, 1)
-    middle, _, _ = _select.find_cutoff(sample, weights, need, 2**8)
+    middle, _, _ = _select.search(sample, weights, need, 2**8)
     rank = _select.weight_from(sample, None, middle)
     # The rank varies about like a binomial count. This is 3.5 deviations, and more at the ends.
     margin = (3.5 * tl.sqrt((rank * (_SAMPLE - rank) // _SAMPLE).to(tl.float32))).to(tl.int32) + 16
-    low, reached, _ = _select.find_cutoff(sample, None, rank + margin, 8)
+    low, reached, _ = _select.search(sample, None, rank + margin, 8)
     ties = _select.weight_from(tl.where(sample == middle, sample, float("nan")), None, middle)
-    high, _, _ = _select.find_cutoff(sample, None, tl.maximum(rank - ties - margin - 8, 1), 8)
+    high, _, _ = _select.search(sample, None, tl.maximum(rank - ties - margin - 8, 1), 8)
     low = tl.where(reached >= rank + margin, low, _LOWEST)
     return tl.maximum(low, _LOWEST), tl.where(rank - ties > margin + 8, high, float("inf"))
 
@@ -108,16 +108,16 @@ def _gather_kernel(
     stride_col: tl.tensor,
     ROOM: tl.constexpr,
 ) -> None:
-    split, number = tl.program_id(0), tl.program_id(1)
-    if has_only_top_p(k_ptr, p_ptr, number, width):
-        row = (logits_ptr + number * stride_row, stride_col, width)
-        own_ptr = scratch_ptr + number * (_LIST + ROOM)
+    split, row = tl.program_id(0), tl.program_id(1)
+    if has_only_top_p(k_ptr, p_ptr, row, width):
+        source = (logits_ptr + row * stride_row, stride_col, width)
+        own_ptr = scratch_ptr + row * (_LIST + ROOM)
         count_ptr = (own_ptr + _COUNT).to(tl.pointer_type(tl.int32))
         scale, total = _weigh_row(own_ptr, width)
-        low, high = _bracket(row, scale, (1 - tl.load(p_ptr + number)) * total)
+        low, high = _bracket(source, scale, (1 - tl.load(p_ptr + row)) * total)
         above = tl.zeros_like(_compact.columns(0)).to(tl.int64)
         for start in range(split * _compact.BLOCK, width, tl.num_programs(0) * _compact.BLOCK):
-            tile = _compact.load_tile(row, start)
+            tile = _compact.load_tile(source, start)
             inside = [(logits >= low) & (logits <= high) for logits in tile]
             ranks, found = _compact.rank(inside)
             first, mass = tl.atomic_add(count_ptr, found, sem="relaxed"), 0.0
@@ -146,7 +146,7 @@ def search_list(
     unit = 2.0**30 / total
     weights = tl.where(mask, tl.fma(_tally.weigh(listed, scale, True), unit, 0.5), 0.0).to(tl.int32)
     need = tl.ceil(tl.maximum(tl.fma(p, total, -above), 0.5 - above) * unit).to(tl.int32)
-    cutoff, reached, _ = _select.find_cutoff(listed, weights, tl.maximum(need, 1), 0)
+    cutoff, reached, _ = _select.search(listed, weights, tl.maximum(need, 1), 0)
     return (need > 0) & (reached >= need), cutoff
 
 

@@ -1,7 +1,7 @@
 """Where the kernels run, and what they ask of their arguments.
 
 On a machine without a GPU they run in Triton's interpreter, unless TRITON_INTERPRET says otherwise.
-Every launch stands inside `launching_on`, and nothing outside it is changed.
+Whatever a launch has to change, `launching_on` changes, and only while it lasts.
 """
 
 import functools
@@ -15,6 +15,8 @@ import triton
 INTERPRETED: bool = triton.knobs.runtime.interpret or (
     "TRITON_INTERPRET" not in os.environ and not torch.cuda.is_available()
 )
+# Hopper's, which sizes grids and changes no result. The interpreter has just enough to split work.
+SMS = 2 if INTERPRETED else 132
 
 
 def require(

@@ -32,7 +32,7 @@ def weight_from(values: tl.tensor, weights: tl.tensor | None, cutoff: tl.tensor)
 
 
 @triton.jit
-def find_cutoff(
+def search(
     values: tl.tensor, weights: tl.tensor | None, need: tl.tensor, slack: tl.tensor
 ) -> tl.tuple:
     """A cutoff whose survivors weigh from `need` to `need + slack`, or else the highest that leaves

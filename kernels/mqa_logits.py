@@ -17,7 +17,7 @@ __all__ = ["mqa_logits"]
 _TILE = 1024 if _runtime.INTERPRETED else 64  # keys in one dot
 # Queries for each program. The last wave of programs is short, so that the SMs finish together.
 _LONG, _SHORT = tl.constexpr(64), tl.constexpr(16)
-_WAVE = 8 if _runtime.INTERPRETED else 528
+_WAVE = 4 * _runtime.SMS
 
 
 @triton.jit

@@ -10,15 +10,11 @@ __all__ = ["sample"]
 
 
 @triton.jit
-def _weigh_survivors(source: tl.tuple, logits: tl.tensor) -> tl.tensor:
-    _, scale, cutoff, min_p = source
+def _surviving_weights(source: tl.tuple, offs_col: tl.tensor) -> tl.tensor:
+    rows, scale, cutoff, min_p = source
+    logits = _rows.load_columns(rows, offs_col, -float("inf"))
     weights = _tally.weigh(logits, scale, True)
     return tl.where((logits >= cutoff) & (weights >= min_p), weights, 0.0)
-
-
-@triton.jit
-def _surviving_weights(source: tl.tuple, offs_col: tl.tensor) -> tl.tensor:
-    return _weigh_survivors(source, _rows.load_columns(source[0], offs_col, -float("inf")))
 
 
 @triton.jit(
@@ -70,19 +66,9 @@ def _sample_kernel(
     else:
         u = _draw.uniform(seed, offs_row, 0)
 
-    cutoff, peak, shortlist = _cutoff.find_cutoff(rows, k, p, sharpness, BLOCK)
+    cutoff, peak, _ = _cutoff.find_cutoff(rows, k, p, sharpness, BLOCK)
     source = (rows, (peak, sharpness), cutoff, min_p)
-    # If all survivors are on the shortlist, it gives the lanes' weights without another sweep.
-    listed = (cutoff > shortlist[3]) & (width <= shortlist[0].shape[1] ** 2)
-    token = tl.zeros((ROWS, 1), tl.int32)
-    if _rows.any_row(listed & mask_row):
-        lanes = tl.zeros(shortlist[0].shape, tl.float64)
-        for place in tl.static_range(3):
-            lanes += _weigh_survivors(source, shortlist[place]).to(tl.float64)
-        token = _draw.draw_from_lanes(_surviving_weights, source, lanes, u)
-    if _rows.any_row(~listed & mask_row):
-        swept = _draw.draw_column(_surviving_weights, source, width, u, BLOCK)
-        token = tl.where(listed, token, swept)
+    token = _draw.draw_column(_surviving_weights, source, width, u, BLOCK)
     tl.store(ids_ptr + offs_row, tl.maximum(token, 0), mask_row)
 
 

@@ -9,7 +9,6 @@ from kernelfuzz.kernels import _cutoff, _launch, _nucleus, _rows, _runtime
 __all__ = ["top_k_top_p", "warmup"]
 
 
-_SMS = 2 if _runtime.INTERPRETED else 132  # of Hopper; another GPU only gets other splits
 _MOST_SPLITS = 8
 _STEPS = tl.constexpr(1 if _runtime.INTERPRETED else 8)  # loads in flight
 
@@ -91,7 +90,7 @@ def _plan(
     words, room, splits, launches = 0, 0, 1, list[_launch.Launch]()
     if p is not None and width in _nucleus.WIDTHS:
         words, room, launches = _nucleus.plan(logits)
-        splits, tiling["ROWS"] = min(max(_SMS // batch, 1), _MOST_SPLITS), 1
+        splits, tiling["ROWS"] = min(max(_runtime.SMS // batch, 1), _MOST_SPLITS), 1
     grid = (_runtime.cdiv(batch, tiling["ROWS"]), splits, 1)
     sizes = batch, width // vector, stride_row // vector, stride_col
     constants = {"VECTOR": vector, "ROOM": room, **tiling}
@@ -104,7 +103,8 @@ def top_k_top_p(
     """Keep each row's k largest logits, then the fewest of those that hold p of their mass.
 
     The rest become -inf, in place. Tie rule: every token equal to a survivor survives, in both
-    filters and at every batch size. k ≥ V and p ≥ 1 switch a filter off.
+    filters and at every batch size. k ≥ V and p ≥ 1 switch a filter off. A row with NaN may lose
+    any of its tokens, its NaNs too, so look for those before masking.
 
     A row gives the same bits in every batch and layout. With p, rows of 16,385 to 524,288 logits
     take up to 66 KiB of scratch each, and 66 MiB in all. It comes from torch's allocator for each
@@ -118,7 +118,8 @@ def top_k_top_p(
     k, p = _runtime.packed(k), _runtime.packed(p)
     words, launches = _plan(logits, k, p)
     if words > _nucleus.MOST_WORDS:
-        for rows in (slice(len(logits) // 2), slice(len(logits) // 2, None)):
+        half = max(len(logits) // 8 * 4, 1)  # in fours, so that both parts are aligned alike
+        for rows in (slice(half), slice(half, None)):
             top_k_top_p(logits[rows], *(None if one is None else one[rows] for one in (k, p)))
         return logits
     scratch = logits.new_empty(words) if words else None

@@ -15,7 +15,7 @@ __all__ = ["decode_windows", "window_top_k"]
 _ROOM = 8192  # scores that a program can search in its registers
 _SAMPLE = tl.constexpr(2048)
 _LANES = tl.constexpr(8192 if _runtime.INTERPRETED else 512)  # of the sweeps
-_PROGRAMS = 1056  # each has scratch of its own; this is 8 for each of Hopper's SMs
+_PROGRAMS = 8 * _runtime.SMS  # each has scratch of its own
 
 
 @triton.jit
@@ -36,7 +36,7 @@ def _gather_candidates(
     """
     wanted = tl.sqrt(k * (1.0 * ROOM)) * _SAMPLE / window[2]
     need = tl.maximum(wanted.to(tl.int32), 8)
-    floor, _, _ = _select.find_cutoff(_select.load_sample(window, _SAMPLE), None, need, need // 4)
+    floor, _, _ = _select.search(_select.load_sample(window, _SAMPLE), None, need, need // 4)
     count = 0
     for start in range(0, window[2], _compact.BLOCK):
         tile = _compact.load_tile(window, start)
@@ -147,7 +147,7 @@ def _top_k_kernel(
             ties = tl.maximum(k - above, 0)
         else:
             scores = _load(window, 0, tl.arange(0, ROOM))
-            cutoff, reached, above = _select.find_cutoff(scores, None, k, 0)
+            cutoff, reached, above = _select.search(scores, None, k, 0)
             ties = tl.where(reached > k, k - above, -1)
         _list_survivors(ids_ptr + row * k, window, positions_ptr, thinned, k, cutoff, ties)
         tl.debug_barrier()
@@ -174,7 +174,7 @@ def window_top_k(scores: torch.Tensor, ks: torch.Tensor, ke: torch.Tensor, k: in
     if ids.numel():
         programs = min(rows, _PROGRAMS)
         is_long = width > _ROOM
-        scratch = torch.empty(programs * 2 * _ROOM * is_long + 1, device=device)
+        scratch = scores.new_empty(programs * 2 * _ROOM * is_long + 1)
         with _runtime.launching_on(device):
             _top_k_kernel[(programs,)](
                 *(ids, scores, ks, ke, scratch, rows, k, width, *scores.stride()),

@@ -64,6 +64,8 @@ def test_a_direct_launch_passes_what_triton_would(monkeypatch):
     launch = _launch.bind(Kernel(), torch.device("cuda:0"), (3, 2, 1), 5, B=2, num_warps=4, A=1)
     launch("first")
     launch("second")
+    monkeypatch.setattr(triton.knobs.runtime, "launch_exit_hook", print)
+    launch("profiled, and so left to Triton")
     for hook in ("launch_enter_hook", "launch_exit_hook"):
         monkeypatch.setattr(triton.knobs.runtime, hook, None)
     triton.compiler.CompiledKernel.__getitem__(compiled, (3, 2, 1))("second", 5, 1, 2, stream=7)

@@ -79,3 +79,13 @@ def test_a_window_is_right_whatever_the_sample_holds(k):
     ks = torch.zeros(len(scores), dtype=torch.int32, device=DEVICE)
     best = scores.sort(descending=True, stable=True).indices[:, :k].sort().values
     assert window_top_k(scores.to(DEVICE), ks, ks + WIDTH, k).tolist() == best.tolist()
+
+
+def test_scratch_does_not_follow_the_default_dtype():
+    scores, ks = noise()[None].to(DEVICE), torch.zeros(1, dtype=torch.int32, device=DEVICE)
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        ids = window_top_k(scores, ks, ks + WIDTH, 2048)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert ids.tolist() == scores.topk(2048).indices.sort().values.tolist()
