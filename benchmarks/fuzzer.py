@@ -1,7 +1,9 @@
 """Times the fuzzer itself: python benchmarks/fuzzer.py [SECTION...] [--device D] [--minutes M]"""
 
 import argparse
+import contextlib
 import itertools
+import math
 import multiprocessing
 import os
 import statistics
@@ -12,6 +14,7 @@ import time
 from pathlib import Path
 
 import psutil
+from peers import PEERS
 
 from kernelfuzz._engine.execute.devices import environment, resolve_device
 from kernelfuzz._engine.execute.worker import Worker
@@ -24,6 +27,8 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from targets.catalogue import MODULES, listed
 
 _WORKERS, _SMALL_CASES = 6, 1500
+_RUNNER_CORES, _COLD_SECONDS = 4, 120
+_VLLM = PEERS / "vllm-0.35.0"
 _ANY_SIZE = stream.Pace(cases=6, allowance=2**40, largest=2**40, deepest=1)
 
 
@@ -132,6 +137,44 @@ def startup(options):
     yield f"one case: {run:.2f} s, or {run / imports:.2f} times the import of torch and Triton"
 
 
+@contextlib.contextmanager
+def _on_a_cold_runner(device, seed, *words):
+    """The lines that a run on vLLM's masking prints, with few cores and an empty Triton cache."""
+    if not _VLLM.exists():
+        sys.exit("first run: python benchmarks/peers.py vllm==0.35.0")
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:_RUNNER_CORES]))
+    command = ["taskset", "-c", cores, sys.executable, "-m", "kernelfuzz", "run", "top_k_top_p"]
+    command += ["--target=vllm.triton", f"--device={device}", f"--seed={seed}", *words]
+    path = os.pathsep.join(filter(None, [str(_VLLM), os.environ.get("PYTHONPATH")]))
+    with tempfile.TemporaryDirectory() as scratch:
+        variables = os.environ | {"PYTHONPATH": path, "TRITON_CACHE_DIR": f"{scratch}/triton"}
+        command.append(f"--corpus={scratch}/corpus")
+        with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as run:
+            yield run.stdout
+
+
+def _seconds_to_a_finding(device, seed):
+    started, seconds = time.monotonic(), math.inf
+    with _on_a_cold_runner(device, seed, "-x") as lines:
+        for line in lines:
+            assert "not confirmed" not in line
+            if line.startswith("  problem"):
+                seconds = min(seconds, time.monotonic() - started)
+    return seconds
+
+
+def first_finding(options):
+    times = [_seconds_to_a_finding(options.device, seed) for seed in options.seeds]
+    each = ", ".join(f"{seconds:.1f}" for seconds in times)
+    yield f"from the command to a shrunk finding: median {statistics.median(times):.1f} s ({each})"
+
+
+def cold(options):
+    with _on_a_cold_runner(options.device, options.seeds[0], f"--time={_COLD_SECONDS}") as lines:
+        *_, verdict = lines
+    yield f"with an empty cache: {verdict.strip()}"
+
+
 def endurance(options):
     """The memory of this process and its worker, as the least of each tenth of the run."""
     tenths, started, seconds = {}, time.monotonic(), 60 * options.minutes
@@ -151,7 +194,10 @@ def endurance(options):
     yield f"{report.cases} cases in {options.minutes} minutes, MiB: {list(tenths.values())}"
 
 
-SECTIONS = {f.__name__: f for f in (small, production, restart, shrinking, startup, endurance)}
+SECTIONS = {
+    section.__name__: section
+    for section in (small, production, first_finding, cold, restart, shrinking, startup, endurance)
+}
 
 
 def main():
@@ -159,6 +205,9 @@ def main():
     parser.add_argument("sections", nargs="*", help=f"of {', '.join(SECTIONS)}; default: all")
     parser.add_argument("--device")
     parser.add_argument("--minutes", type=float, default=10, help="for endurance")
+    parser.add_argument(
+        "--seeds", type=int, nargs="+", default=range(5), help="for first_finding; cold takes one"
+    )
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"there is no section {unknown.pop()}")
