@@ -36,17 +36,24 @@ def _worker(target, device, op="top_k_top_p"):
     return Worker(find_operation(op), target, device, DEFAULT_ALPHA)
 
 
+def _small_run(worker, shard):
+    """Its report, and whether it compiled anything."""
+    compiled = []
+    worker.compile_seconds = 0  # or the run would start helpers to compile ahead
+    options = {"shard": shard, "on_outcomes": lambda _, its: compiled.append(its[0].compiled)}
+    with tempfile.TemporaryDirectory() as corpus:
+        report = fuzz(worker, 0, Budget(cases=_SMALL_CASES), Path(corpus), **options)
+    assert (report.findings, report.errors) == ([], [])
+    return report, any(compiled)
+
+
 def _small_rate(device, shard, together):
-    with _worker("subjects:small", device) as worker, tempfile.TemporaryDirectory() as corpus:
-        # A run that compiles stays longer with each shape, so it would not warm the later ones.
-        groups = stream.specs(worker.op, worker.contract, 0, lambda: stream.GPU, shard)
-        usual = (spec for group in groups for spec in group if not spec.spare)
-        for spec in itertools.islice(usual, _SMALL_CASES):
-            worker.run(spec, effort=spec.effort)
-        worker.compile_seconds = 0  # or the run would start helpers to compile ahead
+    with _worker("subjects:small", device) as worker:
+        # A run that compiles stays longer with each shape, so it does not warm the later ones.
+        while _small_run(worker, shard)[1]:
+            pass
         together.wait()
-        report = fuzz(worker, 0, Budget(cases=_SMALL_CASES), Path(corpus), shard=shard)
-    assert not report.findings
+        report, _ = _small_run(worker, shard)
     return report.cases, report.seconds
 
 

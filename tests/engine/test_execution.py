@@ -17,10 +17,9 @@ from kernelfuzz._engine.execute import process
 from kernelfuzz._engine.execute.exceptions import explain
 from kernelfuzz._engine.execute.memory import check_untouched, place
 from kernelfuzz._engine.execute.worker import Worker
-from kernelfuzz._engine.search.lookahead import looking_ahead
 from kernelfuzz._ops.catalogue import find_operation
 
-from helpers import DEVICE, environment, mask_args, needs_gpu, python, specs, worker
+from helpers import DEVICE, environment, mask_args, needs_gpu, python, worker
 
 ROWS = [[3, 2, 2, -torch.inf]] * 3
 PLAIN, TOP_2 = Case(mask_args(ROWS)), Case(mask_args(ROWS, k=[2] * 3))
@@ -249,19 +248,6 @@ def test_a_cache_has_to_notice_a_change_of_any_one_tensor():
 )
 def test_graph_replay_is_checked(target, cause):
     assert outcome(f"unruly:{target}", TOP_2, DEVICE).fault.cause == cause
-
-
-@pytest.mark.slow
-def test_looking_ahead_keeps_the_order_and_leaves_no_worker():
-    source = specs("top_k_top_p")
-    groups = [[next(source)] for _ in range(12)]
-    with worker("top_k_top_p", "masks:reference") as running:
-        running.compile_seconds = 10
-        ahead = looking_ahead(running, iter(groups), 1, lambda: True)
-        assert [next(ahead) for _ in range(6)] == groups[:6]
-        assert len(forked_workers()) == 2
-        ahead.close()
-        assert len(forked_workers()) == 1
 
 
 @pytest.mark.slow

@@ -1,18 +1,15 @@
 """Costly shapes that have their own turns: huge batches, and long distribution tests."""
 
 import itertools
-from dataclasses import replace
 
 import pytest
 import torch
 
 from kernelfuzz._core.case import Case
 from kernelfuzz._core.layout import MOST_ROWS, PACKED, Layout
-from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.corpus.files import load_case, save_case
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.offsets import offsets_hint
-from kernelfuzz._engine.search.pacing import Pacer
 from kernelfuzz._engine.search.shrink import as_case
 from kernelfuzz._inputs.distributions import RAGGED
 from kernelfuzz._ops.catalogue import NAMES, find_operation
@@ -167,11 +164,3 @@ def test_a_search_for_rare_draws_passes_a_correct_chain(target):
     with worker("speculative_sample", target) as running:
         outcome = running.run(spec, effort=spec.effort)
     assert (outcome.fault, outcome.skipped) == (None, None)
-
-
-def test_spare_cases_are_taken_only_after_a_compilation():
-    spec = next(specs("top_k_top_p"))
-    group, pacer = [spec, replace(spec, spare=True)], Pacer("cuda:0")
-    for compiled, count in ((True, 2), (False, 1)):
-        noted = [pacer.note(Outcome(compiled=compiled)) for _ in pacer.taken(group)]
-        assert len(noted) == count

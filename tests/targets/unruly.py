@@ -21,6 +21,7 @@ from triton.language.extra import libdevice
 
 import kernelfuzz
 from kernelfuzz._core.bounds.fusion import COMPILER
+from kernelfuzz._engine.execute.variants import Variants
 
 from targets.masks import reference, thresholds
 
@@ -36,6 +37,16 @@ def segfaults(logits, k, p):
 
 def compiles_a_bound_for_an_hour(logits, k, p):
     COMPILER.seconds = 3600
+    return reference(logits, k, p)
+
+
+def launches_a_large_variant(logits, k, p):
+    Variants.take = lambda self: {"hash": 2**20}
+    return reference(logits, k, p)
+
+
+def notes_its_width(logits, k, p):
+    _first_time(str(logits.shape[1]))
     return reference(logits, k, p)
 
 

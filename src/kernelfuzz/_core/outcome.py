@@ -30,7 +30,9 @@ class Outcome:
     refusal: str | None = None  # the target raised for the layout, and was judged packed
     power: Power | None = None
     interpreted: bool = False  # it launched a kernel in Triton's interpreter
-    compiled: bool = False  # it needed a variant of a kernel that its process had not loaded
+    # The variants of Triton kernels that it launched, by hash, with the bytes of their code.
+    variants: Mapping[str, int] = field(default_factory=dict)
+    compiled: int = 0  # those bytes that no earlier case of the search needed; 1 for another build
     compile_seconds: float = 0  # for the kernels that derive its bounds
     result: Result | None = None
     answer: tuple[Any, Any] | None = None  # a right output and its canonical form, unless large

@@ -48,10 +48,10 @@ def serve(device: str, channel: int, heartbeat: int, log: int) -> None:
         traced = replace(bench.target, function=tracer.traced(bench.target.function))
         bench = replace(bench, target=traced)
         while True:
-            job, known, spent = connection.recv(), variants.count, COMPILER.seconds
+            job, spent = connection.recv(), COMPILER.seconds
             outcome = _examine(bench, job, tracer, tuning)
-            outcome = replace(outcome, compile_seconds=COMPILER.seconds - spent)
-            send(connection, replace(outcome, compiled=variants.count > known))
+            seconds = COMPILER.seconds - spent
+            send(connection, replace(outcome, compile_seconds=seconds, variants=variants.take()))
     except EOFError:
         return
     except Exception as error:

@@ -76,6 +76,7 @@ class Worker:
         self._op_name = packing.pack(op, f"the operation {op.name}") if made_here else op.name
         self.history: deque[Source] = deque(maxlen=_HISTORY_CALLS)  # of the present process
         self.compile_seconds = 0.0
+        self._variants: set[str] = set()  # that generated cases have launched, in any process
         self._alpha, self._jobs = alpha, 0
         self._process: Process | None = None
         self._fresh = True
@@ -157,7 +158,7 @@ class Worker:
             self._start()
         if not isinstance(job.source, Case) or elements(job.source.args) <= _HISTORY_ELEMENTS:
             self.history.append(job.source)
-        compiled, process = self.compile_seconds, self._process
+        seconds, process = self.compile_seconds, self._process
         try:
             outcome: Outcome = self._ask(job)
         except _Lost as lost:
@@ -167,9 +168,16 @@ class Worker:
         self._fresh = False
         if outcome.fault and outcome.fault.kind == "crash":  # the GPU context is lost
             self.stop()
-        built = self.compile_seconds - compiled > _BUILD_SECONDS
+        built = self.compile_seconds - seconds > _BUILD_SECONDS
         self.compile_seconds += outcome.compile_seconds
-        return replace(outcome, compiled=True) if built else outcome
+        compiled = max(self._new_code(job.source, outcome), int(built))
+        return replace(outcome, compiled=compiled) if compiled else outcome
+
+    def _new_code(self, source: Source, outcome: Outcome) -> int:
+        """A clock decides when shrinking has its turn, so its cases must not count."""
+        new = set() if isinstance(source, Case) else outcome.variants.keys() - self._variants
+        self._variants |= new
+        return sum(outcome.variants[variant] for variant in new)
 
     def _start(self) -> Ready:
         for pause in _FULL_DEVICE_PAUSES:

@@ -1,7 +1,9 @@
 """One run: cases go to the worker until the budget is spent, and failures go to triage."""
 
 import contextlib
+import itertools
 import math
+import sys
 import time
 import traceback
 from collections import Counter
@@ -33,6 +35,8 @@ _BARREN = 5000
 # With this many unexplained failures in hand, more searching has less to add.
 _BACKLOG = 24
 _MOST_TOO_WIDE = 0.95  # of all elements
+# A budget of few cases would otherwise be spent on the spare cases of two or three shapes.
+_FEWEST_GROUPS, _LARGE_GROUP = 20, stream.GPU.cases * (1 + stream.GPU.spares)
 
 
 def begin(
@@ -117,7 +121,7 @@ class Campaign:
             lambda: self._compiling() + self._shrinking - self._compiling_to_shrink,
         )
         half_time = timer(self.budget.wall_seconds / 2 if self.sanitize else math.inf)
-        with contextlib.closing(self._plan.groups(lambda: self._report.failed > 0)) as groups:
+        with contextlib.closing(self._plan.groups()) as groups:
             for spec in self._while_fruitful(groups):
                 outcomes = [self._try(triage, spec) for triage in self.triages]
                 self._plan.note(spec, outcomes)
@@ -159,10 +163,11 @@ class Campaign:
 
     def _while_fruitful(self, groups: Iterator[list[stream.CaseSpec]]) -> Iterator[stream.CaseSpec]:
         report, barren = self._report, 0
+        most = int(min(max(self.budget.cases / _FEWEST_GROUPS, _LARGE_GROUP), sys.maxsize))
         for group in groups:
             self.triages[0].worker.check()
             judged = report.cases
-            yield from self._plan.taken(group)
+            yield from itertools.islice(self._plan.taken(group), most)
             barren = 0 if report.cases > judged else barren + max(len(group), 1)
             if barren >= _BARREN:
                 why = "stopped early: the contract leaves no input that fits this device"
@@ -212,7 +217,8 @@ class Campaign:
         left = self._seconds_left()
         # Under a deadline, the second half of the grace is kept for confirming.
         left = left + GRACE_SECONDS / 2 if self.budget.strict else max(left, 0) + GRACE_SECONDS
-        triage.shrink_next(self.budget.shrink_seconds, timer(left))
+        lookahead = self._plan.lookahead if triage is self.triages[0] else None
+        triage.shrink_next(self.budget.shrink_seconds, timer(left), lookahead)
         self._shrinking += time.monotonic() - since
         self._compiling_to_shrink += self._compiling() - compiled
 

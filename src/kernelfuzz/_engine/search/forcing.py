@@ -93,4 +93,5 @@ def with_huge_strides(
         layouts = huge_strides(limits.op, spec.shape, limits.contract)
         if layouts and not (spec.forced or rows_before(spec.layouts)):
             since = 0
-            yield [replace(spec, key=f"{name}-strides/0", layouts=layouts, effort=BRIEF)]
+            key = f"{name}-strides/0"
+            yield [replace(spec, key=key, layouts=layouts, effort=BRIEF, affordable=1)]

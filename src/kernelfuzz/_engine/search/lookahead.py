@@ -1,9 +1,8 @@
 """Compiles for the coming shapes on spare cores.
 
-A kernel that compiles for each width would leave a run a dozen shapes a minute. So spare workers
-try one spec of each coming group, only to fill Triton's cache on disk; once something fails, they
-also try the small shapes that shrinking will want. What they see is dropped: the run's own worker
-still judges every case, in order.
+A kernel that compiles for each width would leave a run a dozen shapes a minute. So helpers try one
+spec of each coming group, and the next steps of a shrink, only to fill Triton's cache on disk. What
+they see is dropped: the run's own worker still judges every case, in order.
 """
 
 import contextlib
@@ -11,66 +10,119 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Generator, Iterable, Iterator
+from dataclasses import dataclass, field
 
-from kernelfuzz._core.errors import SetupError, Skip
-from kernelfuzz._core.legality import is_legal
+from kernelfuzz._core.case import Case
+from kernelfuzz._core.errors import SetupError
 from kernelfuzz._engine.execute.heartbeat import TICK
+from kernelfuzz._engine.execute.messages import Source
 from kernelfuzz._engine.execute.worker import Worker
-from kernelfuzz._engine.search.reductions import landing_shapes
-from kernelfuzz._engine.search.shrink import HASTY, as_case
+from kernelfuzz._engine.search.shrink import HASTY
 from kernelfuzz._engine.search.stream import CaseSpec
 
 _MOST_HELPERS = 8  # each holds a GPU context
 _WORTH_IT_SECONDS = 2  # of compiling
-_QUICK_TO_SHRINK = 2**21  # elements
 _QUIET_GROUPS = 32  # after so many without compiling, the helpers rest
+_GROUPS_AHEAD = 6  # for each helper, so that it has work while the worker shrinks
 
 
 def spare_cores() -> int:
+    """Beside that of the worker. Its parent mostly waits."""
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
-    return min(len(os.sched_getaffinity(0)) // workers - 2, _MOST_HELPERS)
+    return min(len(os.sched_getaffinity(0)) // workers - 1, _MOST_HELPERS)
 
 
-def looking_ahead(
-    worker: Worker, groups: Iterator[list[CaseSpec]], helpers: int, shrinking: Callable[[], bool]
-) -> Generator[list[CaseSpec], None, None]:
-    """The same groups, each held back until it has been tried. Close it to end the helpers."""
-    over, local, started = threading.Event(), threading.local(), list[Worker]()
+@dataclass(frozen=True, eq=False)
+class _Task:
+    source: Source
+    tried: threading.Event = field(default_factory=threading.Event)
 
-    def warm(spec: CaseSpec) -> None:
-        with contextlib.suppress(SetupError, Skip):  # the run's own worker will meet it too
-            if not hasattr(local, "helper"):
-                local.helper = Worker(worker.op, worker.target, worker.device, 1e-300, over)
-                started.append(local.helper)
-            if shrinking() and worker.op.work(spec.shape) <= _QUICK_TO_SHRINK:
-                for case in landing_shapes(worker.op, worker.contract, as_case(spec)):
-                    if is_legal(worker.op, worker.contract, case):
-                        local.helper.run(case, effort=0, patience=HASTY)
-            local.helper.run(spec, effort=0, patience=HASTY)
 
-    coming: deque[tuple[list[CaseSpec], Future[None] | None]] = deque()
-    pool = ThreadPoolExecutor(helpers)
-    compiled, quiet = 0.0, 0
-    try:
-        for group in groups:
-            total = sum(one.compile_seconds for one in (worker, *started))
-            # A short wait for a helper is no sign of compiling.
-            compiled, quiet = total, 0 if total >= compiled + TICK else quiet + 1
-            busy = compiled > _WORTH_IT_SECONDS and quiet < _QUIET_GROUPS
-            coming.append((group, pool.submit(warm, group[0]) if busy and group else None))
-            while len(coming) > (3 * helpers if busy else 0):
-                due, warmed = coming.popleft()
-                if warmed and not warmed.done():
-                    since = time.monotonic()
-                    while wait([warmed], TICK).not_done:
-                        worker.check()
-                    warmed.result()
-                    worker.compile_seconds += time.monotonic() - since
-                yield due
-    finally:
-        over.set()
-        pool.shutdown(cancel_futures=True)
-        for helper in started:
-            helper.stop()
+class Lookahead:
+    """The helpers start as soon as the worker has compiled for a while, even inside one case."""
+
+    def __init__(self, worker: Worker, helpers: int) -> None:
+        self._worker, self._count = worker, helpers
+        self._helpers: list[Worker] = []
+        self._over = threading.Event()
+        self._tasks, self._lock = deque[_Task](), threading.Lock()  # that guards their removal
+        self._compiled, self._quiet = 0.0, 0  # seconds in all, and groups since those last grew
+
+    def of(self, groups: Iterator[list[CaseSpec]]) -> Generator[list[CaseSpec], None, None]:
+        """The same groups, each held back while a helper is at it. Close it to end the helpers."""
+        threads = [threading.Thread(target=self._help, daemon=True) for _ in range(self._count)]
+        for thread in threads:
+            thread.start()
+        coming = deque[tuple[list[CaseSpec], _Task | None]]()
+        try:
+            for group in groups:
+                coming.append((group, task := _Task(group[0]) if group else None))
+                self._tasks.extend([task] if task else [])
+                if len(coming) > _GROUPS_AHEAD * self._count:
+                    self._note_progress()
+                    due, task = coming.popleft()
+                    if task and not self._withdraw(task):
+                        self._await(task)
+                    yield due
+        finally:
+            self._over.set()
+            for thread in threads:
+                thread.join()
+
+    @contextlib.contextmanager
+    def first(self, cases: Iterable[Case]) -> Iterator[None]:
+        """While the block lasts, these come before the groups."""
+        tasks = [_Task(case) for case in cases] if self._is_busy() else []
+        self._tasks.extendleft(reversed(tasks))
+        try:
+            yield
+        finally:
+            for task in tasks:
+                self._withdraw(task)
+
+    def _note_progress(self) -> None:
+        total = sum(one.compile_seconds for one in (self._worker, *self._helpers))
+        # A short wait for a helper is no sign of compiling.
+        self._quiet = 0 if total >= self._compiled + TICK else self._quiet + 1
+        self._compiled = total
+
+    def _is_busy(self) -> bool:
+        compiles = self._worker.compile_seconds > _WORTH_IT_SECONDS and self._quiet < _QUIET_GROUPS
+        return compiles and self._count > 0 and not self._over.is_set()
+
+    def _withdraw(self, task: _Task) -> bool:
+        """Unless a helper has begun it."""
+        with self._lock:
+            if waits := task in self._tasks:
+                self._tasks.remove(task)
+        return waits
+
+    def _await(self, task: _Task) -> None:
+        since = time.monotonic()
+        while not task.tried.wait(TICK):
+            self._worker.check()
+        self._worker.compile_seconds += time.monotonic() - since
+
+    def _help(self) -> None:
+        while not self._is_busy():
+            if self._over.wait(TICK):
+                return
+        op, target, device = self._worker.op, self._worker.target, self._worker.device
+        # The run's own worker will meet a set-up error too, and the main thread an interruption.
+        with (
+            contextlib.suppress(SetupError, KeyboardInterrupt),
+            Worker(op, target, device, 1e-300, self._over) as own,
+        ):
+            self._helpers.append(own)
+            while not self._over.is_set():
+                with self._lock:
+                    task = self._tasks.popleft() if self._tasks and self._is_busy() else None
+                if task is None:
+                    self._over.wait(TICK)
+                    continue
+                try:
+                    with contextlib.suppress(SetupError):
+                        own.run(task.source, effort=0, patience=HASTY)
+                finally:
+                    task.tried.set()

@@ -93,7 +93,8 @@ def mutants_of(
         return []
     placement = draw_layouts(op, shape, contract, generator(name))
     specs = []
-    for index in range(min(stream.share(op, shape, elements(args), pace, name), _MUTANTS)):
+    affordable = stream.share(op, shape, elements(args), pace, name)
+    for index in range(min(affordable, pace.cases, _MUTANTS)):
         edit, edited = _edited(op, args, rng)
         if is_legal(op, contract, case := Case(edited, placement, shared=op.shared_inputs)):
             key, family = f"{name}/{index}", f"{origin}: {edit}"

@@ -1,7 +1,8 @@
 """Chooses how many cases a run takes, from what its target has turned out to be."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
+from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.search import stream
 
@@ -10,9 +11,10 @@ _PROBATION = 8
 
 
 class Pacer:
-    def __init__(self, device: str) -> None:
-        self._device, self._judged = device, 0
-        self._interpreted = self._compiled = False
+    def __init__(self, op: Operation, device: str) -> None:
+        self._op, self._device, self._judged = op, device, 0
+        self._interpreted = False
+        self._compiled = 0  # bytes, for the present group
 
     def pace(self) -> stream.Pace:
         if self._device != "cpu":
@@ -20,12 +22,14 @@ class Pacer:
         slow = self._interpreted or self._judged < _PROBATION
         return stream.INTERPRETER if slow else stream.CPU
 
-    def taken(self, group: Iterable[stream.CaseSpec]) -> Iterator[stream.CaseSpec]:
-        """`note` each case's outcomes before asking for the next."""
-        self._compiled = False
-        return (spec for spec in group if self._compiled or not spec.spare)
+    def taken(self, group: Sequence[stream.CaseSpec]) -> Iterator[stream.CaseSpec]:
+        """With its spare cases. `note` each case's outcomes before asking for the next."""
+        self._compiled = 0
+        yield from group
+        if self._compiled:
+            yield from stream.spares(self._op, group, self.pace(), self._compiled)
 
     def note(self, *outcomes: Outcome) -> None:
         self._judged += not outcomes[0].skipped
         self._interpreted |= any(outcome.interpreted for outcome in outcomes)
-        self._compiled |= any(outcome.compiled for outcome in outcomes)
+        self._compiled += sum(outcome.compiled for outcome in outcomes)

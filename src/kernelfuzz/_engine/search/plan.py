@@ -6,7 +6,7 @@ No clock has a say in it, so a seed repeats a run for the same target and device
 import contextlib
 import itertools
 import random
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import WHOLE, Shard
 from kernelfuzz._engine.search.forcing import forced_group, long_groups, with_huge_strides
 from kernelfuzz._engine.search.limits import Limits
-from kernelfuzz._engine.search.lookahead import looking_ahead, spare_cores
+from kernelfuzz._engine.search.lookahead import Lookahead, spare_cores
 from kernelfuzz._engine.search.mutate import corpus_mutants
 from kernelfuzz._engine.search.pacing import Pacer
 from kernelfuzz._engine.search.stream import CaseSpec
@@ -29,7 +29,8 @@ _EVERY = 8  # drawn groups, after which comes one with a long axis, and one of m
 _EARLY_SHARE, _LATE_SHARE, _HEAD_START = 1 / 2, 1 / 8, 4
 _EARLY_GROUPS, _EARLY_AIMS = 64, 16  # it is early until there have been both
 _LEAST_COST = 1 / 4  # of an allowance, for a case however small
-_COMPILING_COST = 16  # allowances; no spare worker can compile ahead for a guided case
+# In allowances, with the spare cases that follow. No helper can compile ahead for a guided case.
+_COMPILING_COST, _GUIDED_COMPILING_COST = 4, 20
 # In this share of the groups Triton's tuner chooses, since its trial runs have faults of their own,
 # such as a sum that is not reset.
 _TUNED = 1 / 8
@@ -51,19 +52,20 @@ class Plan:
     ) -> None:
         self._worker, self._seed, self._shard, self._cases = workers[0], seed, shard, seed_cases
         self._limits = Limits(self._worker.op, common([worker.contract for worker in workers]))
-        self._pacer = Pacer(self._worker.device)
+        self._pacer = Pacer(self._worker.op, self._worker.device)
         self._thresholds = Thresholds(self._limits) if guided and len(workers) == 1 else None
         self._credit, self._is_guided, self._is_new_group = float(_HEAD_START), False, True
         self._share = _EARLY_SHARE
+        helpers = 0 if self._worker.device == "cpu" else max(spare_cores(), 0)
+        self.lookahead = Lookahead(self._worker, helpers)
 
-    def groups(self, shrinking: Callable[[], bool] = lambda: False) -> Generator[Group, None, None]:
+    def groups(self) -> Generator[Group, None, None]:
         """`note` each case that is `taken` from a group, before asking for the next."""
         op, contract = self._limits.op, self._limits.contract
         terms = (self._seed, self._pacer.pace, self._shard)
         groups = _between(stream.specs(op, contract, *terms), long_groups(self._limits, *terms))
         groups = with_huge_strides(self._limits, self._with_configs(groups, "drawn"))
-        if self._worker.device != "cpu" and spare_cores() > 0:
-            groups = looking_ahead(self._worker, groups, spare_cores(), shrinking)
+        groups = self.lookahead.of(groups)
         mutants = self._with_configs(corpus_mutants(self._cases, op, contract, *terms), "mutated")
         guided = self._with_configs(map(self._guided, stream.turns(self._shard)), "guided")
         aims = 0
@@ -85,10 +87,11 @@ class Plan:
         first, pace = outcomes[0], self._pacer.pace()
         self._pacer.note(*outcomes)
         cost = stream.cost(self._worker.op, spec.shape, spec.size, pace) / pace.allowance
+        cost += 0 if spec.spare else _LEAST_COST
         if self._is_guided:
-            self._credit -= cost + _LEAST_COST + _COMPILING_COST * first.compiled
+            self._credit -= cost + _GUIDED_COMPILING_COST * bool(first.compiled)
         else:
-            self._credit += (cost + _LEAST_COST) * self._share
+            self._credit += (cost + _COMPILING_COST * bool(first.compiled)) * self._share
         if self._thresholds and first.trace and self._is_new_group and not first.skipped:
             self._thresholds.note(spec, first.trace)
             self._is_new_group = False

@@ -13,6 +13,7 @@ from kernelfuzz._core.case import Args, Case, bits, elements, tensors
 from kernelfuzz._core.contract import Contract
 from kernelfuzz._core.errors import Fault
 from kernelfuzz._core.layout import PACKED, Layout
+from kernelfuzz._core.legality import is_legal
 from kernelfuzz._core.operation import Operation, sizes
 from kernelfuzz._core.roles import BlockTable, Index, Lengths
 from kernelfuzz._core.slicing import lengths, nearest_length, variants
@@ -74,10 +75,18 @@ def all_at_once(op: Operation, contract: Contract, case: Case, fault: Fault) -> 
             yield from _leaps_along(op, contract, row, replace(fault, row=0), axis, _LADDER[:1])
 
 
-def landing_shapes(op: Operation, contract: Contract, case: Case) -> Iterable[Case]:
-    """One case of each shape that `all_at_once` would try, whatever the fault."""
-    leaps = all_at_once(op, contract, case, Fault("wrong", "", "", row=0))
-    return {tuple(sizes(op, leap.args).values()): leap for leap in leaps}.values()
+def next_shapes(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:
+    """One case of each of the first few shapes that follow if `all_at_once` loses the fault."""
+    seen: set[tuple[int, ...]] = set()
+    for row in itertools.islice(one_row(op, contract, case, fault), 1):
+        packed, fault = replace(row, layouts={}), replace(fault, row=0)
+        for step in itertools.chain([row], leaps(op, contract, packed, fault)):
+            if len(seen) > len(_LADDER):
+                return
+            shape = tuple(size for one in tensors(step.args).values() for size in one.shape)
+            if shape not in seen and is_legal(op, contract, step):
+                seen.add(shape)
+                yield step
 
 
 def plainer_layouts(op: Operation, contract: Contract, case: Case, fault: Fault) -> Iterator[Case]:

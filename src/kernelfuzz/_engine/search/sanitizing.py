@@ -23,7 +23,7 @@ class Sanitizing:
         group, hangs = spec.key.rpartition("/")[0], outcome.fault and outcome.fault.kind == "hang"
         if outcome.skipped or hangs or not is_affordable(spec):
             return
-        news = [reached_more, outcome.compiled, group != self._last_group, True]
+        news = [reached_more, outcome.compiled > 0, group != self._last_group, True]
         self._last_group = group
         # Under the sanitizer, tuning would take minutes, and a refused layout would check nothing.
         layouts = {} if outcome.refusal else spec.layouts

@@ -7,7 +7,7 @@ A case's key means the same input on every device; a slower device only takes fe
 import itertools
 import math
 import random
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -31,6 +31,9 @@ from kernelfuzz._ops.catalogue import find_operation
 
 _REPEATED_COST = 3  # a group has this many times fewer cases if each takes many calls
 _SHARED = 2 / 3  # of an operation's cases come from the shared families, beside its own
+# Each time that a group has compiled so many bytes, it gets its usual cases once more. They then
+# take about a fourth as long as the compiler did.
+_CODE_PER_ROUND = 32 * 2**10
 
 
 @dataclass(frozen=True)
@@ -42,7 +45,7 @@ class Pace:
     largest: int
     deepest: float  # the effort for a scheduled shape
     thorough: float = 1  # and for every fourth of the other cases
-    spares: int = 0  # further ones for each of `cases`, to make up for compiling
+    spares: int = 0  # further ones for each of `cases` at least, to make up for compiling
     row_cost: int = 0  # the interpreter's time goes by programs
     huge_batches: bool = False  # it has the memory and the speed for batches of gigabytes
 
@@ -64,7 +67,8 @@ class CaseSpec:
     source: Case | tuple[str, Contract]  # a stored case, or the operation and contract to draw for
     origin: str = ""  # of a stored case
     shared: bool = False  # it has values from the shared families
-    spare: bool = False  # worth its time only if the group has cost a compilation
+    affordable: int = 0  # cases of its group, with the spare ones
+    spare: bool = False  # it is taken only because its group has cost a compilation
     configs: Configs | int = field(default_factory=dict)  # or a turn, in which each has one
     # The sizes that were set and not drawn. The operation's inputs may not be made for those.
     forced: Mapping[str, int] = field(default_factory=dict)
@@ -122,28 +126,37 @@ def group_of(
     effort, filler = shape.pop(EFFORT, None), shape.pop(ROWS_BEFORE, 0)
     grown = shape.pop(GROWN, (op.tensors or op.arguments)[0].name)
     work, told = op.work(shape), {name: size for name, size in shape.items() if name != PROGRAMS}
-
-    def spec(index: int, layouts: Layouts, effort: float | None) -> CaseSpec:
-        key = f"{name}/{index}"
-        chance = random.Random(f"{key}/shared").random()
-        shared = not op.inputs or (op.shared_inputs and chance < _SHARED and effort is None)
-        effort = _effort(key, pace) if effort is None else min(effort, pace.deepest)
-        spare = index >= _usual_cases(op, pace)
-        plain = CaseSpec(key, told, layouts, effort, work, (op.name, contract), "", shared, spare)
-        return replace(plain, forced=forced) if forced else plain
-
+    plain = CaseSpec(f"{name}/0", told, {}, BRIEF, work, (op.name, contract), forced=forced or {})
     if effort is None:
         layouts = draw_layouts(op, shape, contract, rng)
         fewest = bool(forced) and cost(op, shape, work, pace) <= pace.largest
         count = max(share(op, shape, work, pace, name), fewest)
-        return [spec(index, layouts, None) for index in range(count)]
+        plain = replace(plain, layouts=layouts, affordable=count)
+        return [_numbered(op, plain, n, pace) for n in range(min(count, _usual_cases(op, pace)))]
     if cost(op, shape, work, pace) > pace.largest or (filler and not pace.huge_batches):
         return []
-    return [spec(0, {grown: Layout(rows_before=filler)} if filler else {}, effort)]
+    layouts = {grown: Layout(rows_before=filler)} if filler else {}
+    return [replace(plain, layouts=layouts, effort=min(effort, pace.deepest), shared=not op.inputs)]
 
 
-def _effort(key: str, pace: Pace) -> float:
-    return pace.thorough if random.Random(f"{key}/effort").random() < 1 / 4 else BRIEF
+def spares(op: Operation, group: Sequence[CaseSpec], pace: Pace, code: int) -> Iterator[CaseSpec]:
+    """The further cases of a group that has cost the compilation of so many bytes."""
+    rounds = max(code // _CODE_PER_ROUND, pace.spares) if pace.spares else 0
+    for number in range(len(group), min(len(group) * (1 + rounds), group[0].affordable)):
+        yield _numbered(op, group[0], number, pace)
+
+
+def _numbered(op: Operation, spec: CaseSpec, number: int, pace: Pace) -> CaseSpec:
+    """The case of that number in the same group."""
+    key = f"{spec.key.rpartition('/')[0]}/{number}"
+    shared = not op.inputs or (op.shared_inputs and _chance(f"{key}/shared") < _SHARED)
+    effort = pace.thorough if _chance(f"{key}/effort") < 1 / 4 else BRIEF
+    spare = number >= _usual_cases(op, pace)
+    return replace(spec, key=key, shared=shared, effort=effort, spare=spare)
+
+
+def _chance(name: str) -> float:
+    return random.Random(name).random()
 
 
 def _usual_cases(op: Operation, pace: Pace) -> int:
@@ -166,9 +179,6 @@ def _programs(op: Operation, shape: Shape) -> int:
 
 
 def share(op: Operation, shape: Shape, work: int, pace: Pace, group: str) -> int:
-    """How many cases of a group a device takes, with the spare ones."""
+    """How many cases of a group a device can afford."""
     work = cost(op, shape, work, pace)
-    if work > pace.largest:
-        return 0
-    most = _usual_cases(op, pace) * (1 + pace.spares)
-    return min(int(pace.allowance / work + random.Random(group).random()), most)
+    return 0 if work > pace.largest else int(pace.allowance / work + _chance(group))

@@ -19,7 +19,9 @@ from kernelfuzz._engine.search.budget import timer
 from kernelfuzz._engine.search.confirm import Confirmed, confirm
 from kernelfuzz._engine.search.findings import finding_of
 from kernelfuzz._engine.search.grouping import Failed, Group, Symptom, needs_of
+from kernelfuzz._engine.search.lookahead import Lookahead
 from kernelfuzz._engine.search.originals import save_original, source_of
+from kernelfuzz._engine.search.reductions import next_shapes
 from kernelfuzz._engine.search.shrink import Shrinker, Thrift, Witness, as_case
 from kernelfuzz._engine.search.stream import CaseSpec
 
@@ -73,7 +75,9 @@ class Triage:
             oddest = max(queue, key=lambda other: other.oddity)
             self.waiting = [other for other in self.waiting if other is not oddest]
 
-    def shrink_next(self, seconds: float, out_of_time: Callable[[], bool]) -> None:
+    def shrink_next(
+        self, seconds: float, out_of_time: Callable[[], bool], lookahead: Lookahead | None = None
+    ) -> None:
         """Take the failure that stands for the most others. A new finding is saved and told."""
         cells = Counter((failed.queue, failed.fault.traits) for failed in self.waiting)
 
@@ -89,7 +93,7 @@ class Triage:
         self._shrinks[failed.queue] += 1
         self.waiting = []
         try:
-            self._shrink(failed, seconds, out_of_time)
+            self._shrink(failed, seconds, out_of_time, lookahead or Lookahead(self.worker, 0))
         finally:
             for other in others:
                 self._enqueue(other)
@@ -104,7 +108,9 @@ class Triage:
         for failed in sorted(waiting, key=lambda failed: failed.spec.size):
             self._file_unconfirmed(failed)
 
-    def _shrink(self, failed: Failed, seconds: float, out_of_time: Callable[[], bool]) -> None:
+    def _shrink(
+        self, failed: Failed, seconds: float, out_of_time: Callable[[], bool], lookahead: Lookahead
+    ) -> None:
         timed_out = timer(seconds, lambda: self.worker.compile_seconds)
         effort = (
             failed.spec.effort
@@ -117,8 +123,10 @@ class Triage:
         shrinker = Shrinker(
             self.worker, original, effort, self._thrift, lambda: timed_out() or out_of_time()
         )
+        steps = next_shapes(self.worker.op, self.worker.contract, original.case, failed.fault)
         try:
-            shrinker.shrink()
+            with lookahead.first(steps):
+                shrinker.shrink()
             if self._merge(shrinker.best.case, shrinker.best.fault, failed.symptom):
                 return
             witnesses = [original] if shrinker.best is original else [shrinker.best, original]
