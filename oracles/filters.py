@@ -136,7 +136,7 @@ def healthy(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return sound, torch.where(sound, logits, 0)
 
 
-def rows_of(args: Args, rows: slice) -> tuple[Any, Any, Any]:
+def rows_of(args: Args, rows: slice | torch.Tensor) -> tuple[Any, Any, Any]:
     logits, k, p = (None if args[n] is None else args[n][rows] for n in ("logits", "k", "p"))
     return logits, k, p
 

@@ -8,8 +8,10 @@ import torch
 from kernelfuzz._core.case import Args, bits, first_index
 from kernelfuzz._core.errors import Failure
 from kernelfuzz.oracles._ranking import row_chunks, traits
+from kernelfuzz.oracles._rotation import unrepeated_rows
 from kernelfuzz.oracles.filters import (
     FilterContract,
+    Ties,
     blur,
     filter_traits,
     healthy,
@@ -20,14 +22,32 @@ from kernelfuzz.oracles.filters import (
 )
 from kernelfuzz.oracles.formats import ROUNDOFF
 
+# From these sizes on, finding the rows that repeat another takes less time than sorting them.
+_MANY_ROWS, _MANY_LOGITS = 32, 2**20
+
 
 def judge(args: Args, out: torch.Tensor, contract: FilterContract) -> None:
-    for rows in row_chunks(*out.shape):
-        _judge_rows(args, rows, out[rows], contract)
+    """Unless ties go by their index, a rotated row with its answer rotated alike is as right."""
+    batch, width = out.shape
+    left = None
+    if batch >= _MANY_ROWS and out.numel() >= _MANY_LOGITS and _tie_rule(args, contract) != "first":
+        settings = [args[name] for name in ("k", "p") if args[name] is not None]
+        left = unrepeated_rows([args["logits"], out], settings)
+    for part in row_chunks(batch if left is None else len(left), width):
+        _judge_rows(args, part if left is None else left[part], out, contract)
 
 
-def _judge_rows(args: Args, rows: slice, output: torch.Tensor, contract: FilterContract) -> None:
-    logits, k, p = rows_of(args, rows)
+def _tie_rule(args: Args, contract: FilterContract) -> Ties:
+    """The one that all of the call's filters promise."""
+    promised = {"k": contract.top_k_ties, "p": contract.top_p_ties}
+    rules = {rule for name, rule in promised.items() if args[name] is not None}
+    return rules.pop() if len(rules) == 1 else "any"
+
+
+def _judge_rows(
+    args: Args, rows: slice | torch.Tensor, out: torch.Tensor, contract: FilterContract
+) -> None:
+    (logits, k, p), output = rows_of(args, rows), out[rows]
     sound, logits = healthy(logits)
     right = survivors(logits, k, p, contract)
     kept = ~output.isneginf()
@@ -40,21 +60,16 @@ def _judge_rows(args: Args, rows: slice, output: torch.Tensor, contract: FilterC
         "few": count < right.fewest,
         "many": count > right.most,
     }
-    rules = [
-        rule
-        for given, rule in ((k, contract.top_k_ties), (p, contract.top_p_ties))
-        if given is not None
-    ]
-    if rules and all(rule == "all" for rule in rules):
+    if (rule := _tie_rule(args, contract)) == "all":
         broken["split"] = (best_lost == worst_kept) & (count > 0)
-    if rules and all(rule == "first" for rule in rules):
+    if rule == "first":
         tied = logits == worst_kept
         broken["index"] = (tied & kept & ((tied & ~kept).cumsum(1) > 0)).any(1, keepdim=True)
     table = torch.cat(list(broken.values()), 1) & sound
     if table.any():
         row, problem = first_index(table)
         found = _Row(
-            rows.start + row,
+            int(torch.arange(len(out))[rows][row]),
             logits[row],
             output[row],
             right.ranked[row],

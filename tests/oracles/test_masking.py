@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from kernelfuzz._core.errors import Failure
+from kernelfuzz._inputs.rows import batch
+from kernelfuzz.oracles._rotation import unrepeated_rows
 from kernelfuzz.oracles.filters import FilterContract
 
 from helpers import judge, mask_args
@@ -108,3 +110,55 @@ def test_an_output_of_the_wrong_kind_is_invalid(output):
     with pytest.raises(Failure) as caught:
         judge("top_k_top_p", mask_args([[0, 0]]), output)
     assert caught.value.fault.kind == "invalid"
+
+
+def rotated_batch():
+    """Two rows, 64 times rotated, with their two best tokens kept. The second best is tied."""
+    distinct = torch.randn(2, 2**14, generator=torch.Generator().manual_seed(0)).numpy()
+    distinct[:, [0, 5000, 6000]] = 9, 8, 8
+    kinds = torch.arange(64) % 2
+    logits = batch(list(distinct), kinds, torch.device("cpu"))
+    kept = batch([torch.arange(2**14).numpy()] * 2, kinds, torch.device("cpu"))
+    args = {"logits": logits, "k": torch.full((64,), 2, dtype=torch.int32), "p": None}
+    return args, logits.masked_fill((kept != 0) & (kept != 5000), -math.inf)
+
+
+def failing_row(args, out, **terms):
+    with pytest.raises(Failure) as caught:
+        judge("top_k_top_p", args, out, FilterContract(**terms))
+    return caught.value.fault.row
+
+
+def test_only_the_first_of_rotated_rows_is_sorted():
+    args, out = rotated_batch()
+    assert unrepeated_rows([args["logits"], out], [args["k"]]).tolist() == [0, 1, 2]
+    judge("top_k_top_p", args, out)
+    assert unrepeated_rows([torch.randn(64, 8)], []) is None
+
+
+@pytest.mark.parametrize("row", [0, 1, 2, 37, 62, 63])
+@pytest.mark.parametrize("what", ["answer", "k", "order"])
+def test_a_row_that_is_no_exact_repeat_is_judged_itself(what, row):
+    args, out = rotated_batch()
+    logits, best = args["logits"][row], int(out[row].argmax())
+    if what == "answer":
+        out[row, best] = -math.inf
+    elif what == "k":
+        args["k"][row] = 1
+    else:  # the sum of its bits stays
+        logits[[best, best - 1]] = logits[[best - 1, best]]
+    assert failing_row(args, out) == row
+
+
+def test_the_first_of_rows_that_are_wrong_alike_is_named():
+    args, out = rotated_batch()
+    out[20:] = args["logits"][20:]
+    assert failing_row(args, out) == 20
+
+
+def test_a_rotation_does_not_vouch_for_ties_that_go_by_index():
+    args, out = rotated_batch()
+    tied = [(row == 8).nonzero()[0] for row in args["logits"]]
+    first_wrong = next(n for n, column in enumerate(tied) if out[n, column].isneginf())
+    assert first_wrong > 2
+    assert failing_row(args, out, top_k_ties="first") == first_wrong

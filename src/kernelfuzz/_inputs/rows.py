@@ -13,6 +13,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from kernelfuzz._inputs.choices import choose, note, pick, some
+from kernelfuzz.oracles._rotation import rotated
 
 Values = NDArray[np.float32]
 FLOAT = np.finfo(np.float32)
@@ -296,6 +297,4 @@ def batch(distinct: Sequence[Values], which: torch.Tensor, device: torch.device)
     stacked = torch.from_numpy(np.stack(distinct)).to(device)
     if len(which) <= len(distinct):
         return stacked[: len(which)]
-    width, place = stacked.shape[1], torch.arange(len(which))
-    turn = (place - len(distinct) + 1).clamp(min=0) * 7919 % max(width, 1)
-    return stacked.repeat(1, 2).unfold(1, width, 1)[which.to(device), turn.to(device)]
+    return rotated(stacked, which, (torch.arange(len(which)) - len(distinct) + 1).clamp(min=0))

@@ -1,0 +1,42 @@
+"""Batches that repeat a few rows, each time rotated: how to make one, and how to recognise one."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from kernelfuzz._core.case import bits
+
+_COLUMNS_PER_TURN = 7919
+_MOST_KINDS = 1 / 2  # of the rows; with more, looking for repeats would save little
+
+
+def rotated(rows: torch.Tensor, which: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
+    """`rows[which]`, each rotated by its number of turns."""
+    width = rows.shape[1]
+    start = turns * _COLUMNS_PER_TURN % max(width, 1)
+    return rows.repeat(1, 2).unfold(1, width, 1)[which.to(rows.device), start.to(rows.device)]
+
+
+def unrepeated_rows(
+    matrices: Sequence[torch.Tensor], vectors: Sequence[torch.Tensor]
+) -> torch.Tensor | None:
+    """The rows that are left without those which repeat an earlier one, or None for all.
+
+    A repeat has the same bits in every vector, and in every matrix after one turn for each row
+    between the two. A sum only suggests which row that may be: every element is compared.
+    """
+    first = bits(matrices[0])
+    marks = torch.stack([first.sum(1, dtype=first.dtype), *map(bits, vectors)], 1).cpu().numpy()
+    # The first rows of a batch are not rotated, so the last of each kind is the model.
+    _, from_the_end, kinds = np.unique(marks[::-1], return_index=True, return_inverse=True, axis=0)
+    if len(from_the_end) > _MOST_KINDS * len(marks):
+        return None
+    models, kinds = torch.from_numpy(len(marks) - 1 - from_the_end), kinds.reshape(-1)[::-1].copy()
+    which = torch.from_numpy(kinds)
+    turns = torch.arange(len(marks)) - models[which]
+    differs = torch.zeros(len(marks), dtype=torch.bool, device=first.device)
+    for matrix in map(bits, matrices):
+        differs |= (rotated(matrix[models], which, turns) != matrix).any(1)
+    labels = np.where(differs.cpu().numpy(), -1 - np.arange(len(marks)), kinds)
+    return torch.from_numpy(np.sort(np.unique(labels, return_index=True)[1]))
