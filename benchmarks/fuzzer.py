@@ -77,8 +77,8 @@ def production(options):
                 for spec in {(spec.shape["k"], spec.shape["p"]): spec for spec in specs}.values():
                     worker.run(spec)
                 started = time.monotonic()
-                for spec in specs:
-                    outcome = worker.run(spec)
+                for spec, following in itertools.zip_longest(specs, specs[1:]):
+                    outcome = worker.run(spec, following=following)  # as a search does
                     assert (outcome.fault, outcome.skipped) == (None, None)
                 logits = spec.shape["B"] * spec.shape["V"]
                 rate = count * logits / (time.monotonic() - started)

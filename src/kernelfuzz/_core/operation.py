@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from kernelfuzz._core import axes
@@ -137,10 +137,17 @@ def sizes(op: Operation, args: Args) -> Sizes:
         for argument in op.arguments
         if type(args.get(argument.name)) is int and not isinstance(argument.role, Seed)
     }
-    given = {
-        a.name: (a.axes, args[a.name].shape) for a in op.tensors if args.get(a.name) is not None
-    }
-    found = dict(axes.solve(given, integers))
+    shapes = (None if args.get(a.name) is None else args[a.name].shape for a in op.tensors)
+    return dict(_solved(op, tuple(shapes), tuple(integers.items())))
+
+
+@lru_cache(maxsize=64)  # each case asks several times
+def _solved(
+    op: Operation, shapes: tuple[Sequence[int] | None, ...], integers: tuple[tuple[str, int], ...]
+) -> Sizes:
+    pairs = zip(op.tensors, shapes, strict=True)
+    given = {one.name: (one.axes, shape) for one, shape in pairs if shape is not None}
+    found = dict(axes.solve(given, dict(integers)))
     for label in op.pointed_into:
         if label not in found and (size := axes.shape_of((label,), found)[0]) is not None:
             found[label] = size

@@ -8,7 +8,7 @@ import torch
 
 from kernelfuzz._core import judging
 from kernelfuzz._core.callbacks import by_name
-from kernelfuzz._core.case import Args, Case, elements, tensors
+from kernelfuzz._core.case import Args, elements
 from kernelfuzz._core.errors import Failure, Fault, SetupError, Skip
 from kernelfuzz._core.evidence import describe_outputs
 from kernelfuzz._core.layout import rows_before
@@ -18,25 +18,22 @@ from kernelfuzz._core.shortage import is_out_of_memory
 from kernelfuzz._core.verdict import Outputs
 from kernelfuzz._engine.execute.checksums import checksum
 from kernelfuzz._engine.execute.exceptions import OUT_OF_MEMORY
+from kernelfuzz._engine.execute.making import Maker, made
 from kernelfuzz._engine.execute.messages import Extra, Job, Source
 from kernelfuzz._engine.execute.sanitizer import SLOWER
 from kernelfuzz._engine.execute.state import check_state
 from kernelfuzz._engine.execute.trial import Bench, Trial
-from kernelfuzz._inputs.choices import noting
 
 _LARGEST_ANSWER = 2**21  # elements of input, for an output that is sent back whole
-# An oracle may allow a CPU more on long sums, so those stay on the device however few they are.
-_HOST_ELEMENTS, _HOST_AXIS = 2**14, 2**13
 
 
-def examine(bench: Bench, job: Job) -> Outcome:
+def examine(bench: Bench, job: Job, maker: Maker | None = None) -> Outcome:
     source = job.source
     trial = Trial(bench, source.layouts, job.alpha, job.effort, job.patience, source.shared)
     try:
         if source.sanitizer:
             return _call_once(replace(trial, sanitized=True), source)
-        with noting() as families:
-            args = _expand(bench, source)
+        args, families = maker.arguments(job) if maker else made(bench.op, source, bench.device)
         if reason := trial.why_outside(args):
             return Outcome(skipped=reason)
         outcome = _without_refusal(trial, args, job.extras, _judge(trial, args, job.extras))
@@ -61,15 +58,6 @@ def _call_once(trial: Trial, source: Source) -> Outcome:
     with trial.laid_out(args, trial.layouts) as placed, trial.guarded(args, placed, SLOWER):
         trial.bind(trial.bench.target.function, args, placed)()
     return Outcome()
-
-
-def _expand(bench: Bench, source: Source) -> Args:
-    """A small case is made and judged on the host, where a step costs a tenth of a launch."""
-    if bench.device.type == "cpu" or bench.op.takes_many_calls or source.size > _HOST_ELEMENTS:
-        return source.expand(bench.device)
-    args = source.expand(torch.device("cpu"))
-    longest = max((size for tensor in tensors(args).values() for size in tensor.shape), default=0)
-    return args if longest <= _HOST_AXIS else Case(args).expand(bench.device)
 
 
 def _narrows_the_guess(trial: Trial, args: Args, fault: Fault) -> bool:

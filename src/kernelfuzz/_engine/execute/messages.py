@@ -69,6 +69,8 @@ class Job:
     effort: float
     patience: float
     extras: Collection[Extra] = ()
+    following: Source | None = None  # announces the case that is likely to come next
+    was_announced: bool = False  # `source` is the one that this process was last told of
 
 
 class _Pickler(pickle.Pickler):

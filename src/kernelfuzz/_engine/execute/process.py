@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import select
 import signal
 import socket
 import tempfile
@@ -48,6 +49,12 @@ class Process:
                 self.id = self._server.ask(forkserver.START, descriptors, check)
                 self._log = os.dup(log.fileno())
             self.connection = Connection(ours.detach())
+        self._poller = select.poll()
+        self._poller.register(self.connection, select.POLLIN)
+
+    def has_answered(self, seconds: float) -> bool:
+        """Or has ended. The connection's own `poll` would build a selector for each case."""
+        return bool(self._poller.poll(1000 * seconds))
 
     def is_held_up(self) -> bool:
         """By a compiler, by a lock that another process builds under, or by being stopped."""
@@ -80,7 +87,7 @@ class Process:
         if self.is_held_up():
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self.id, signal.SIGINT)
-            self.connection.poll(_UNWIND_SECONDS)
+            self.has_answered(_UNWIND_SECONDS)
 
     def end(self) -> tuple[int, str]:
         """End it if it has not ended. Returns its exit status and the last of what it printed."""

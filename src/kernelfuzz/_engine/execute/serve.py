@@ -24,6 +24,7 @@ from kernelfuzz._engine.execute.autotuning import Tuning
 from kernelfuzz._engine.execute.devices import environment
 from kernelfuzz._engine.execute.examining import examine
 from kernelfuzz._engine.execute.heartbeat import keep_looking, open_heartbeat
+from kernelfuzz._engine.execute.making import Maker
 from kernelfuzz._engine.execute.messages import Job, Ready, Start, send
 from kernelfuzz._engine.execute.probe import check_hooks
 from kernelfuzz._engine.execute.targets import load_target
@@ -46,26 +47,27 @@ def serve(device: str, channel: int, heartbeat: int, log: int) -> None:
         send(connection, Ready(bench.target.contract, environment(device) | library))
         variants, tracer, tuning = Variants(), Tracer(), Tuning(bench.heartbeat)
         traced = replace(bench.target, function=tracer.traced(bench.target.function))
-        bench = replace(bench, target=traced)
+        bench, maker = replace(bench, target=traced), Maker(bench.op, bench.device)
         while True:
             job, spent = connection.recv(), COMPILER.seconds
-            outcome = _examine(bench, job, tracer, tuning)
+            outcome = _examine(bench, job, maker, tracer, tuning)
             seconds = COMPILER.seconds - spent
             send(connection, replace(outcome, compile_seconds=seconds, variants=variants.take()))
+            maker.while_idle(job.following)
     except EOFError:
         return
     except Exception as error:
         send(connection, _as_setup_error(error, device))
 
 
-def _examine(bench: Bench, job: Job, tracer: Tracer, tuning: Tuning) -> Outcome:
+def _examine(bench: Bench, job: Job, maker: Maker, tracer: Tracer, tuning: Tuning) -> Outcome:
     """Starts again whenever a configuration turns out to be one that the tuner passes over."""
     tuning.begin(job.source.configs)
     unfit = None
     while unfit != tuning.unfit:
         unfit, trace = set(tuning.unfit), Trace() if "trace" in job.extras else None
         tracer.trace = trace
-        outcome = examine(bench, job)
+        outcome = examine(bench, job, None if unfit else maker)
     if trace:
         trace.offered = tuning.offered
         trace.tried = {*tuning.used.items(), *tuning.unfit}

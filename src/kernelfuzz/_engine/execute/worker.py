@@ -79,6 +79,7 @@ class Worker:
         self._variants: set[str] = set()  # that generated cases have launched, in any process
         self._alpha, self._jobs = alpha, 0
         self._process: Process | None = None
+        self._announced: Source | None = None  # to that process
         self._fresh = True
         self._tool = ""  # of compute-sanitizer, under which the process runs
         self._sanitizer: sanitizer.Sanitizer | None = None
@@ -103,6 +104,7 @@ class Worker:
         """End the process. The next job starts a fresh one."""
         process, self._process = self._process, None
         self.history.clear()
+        self._announced = None
         return process.end() if process else (0, "")
 
     def run(
@@ -112,7 +114,9 @@ class Worker:
         effort: float = 1,
         patience: float = 1,
         extras: Collection[Extra] = (),
+        following: Source | None = None,
     ) -> Outcome:
+        """The process makes `following` meanwhile, which saves time if that does come next."""
         if source.sanitizer and (why := sanitizer.why_unavailable(self.device)):
             return Outcome(skipped=why)
         if source.sanitizer != self._tool:
@@ -120,7 +124,7 @@ class Worker:
             self._tool = source.sanitizer
         self._jobs += 1
         alpha = self._alpha / (self._jobs * (self._jobs + 1))  # these sum to the budget
-        job, earlier = Job(source, alpha, effort, patience, extras), tuple(self.history)
+        job, earlier = Job(source, alpha, effort, patience, extras, following), tuple(self.history)
         for kills in range(_KILLS):
             try:
                 if kills:
@@ -158,6 +162,7 @@ class Worker:
             self._start()
         if not isinstance(job.source, Case) or elements(job.source.args) <= _HISTORY_ELEMENTS:
             self.history.append(job.source)
+        job = self._with_announcements(job)
         seconds, process = self.compile_seconds, self._process
         try:
             outcome: Outcome = self._ask(job)
@@ -172,6 +177,13 @@ class Worker:
         self.compile_seconds += outcome.compile_seconds
         compiled = max(self._new_code(job.source, outcome), int(built))
         return replace(outcome, compiled=compiled) if compiled else outcome
+
+    def _with_announcements(self, job: Job) -> Job:
+        """The process keeps what it was told of until that comes, or until it is told of more."""
+        is_due = job.source is self._announced
+        following = None if job.following is self._announced else job.following
+        self._announced = following or (None if is_due else self._announced)
+        return replace(job, following=following, was_announced=is_due)
 
     def _new_code(self, source: Source, outcome: Outcome) -> int:
         """A clock decides when shrinking has its turn, so its cases must not count."""
@@ -240,7 +252,7 @@ class Worker:
         silent = waited = 0.0
         grace = _FIRST_GPU_CALL_SECONDS if self._fresh and self.device != "cpu" else 0
         # Counting ticks, not the clock, forgives a machine that was suspended.
-        while not process.connection.poll(TICK):
+        while not process.has_answered(TICK):
             self.check()
             if heartbeat["beats"] != beats:
                 beats, silent, waited = int(heartbeat["beats"]), 0.0, 0.0

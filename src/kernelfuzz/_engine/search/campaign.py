@@ -177,8 +177,10 @@ class Campaign:
     def _try(self, triage: Triage, spec: stream.CaseSpec) -> Outcome:
         worker, history = triage.worker, tuple(triage.worker.history)
         patience = HASTY if triage.knows_a_hang else 1
-        extras = (*self.extras, "trace")
-        outcome = worker.run(spec, effort=spec.effort, patience=patience, extras=extras)
+        extras, following = (*self.extras, "trace"), self._plan.upcoming()
+        outcome = worker.run(
+            spec, effort=spec.effort, patience=patience, extras=extras, following=following
+        )
         self._sanitizing[worker].offer(spec, outcome, self._coverage[worker].add(outcome))
         if spec.forced and outcome.skipped:  # that says nothing about the run's own inputs
             return outcome

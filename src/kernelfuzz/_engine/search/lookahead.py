@@ -46,6 +46,9 @@ class Lookahead:
         self._worker, self._count = worker, helpers
         self._helpers: list[Worker] = []
         self._over = threading.Event()
+        self._coming = deque[tuple[list[CaseSpec], _Task | None]]()
+        # On a CPU the pace may change, so there a group cannot be drawn before its turn.
+        self._depth = _GROUPS_AHEAD * max(helpers, worker.device != "cpu")
         self._tasks, self._lock = deque[_Task](), threading.Lock()  # that guards their removal
         self._compiled, self._quiet = 0.0, 0  # seconds in all, and groups since those last grew
 
@@ -54,14 +57,13 @@ class Lookahead:
         threads = [threading.Thread(target=self._help, daemon=True) for _ in range(self._count)]
         for thread in threads:
             thread.start()
-        coming = deque[tuple[list[CaseSpec], _Task | None]]()
         try:
             for group in groups:
-                coming.append((group, task := _Task(group[0]) if group else None))
+                self._coming.append((group, task := _Task(group[0]) if group else None))
                 self._tasks.extend([task] if task else [])
-                if len(coming) > _GROUPS_AHEAD * self._count:
+                if len(self._coming) > self._depth:
                     self._note_progress()
-                    due, task = coming.popleft()
+                    due, task = self._coming.popleft()
                     if task and not self._withdraw(task):
                         self._await(task)
                     yield due
@@ -69,6 +71,10 @@ class Lookahead:
             self._over.set()
             for thread in threads:
                 thread.join()
+
+    def upcoming(self) -> CaseSpec | None:
+        """The first case that `of` has yet to yield."""
+        return next((group[0] for group, _ in self._coming if group), None)
 
     @contextlib.contextmanager
     def first(self, cases: Iterable[Case]) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """Chooses how many cases a run takes, from what its target has turned out to be."""
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.outcome import Outcome
@@ -15,6 +16,7 @@ class Pacer:
         self._op, self._device, self._judged = op, device, 0
         self._interpreted = False
         self._compiled = 0  # bytes, for the present group
+        self.left = deque[stream.CaseSpec]()  # of that group, as far as is known
 
     def pace(self) -> stream.Pace:
         if self._device != "cpu":
@@ -25,9 +27,14 @@ class Pacer:
     def taken(self, group: Sequence[stream.CaseSpec]) -> Iterator[stream.CaseSpec]:
         """With its spare cases. `note` each case's outcomes before asking for the next."""
         self._compiled = 0
-        yield from group
+        yield from self._in_turn(group)
         if self._compiled:
-            yield from stream.spares(self._op, group, self.pace(), self._compiled)
+            yield from self._in_turn(stream.spares(self._op, group, self.pace(), self._compiled))
+
+    def _in_turn(self, specs: Iterable[stream.CaseSpec]) -> Iterator[stream.CaseSpec]:
+        self.left = deque(specs)
+        while self.left:
+            yield self.left.popleft()
 
     def note(self, *outcomes: Outcome) -> None:
         self._judged += not outcomes[0].skipped

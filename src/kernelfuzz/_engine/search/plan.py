@@ -10,6 +10,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kernelfuzz._core.case import Case
 from kernelfuzz._core.contract import common
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.execute.worker import Worker
@@ -82,6 +83,12 @@ class Plan:
     def taken(self, group: Group) -> Iterator[CaseSpec]:
         self._is_new_group = True
         return self._pacer.taken(group)
+
+    def upcoming(self) -> CaseSpec | None:
+        """The likeliest case to be taken next, among those that have to be made."""
+        left = self._pacer.left
+        has_one = left and not isinstance(left[0].source, Case)
+        return left[0] if has_one else self.lookahead.upcoming()
 
     def note(self, spec: CaseSpec, outcomes: Sequence[Outcome]) -> None:
         first, pace = outcomes[0], self._pacer.pace()

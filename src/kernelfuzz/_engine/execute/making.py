@@ -1,0 +1,111 @@
+"""Makes a case's arguments in the worker, if possible before their turn has come."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from kernelfuzz._core.case import Args, Case, tensors
+from kernelfuzz._core.layout import rows_before
+from kernelfuzz._core.operation import Operation
+from kernelfuzz._engine.execute.devices import synchronize
+from kernelfuzz._engine.execute.messages import Job, Source
+from kernelfuzz._inputs.choices import noting
+
+# An oracle may allow a CPU more on long sums, so those stay on the device however few they are.
+_HOST_ELEMENTS, _HOST_AXIS = 2**14, 2**13
+
+Made = tuple[Args, set[str]]  # with the kinds of input that they hold
+
+
+def made(op: Operation, source: Source, device: torch.device) -> Made:
+    """A small case is made and judged on the host, where a step costs a tenth of a launch."""
+    with noting() as families:
+        if device.type == "cpu" or op.takes_many_calls or source.size > _HOST_ELEMENTS:
+            return source.expand(device), families
+        args = source.expand(torch.device("cpu"))
+    longest = max((size for tensor in tensors(args).values() for size in tensor.shape), default=0)
+    return args if longest <= _HOST_AXIS else Case(args).expand(device), families
+
+
+class _Gate(TorchFunctionMode):
+    """Holds its thread at the first step that involves a GPU."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device, self._passed = device, False
+        self._decided, self._is_open = threading.Event(), False
+
+    def decide(self, is_open: bool) -> None:
+        """Only the first decision counts."""
+        if not self._decided.is_set():
+            self._is_open = is_open
+            self._decided.set()
+
+    def wait(self) -> None:
+        self._decided.wait()
+        if not self._is_open:
+            raise CancelledError
+        self._passed = True
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)  # each thread has its own
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        given = (*args, *(kwargs or {}).values())
+        if not self._passed and any(map(_is_of_a_gpu, given)):
+            self.wait()
+        return func(*args, **(kwargs or {}))
+
+
+def _is_of_a_gpu(value: object) -> bool:
+    device = value.device if isinstance(value, torch.Tensor) else value
+    return isinstance(device, torch.device) and device.type != "cpu"
+
+
+class Maker:
+    """A small case is made while the parent works. The host's part of a large one is made by a
+    thread, while the GPU works on the case before it."""
+
+    def __init__(self, op: Operation, device: torch.device) -> None:
+        self._op, self._device = op, device
+        self._thread = ThreadPoolExecutor(1)
+        self._ahead: Future[Made] | None = None
+        self._gate = _Gate(device)
+
+    def arguments(self, job: Job) -> Made:
+        """Once for each job."""
+        ahead, gate = self._ahead if job.was_announced else None, self._gate
+        if job.was_announced or job.following:
+            gate.decide(is_open=job.was_announced)
+            self._ahead = None
+        try:
+            return ahead.result() if ahead else made(self._op, job.source, self._device)
+        finally:
+            if job.following and self._suits_the_thread(job.source, job.following):
+                self._gate = _Gate(self._device)
+                self._ahead = self._thread.submit(self._made_behind, self._gate, job.following)
+
+    def while_idle(self, following: Source | None) -> None:
+        if following and following.size <= _HOST_ELEMENTS:
+            self._ahead = Future()
+            try:
+                self._ahead.set_result(made(self._op, following, self._device))
+            except Exception as error:
+                self._ahead.set_exception(error)
+
+    def _suits_the_thread(self, present: Source, following: Source) -> bool:
+        """A user's inputs may not be thread-safe, and a huge batch is timed."""
+        is_safe = self._op.bundled and not rows_before(present.layouts)
+        return is_safe and self._device.type != "cpu" and following.size > _HOST_ELEMENTS
+
+    def _made_behind(self, gate: _Gate, source: Source) -> Made:
+        with gate:
+            arguments = made(self._op, source, self._device)
+        gate.wait()
+        synchronize(self._device)  # the target may have left the main thread on another stream
+        return arguments

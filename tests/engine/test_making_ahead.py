@@ -1,0 +1,118 @@
+"""A worker makes the next case ahead of its turn, and judges the same inputs for that."""
+
+import itertools
+import threading
+from dataclasses import dataclass, field, replace
+
+import pytest
+import torch
+
+from kernelfuzz._core.errors import Skip
+from kernelfuzz._core.layout import Layout
+from kernelfuzz._engine.execute.making import Maker
+from kernelfuzz._engine.execute.messages import Job
+from kernelfuzz._engine.search import stream
+from kernelfuzz._engine.search.plan import Plan
+from kernelfuzz._ops.catalogue import find_operation
+
+from helpers import CPU, DEVICE, specs, worker
+
+MASKING, OTHER_DEVICE = find_operation("top_k_top_p"), torch.device("meta")
+LARGE, SMALL = 2**20, 8
+
+
+@dataclass
+class Watched:
+    size: int
+    layouts: dict = field(default_factory=dict)
+    error: Exception | None = None
+    times: int = 0
+    begun: threading.Event = field(default_factory=threading.Event)
+    on_the_device: threading.Event = field(default_factory=threading.Event)
+
+    def expand(self, device):
+        self.times += 1
+        values = torch.zeros(1)
+        self.begun.set()
+        if self.error:
+            raise self.error
+        values = values.to(device)
+        self.on_the_device.set()
+        return {"x": values}
+
+
+def job(source, following=None, was_announced=False):
+    return Job(source, 1e-6, 1, 1, (), following, was_announced)
+
+
+def test_a_large_case_is_begun_early_but_meets_the_device_only_in_its_turn():
+    maker, large = Maker(MASKING, OTHER_DEVICE), Watched(LARGE)
+    maker.arguments(job(Watched(SMALL), large))
+    began = large.begun.wait(60)
+    maker.arguments(job(Watched(SMALL)))  # such as a step of shrinking
+    too_early = large.on_the_device.wait(0.2)
+    args, _ = maker.arguments(job(large, was_announced=True))
+    assert (began, too_early, large.times, args["x"].device) == (True, False, 1, OTHER_DEVICE)
+
+
+def test_a_case_that_does_not_come_never_meets_the_device():
+    maker, dropped, other = Maker(MASKING, OTHER_DEVICE), Watched(LARGE), Watched(LARGE)
+    maker.arguments(job(Watched(SMALL), dropped))
+    maker.arguments(job(Watched(SMALL), other))
+    maker.arguments(job(other, was_announced=True))
+    assert (dropped.on_the_device.is_set(), other.times) == (False, 1)
+
+
+@pytest.mark.parametrize(
+    ("op", "layouts"),
+    [(replace(MASKING, bundled=False), {}), (MASKING, {"logits": Layout(rows_before=9)})],
+    ids=["a user's inputs", "beside a huge batch"],
+)
+def test_what_no_thread_makes(op, layouts):
+    maker, large = Maker(op, OTHER_DEVICE), Watched(LARGE)
+    maker.arguments(job(Watched(SMALL, layouts), large))
+    too_early = large.begun.wait(0.2)
+    maker.arguments(job(large, was_announced=True))
+    assert (too_early, large.times) == (False, 1)
+
+
+@pytest.mark.parametrize(("size", "device"), [(SMALL, CPU), (LARGE, OTHER_DEVICE)])
+def test_a_failure_to_make_a_case_is_raised_in_its_turn(size, device):
+    maker, source = Maker(MASKING, device), Watched(size, error=Skip("no input"))
+    maker.arguments(job(Watched(SMALL), source))
+    maker.while_idle(source)
+    began = source.begun.wait(60)
+    with pytest.raises(Skip):
+        maker.arguments(job(source, was_announced=True))
+    assert (began, source.times) == (True, 1)
+
+
+@pytest.mark.slow
+def test_outcomes_are_the_same_whatever_was_announced():
+    firsts = (spec for spec in specs("top_k_top_p") if spec.key.endswith("/0"))
+    cases = list(itertools.islice((spec for spec in firsts if spec.size < 2**18), 24))
+    with worker("top_k_top_p", "masks:reference", DEVICE) as running:
+
+        def outcomes(step):
+            for number, spec in enumerate(cases):
+                if number == 5:
+                    running.stop()
+                following = cases[step(number) % len(cases)] if step else None
+                outcome = running.run(spec, effort=0, extras=["checksums"], following=following)
+                yield outcome.result, outcome.families
+
+        plain = list(outcomes(None))
+        for step in (lambda n: n + 1, lambda n: n + 2, lambda n: n // 3 * 3 + 3, lambda n: n):
+            assert list(outcomes(step)) == plain
+
+
+@pytest.mark.slow
+def test_on_a_gpu_the_plan_foretells_each_drawn_case(monkeypatch):
+    monkeypatch.setattr("kernelfuzz._engine.search.plan.spare_cores", lambda: 0)
+    with worker("top_k_top_p", "masks:reference") as running:
+        running.device = "cuda:0"  # for the plan alone
+        plan = Plan([running], 0)
+        taken = (spec for group in plan.groups() for spec in plan.taken(group))
+        pairs = [(spec, plan.upcoming()) for spec in itertools.islice(taken, 60)]
+    assert len({spec.key.rpartition("/")[0] for spec, _ in pairs}) > 60 / stream.GPU.cases - 1
+    assert all(told is came for (_, told), (came, _) in itertools.pairwise(pairs))
