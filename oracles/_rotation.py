@@ -27,16 +27,16 @@ def unrepeated_rows(
     between the two. A sum only suggests which row that may be: every element is compared.
     """
     first = bits(matrices[0])
-    marks = torch.stack([first.sum(1, dtype=first.dtype), *map(bits, vectors)], 1).cpu().numpy()
+    columns = torch.stack([first.sum(1, dtype=first.dtype), *map(bits, vectors)]).tolist()
+    marks = list(zip(*columns, strict=True))
     # The first rows of a batch are not rotated, so the last of each kind is the model.
-    _, from_the_end, kinds = np.unique(marks[::-1], return_index=True, return_inverse=True, axis=0)
-    if len(from_the_end) > _MOST_KINDS * len(marks):
+    last = {mark: row for row, mark in enumerate(marks)}
+    if len(last) > _MOST_KINDS * len(marks):
         return None
-    models, kinds = torch.from_numpy(len(marks) - 1 - from_the_end), kinds.reshape(-1)[::-1].copy()
-    which = torch.from_numpy(kinds)
-    turns = torch.arange(len(marks)) - models[which]
+    models, kinds = map(torch.from_numpy, np.unique([last[m] for m in marks], return_inverse=True))
+    turns = torch.arange(len(marks)) - models[kinds]
     differs = torch.zeros(len(marks), dtype=torch.bool, device=first.device)
     for matrix in map(bits, matrices):
-        differs |= (rotated(matrix[models], which, turns) != matrix).any(1)
-    labels = np.where(differs.cpu().numpy(), -1 - np.arange(len(marks)), kinds)
+        differs |= (rotated(matrix[models], kinds, turns) != matrix).any(1)
+    labels = np.where(differs.cpu().numpy(), -1 - np.arange(len(marks)), kinds.numpy())
     return torch.from_numpy(np.sort(np.unique(labels, return_index=True)[1]))

@@ -127,7 +127,8 @@ def check(args: Args) -> None:
 
 
 def excludes_nan(logits: torch.Tensor) -> str | None:
-    return "the contract does not take NaN rows" if logits.isnan().any() else None
+    has_nan = logits.numel() and logits.amax().isnan()  # in one pass
+    return "the contract does not take NaN rows" if has_nan else None
 
 
 def healthy(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

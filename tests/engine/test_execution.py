@@ -156,7 +156,8 @@ ctypes.string_at(view.data_ptr() + 4 * {index}, 4)
     [{}, {"offset": 3, "padding": 2}, {"step": 2}, {"transposed": True}, {"span": 2**32}],
     ids=str,
 )
-def test_placing_keeps_the_values_and_watches_around_them(layout):
+@pytest.mark.parametrize(("end", "step"), [(0, -1), (-1, 1)])
+def test_placing_keeps_the_values_and_watches_around_them(layout, end, step):
     values = torch.arange(24.0, device=DEVICE).view(3, 2, 4)
     with ExitStack() as cleanup:
         allocation = Allocation(values, Layout(**layout), {"x": Member()})
@@ -164,8 +165,17 @@ def test_placing_keeps_the_values_and_watches_around_them(layout):
         assert torch.equal(placed.view, values)
         placed.view.zero_()
         check_untouched(placed)
-        last = placed.view[-1, -1, -1]
-        last.as_strided((), (), last.storage_offset() + 1).zero_()
+        edge = placed.view[end, end, end]
+        edge.as_strided((), (), edge.storage_offset() + step).zero_()
+        with pytest.raises(Failure, match="1 elements outside x"):
+            check_untouched(placed)
+
+
+def test_the_padding_between_writable_rows_is_watched():
+    with ExitStack() as cleanup:
+        allocation = Allocation(torch.ones(3, 4), Layout(padding=1), {"x": Member()})
+        placed = place(allocation, ["x"], cleanup, torch.device("cpu"))
+        placed.view.as_strided((), (), placed.view.storage_offset() + 4).zero_()
         with pytest.raises(Failure, match="1 elements outside x"):
             check_untouched(placed)
 

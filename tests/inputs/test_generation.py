@@ -82,3 +82,9 @@ def test_a_batch_mixes_rows_with_and_without_each_filter(op):
     tall = (s for s in specs(op, pace=stream.GPU) if s.shape["B"] > 60 and s.size < 2**16)
     both = itertools.islice((s for s in tall if s.shape["k"] and s.shape["p"]), 30)
     assert sum(mixes(spec.expand(CPU)) for spec in both) >= 8
+
+
+def test_wide_rows_are_the_same_in_threads(monkeypatch):
+    plain = hashes("top_k_top_p", 0)
+    monkeypatch.setattr("kernelfuzz._inputs.filters._WIDE", 0)
+    assert hashes("top_k_top_p", 0) == plain

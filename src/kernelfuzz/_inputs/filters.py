@@ -1,6 +1,7 @@
 """Logits with their k and p, for the operations that mask and sample."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +17,8 @@ _K_RULES = ("1", "2", "usual", "usual", "any", "any", "V-1", "V", "V", "about th
 _FIXED_P = {"0": 0.0, "tiny": 1e-7, "1": 1.0, "just under 1": 1 - 2**-24}
 # Most lie in the middle of a token's mass, where only one answer is right.
 _P_RULES = (*["inside a token"] * 6, *["usual"] * 4, "beside a prefix sum", "1", *_FIXED_P)
+# A row this wide takes milliseconds, for most of which NumPy lets other threads run.
+_WIDE, _THREADS = 2**16, 3
 
 
 @dataclass(frozen=True)
@@ -74,13 +77,22 @@ def filtered_row(rng: Generator, nan_rows: bool) -> FilteredRow:
 def filter_args(
     rng: Generator, rows: Sequence[FilteredRow], shape: Shape, device: torch.device
 ) -> dict[str, Any]:
-    values, k, p = zip(*(row.expand(shape["V"], bool(shape["k"])) for row in rows), strict=True)
+    values, k, p = zip(*_expanded(rows, shape["V"], bool(shape["k"])), strict=True)
     which = assignment(rng, len(values), shape["B"])
     return {
         "logits": as_dtype(batch(values, which, device), shape["logits.dtype"]),
         "k": torch.tensor(k)[which],
         "p": torch.tensor(p, dtype=torch.float32)[which],
     }
+
+
+def _expanded(
+    rows: Sequence[FilteredRow], width: int, has_k: bool
+) -> list[tuple[Values, int, float]]:
+    if width < _WIDE or len(rows) == 1:
+        return [row.expand(width, has_k) for row in rows]
+    with ThreadPoolExecutor(min(len(rows), _THREADS)) as pool:
+        return list(pool.map(lambda row: row.expand(width, has_k), rows))
 
 
 def with_unfiltered_rows(rng: Generator, args: dict[str, Any], distinct: int) -> dict[str, Any]:

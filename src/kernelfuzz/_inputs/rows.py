@@ -206,7 +206,8 @@ def _one_lane(rng: Generator, width: int) -> NDArray[np.integer]:
     """
     winners = pick(rng, (4, 4, 9, 33, width // 128 + 1, width // 32 + 1, width // 16 + 1))
     tile = 2 ** max((width // winners).bit_length() - 1, 0)
-    return np.argsort(np.arange(width) % tile, kind="stable")
+    by_lane = np.arange(width + -width % tile).reshape(-1, tile).T.ravel()
+    return by_lane[by_lane < width]
 
 
 # Each gives the column of every rank.

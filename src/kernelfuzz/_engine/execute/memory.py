@@ -109,9 +109,19 @@ def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
     return torch.equal(one, other)
 
 
+def _has_only_margins(placed: Placed) -> bool:
+    """Whether the target may write everything from the view's first element to its last."""
+    view = placed.view
+    is_dense = extent(view.shape, view.stride()) == view.numel() and len(placed.watched) == 1
+    return is_dense and all(name in placed.writable for name in placed.members)
+
+
 def check_untouched(placed: Placed) -> None:
     """The poison must be as it was, and so must the elements of a read-only argument."""
     now = placed.watched.to(placed.before.device).contiguous()
+    margins = slice(placed.lead), slice(placed.lead + placed.view.numel(), None)
+    if _has_only_margins(placed) and all(_same(now[:, m], placed.before[:, m]) for m in margins):
+        return
     was, now_inside = _inside(placed, placed.before), _inside(placed, now)
     for name, member in placed.members.items():
         if name in placed.writable:
