@@ -15,6 +15,7 @@ from kernelfuzz._engine.corpus.folders import case_files
 from kernelfuzz._engine.execute.messages import BRIEF
 from kernelfuzz._engine.search.confirm import confirm, run_case
 from kernelfuzz._engine.search.grouping import needs_of
+from kernelfuzz._engine.search.reductions import Complexity
 from kernelfuzz._engine.search.shrink import Shrinker, Thrift, Witness
 from kernelfuzz._ops.catalogue import find_operation
 
@@ -54,6 +55,14 @@ def test_a_fault_does_not_need_the_layout_of_an_absent_tensor():
     case = Case(mask_args([[0.0]]), {"logits": Layout(padding=1), "k": Layout(offset=1)})
     needs = needs_of(find_operation("top_k_top_p"), case, Fault("wrong", "", ""))
     assert needs.layouts == {"padded logits"}
+
+
+def test_a_smaller_or_plainer_case_is_simpler_without_a_look_at_its_digits(monkeypatch):
+    rounder, wide = (Case(mask_args([[1, last]])) for last in (2, 2.345))
+    assert Complexity(rounder) < Complexity(wide)
+    monkeypatch.setattr("kernelfuzz._engine.search.reductions._digits", None)
+    padded = Case(rounder.args, {"logits": Layout(padding=1)})
+    assert Complexity(Case(mask_args([[2.345]]))) < Complexity(wide) < Complexity(padded)
 
 
 def test_a_size_cliff_is_found_exactly(tmp_path):

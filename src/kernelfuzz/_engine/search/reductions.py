@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -26,23 +27,37 @@ _SCATTERED = {"strided", "transposed", "permuted", "heads_first", "inner_padded"
 Reduction = Callable[[Operation, Contract, Case, Fault], Iterable[Case]]
 
 
-def complexity(case: Case) -> tuple[float, ...]:
-    """Shrinking only ever lowers this, and so it ends."""
-    given = [value for value in case.args.values() if value is not None]
-    layouts = [
-        layout.changes() for name, layout in case.layouts.items() if name in tensors(case.args)
-    ]
-    return (
-        elements(case.args),
-        len(given) + sum(tensor.ndim for tensor in tensors(case.args).values()),
-        sum(int((bits(t) != bits(t)[:1]).any()) for t in tensors(case.args).values() if t.ndim),
-        sum(t.dtype in (torch.float16, torch.bfloat16) for t in tensors(case.args).values()),
-        sum(map(len, layouts)),
-        sum(v for changes in layouts for v in changes.values() if isinstance(v, int)),
-        sum(
-            _digits(torch.as_tensor(v)) for v in given if isinstance(v, torch.Tensor | int | float)
-        ),
-    )
+@dataclass(frozen=True)
+class Complexity:
+    """Shrinking only ever lowers this, and so it ends.
+
+    Each measure is taken only if those before it tie, as the last needs seconds for a large case.
+    """
+
+    case: Case
+
+    def __lt__(self, other: "Complexity") -> bool:
+        if (size := elements(self.case.args)) != elements(other.case.args):
+            return size < elements(other.case.args)
+        return self._form < other._form if self._form != other._form else self._text < other._text
+
+    @cached_property
+    def _form(self) -> tuple[int, ...]:
+        args, arrays = self.case.args, tensors(self.case.args)
+        layouts = [one.changes() for name, one in self.case.layouts.items() if name in arrays]
+        return (
+            sum(value is not None for value in args.values())
+            + sum(t.ndim for t in arrays.values()),
+            sum(int((bits(t) != bits(t)[:1]).any()) for t in arrays.values() if t.ndim),
+            sum(t.dtype in (torch.float16, torch.bfloat16) for t in arrays.values()),
+            sum(map(len, layouts)),
+            sum(v for changes in layouts for v in changes.values() if isinstance(v, int)),
+        )
+
+    @cached_property
+    def _text(self) -> float:
+        numbers = (v for v in self.case.args.values() if isinstance(v, torch.Tensor | int | float))
+        return sum(_digits(torch.as_tensor(value)) for value in numbers)
 
 
 def _digits(tensor: torch.Tensor) -> float:

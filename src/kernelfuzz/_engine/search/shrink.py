@@ -13,7 +13,7 @@ from kernelfuzz._core.legality import is_legal
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.execute.messages import BRIEF, Source
 from kernelfuzz._engine.execute.worker import Worker
-from kernelfuzz._engine.search.reductions import REDUCTIONS, complexity
+from kernelfuzz._engine.search.reductions import REDUCTIONS, Complexity
 
 # Simpler values may change the size of an error by this factor at most, and fewer positions may
 # lessen it by that. Otherwise a subtle fault would end up looking like a gross one, or like none.
@@ -129,15 +129,17 @@ class Shrinker:
 
     def _pass(self) -> bool:
         op, contract, before = self.worker.op, self.worker.contract, self.best
+        bar = Complexity(before.case)
         for reduction in REDUCTIONS:
             progress = True
             while progress:
-                progress, bar = False, complexity(self.best.case)
+                progress = False
                 for candidate in reduction(op, contract, self.best.case, self.best.fault):
                     if self.out_of_time():
                         return False
                     if self._worth_trying(candidate, bar) and (failed := self._attempt(candidate)):
                         self.best, progress = Witness(candidate, *failed), True
+                        bar = Complexity(candidate)
                         self._draw_fewer()
                         break
         return self.best is not before
@@ -151,13 +153,13 @@ class Shrinker:
                 return
             self.effort /= 4
 
-    def _worth_trying(self, case: Case, bar: tuple[float, ...]) -> bool:
+    def _worth_trying(self, case: Case, bar: Complexity) -> bool:
         op = self.worker.op
         if not self.thrift.allows(case, self.best.case):
             return False
         if not is_legal(op, self.worker.contract, case):
             return False
-        if elements(case.args) >= bar[0] and not complexity(case) < bar:
+        if not Complexity(case) < bar:
             return False
         digest = content_hash(op, case)
         new = digest not in self._tried
