@@ -10,9 +10,10 @@ import pytest
 from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import Fault
 from kernelfuzz._core.outcome import Outcome
+from kernelfuzz._core.report import Finding
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import Budget
-from kernelfuzz._engine.search.campaign import fuzz
+from kernelfuzz._engine.search.campaign import Campaign, begin, fuzz
 from kernelfuzz._engine.search.lookahead import Lookahead
 from kernelfuzz._engine.search.pacing import Pacer
 from kernelfuzz._engine.search.reductions import next_shapes
@@ -80,6 +81,21 @@ def test_a_budget_of_few_cases_is_not_spent_on_one_shape(tmp_path, monkeypatch):
         note = {"on_outcomes": lambda spec, outcomes: keys.append(spec.key.rpartition("/")[0])}
         fuzz(running, 0, Budget(cases=30), tmp_path, **note)
     assert keys.count(keys[0]) == 24
+
+
+@pytest.mark.slow
+def test_time_spent_compiling_goes_only_to_the_shrinking_of_a_new_symptom(tmp_path):
+    spec = next(specs("top_k_top_p"))
+    told, untold = (Fault("wrong", "told", "", traits=frozenset("a")), Fault("wrong", "untold", ""))
+    with worker("top_k_top_p", "masks:reference") as running:
+        triage = begin(running, 0, tmp_path)
+        triage.adopt(Finding("wrong", "told", "", "", "", "", {}), Case(mask_args([[0]])), told)
+        run = Campaign([triage], 0, Budget())
+        run._started, run._shrinking, running.compile_seconds = run._started - 1000, 400, 500
+        triage.add(spec, Outcome(replace(told, traits=frozenset())), ())
+        assert (len(triage.waiting), run._shrinking_is_due()) == (1, False)
+        triage.add(spec, Outcome(untold), ())
+        assert run._shrinking_is_due()
 
 
 def test_the_next_shapes_of_a_shrink_are_one_row_at_each_width():

@@ -88,6 +88,7 @@ class Campaign:
                 self.budget = replace(self.budget, wall_seconds=2 * self.budget.wall_seconds)
         self._started, self._cases_before = time.monotonic(), self._report.cases
         self._shrinking = self._compiling_to_shrink = 0.0
+        self._compiled_before = self._compiling()
         self._too_late = timer(self.budget.wall_seconds)
         self._past_grace = timer(self.budget.wall_seconds + GRACE_SECONDS)
         workers = [triage.worker for triage in self.triages]
@@ -208,10 +209,16 @@ class Campaign:
         return self._too_late() or self._found_enough()
 
     def _shrinking_is_due(self) -> bool:
-        """It has to leave time for searching, or the first faults would hide the rest."""
+        """It has to leave time for searching, or the first faults would hide the rest.
+
+        Waiting for a compiler is no search, so that time goes only to a symptom that is untold.
+        """
         waiting = sum(len(triage.waiting) for triage in self.triages)
         share = 0.5 if waiting < _BACKLOG else 0.75
-        return self._shrinking <= share * (time.monotonic() - self._started)
+        seconds = time.monotonic() - self._started
+        if not any(triage.has_a_new_symptom for triage in self.triages):
+            seconds -= self._compiling() - self._compiled_before - self._compiling_to_shrink
+        return self._shrinking <= share * seconds
 
     def _shrink_next(self, triage: Triage) -> None:
         self.on_progress(triage.report, "shrinking")

@@ -48,6 +48,12 @@ class Triage:
     def knows_a_hang(self) -> bool:
         return any(group.finding.kind == "hang" for group in self._groups)
 
+    @property
+    def has_a_new_symptom(self) -> bool:
+        """Among the waiting failures."""
+        told = {one for group in self._groups if not group.finding.known for one in group.symptoms}
+        return any(failed.symptom not in told for failed in self.waiting)
+
     def add(self, spec: CaseSpec, outcome: Outcome, history: tuple[Source, ...]) -> None:
         assert outcome.fault is not None
         large_batch = spec.shape.get(self.worker.op.rows, 0) > _LARGE_BATCH
@@ -81,13 +87,13 @@ class Triage:
         """Take the failure that stands for the most others. A new finding is saved and told."""
         cells = Counter((failed.queue, failed.fault.traits) for failed in self.waiting)
 
-        def urgency(failed: Failed) -> tuple[float, int]:
+        def urgency(failed: Failed) -> tuple[float, int, int]:
             covered = sum(
                 count
                 for (queue, traits), count in cells.items()
                 if queue == failed.queue and failed.fault.traits <= traits
             )
-            return -covered / (1 + self._shrinks[failed.queue]), failed.oddity
+            return -covered / (1 + self._shrinks[failed.queue]), failed.oddity, failed.spec.size
 
         failed, *others = sorted(self.waiting, key=urgency)
         self._shrinks[failed.queue] += 1
