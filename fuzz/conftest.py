@@ -8,9 +8,12 @@ import pytest
 from kernelfuzz._engine.search.budget import BUDGETS
 
 # More workers only queue for the card, and each holds a context and its largest case there.
-WORKERS_PER_GPU = 12
+# These take the bundled operations in two rounds, where 12 would leave a third to a few of them.
+WORKERS_PER_GPU = 14
 # What the searches of one worker share, with their compiling. The replays come on top.
 SEARCH_SECONDS = 140
+# For each of several. In two rounds, no worker is idle to take the replays meanwhile.
+LONGEST_SEARCH_SECONDS = 50
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -32,5 +35,6 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for pair in itertools.zip_longest(long, short) for item in pair if item]
     if long and not config.option.fuzz_budget:
         workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
-        share, usual = SEARCH_SECONDS / math.ceil(len(long) / workers), BUDGETS["default"]
-        BUDGETS["default"] = replace(usual, wall_seconds=min(usual.wall_seconds, share))
+        rounds, usual = math.ceil(len(long) / workers), BUDGETS["default"]
+        longest = usual.wall_seconds if rounds == 1 else LONGEST_SEARCH_SECONDS
+        BUDGETS["default"] = replace(usual, wall_seconds=min(SEARCH_SECONDS / rounds, longest))

@@ -34,6 +34,10 @@ class Replayer:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.rest()
+
+    def rest(self) -> None:
+        """End the process, so that its fork server is free for another worker."""
         if self._worker:
             self._worker.stop()
 
@@ -41,7 +45,7 @@ class Replayer:
         if (op, target) in self._refused:
             raise self._refused[op, target]
         if self._worker is None or (self._worker.op, self._worker.target) != (op, target):
-            self.__exit__()
+            self.rest()
             self._workers += 1
             alpha = self._alpha / (self._workers * (self._workers + 1))
             rivals = tuple(name for name in self._ops if name != op.name)
