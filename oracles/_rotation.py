@@ -14,8 +14,9 @@ _MOST_KINDS = 1 / 2  # of the rows; with more, looking for repeats would save li
 def rotated(rows: torch.Tensor, which: torch.Tensor, turns: torch.Tensor) -> torch.Tensor:
     """`rows[which]`, each rotated by its number of turns."""
     width = rows.shape[1]
-    start = turns * _COLUMNS_PER_TURN % max(width, 1)
-    return rows.repeat(1, 2).unfold(1, width, 1)[which.to(rows.device), start.to(rows.device)]
+    starts = (2 * width * which + turns * _COLUMNS_PER_TURN % max(width, 1)).to(rows.device)
+    windows = torch.cat([rows, rows], 1).view(-1).unfold(0, width, 1)
+    return windows.gather(0, starts[:, None].expand(-1, width))  # twice as fast as indexing
 
 
 def unrepeated_rows(

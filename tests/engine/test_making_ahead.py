@@ -9,13 +9,14 @@ import torch
 
 from kernelfuzz._core.errors import Skip
 from kernelfuzz._core.layout import Layout
-from kernelfuzz._engine.execute.making import Maker
+from kernelfuzz._engine.execute.checksums import checksum
+from kernelfuzz._engine.execute.making import Maker, made
 from kernelfuzz._engine.execute.messages import Job
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.plan import Plan
-from kernelfuzz._ops.catalogue import find_operation
+from kernelfuzz._ops.catalogue import NAMES, find_operation
 
-from helpers import CPU, DEVICE, specs, worker
+from helpers import CPU, DEVICE, needs_gpu, specs, worker
 
 MASKING, OTHER_DEVICE = find_operation("top_k_top_p"), torch.device("meta")
 LARGE, SMALL = 2**20, 8
@@ -87,6 +88,18 @@ def test_a_failure_to_make_a_case_is_raised_in_its_turn(size, device):
     assert (began, source.times) == (True, 1)
 
 
+@needs_gpu
+@pytest.mark.parametrize("name", [name for name in NAMES if find_operation(name).tensors])
+def test_a_thread_makes_the_same_arguments_on_a_gpu(name):
+    op, device = find_operation(name), torch.device(DEVICE)
+    cases = list(itertools.islice((spec for spec in specs(name) if 2**14 < spec.size < 2**19), 4))
+    maker = Maker(op, device)
+    for spec, following in itertools.zip_longest(cases, cases[1:]):
+        args, families = maker.arguments(job(spec, following, spec is not cases[0]))
+        plain, its_families = made(op, spec, device)
+        assert (checksum(args), families) == (checksum(plain), its_families)
+
+
 @pytest.mark.slow
 def test_outcomes_are_the_same_whatever_was_announced():
     firsts = (spec for spec in specs("top_k_top_p") if spec.key.endswith("/0"))
@@ -114,5 +127,5 @@ def test_on_a_gpu_the_plan_foretells_each_drawn_case(monkeypatch):
         plan = Plan([running], 0)
         taken = (spec for group in plan.groups() for spec in plan.taken(group))
         pairs = [(spec, plan.upcoming()) for spec in itertools.islice(taken, 60)]
-    assert len({spec.key.rpartition("/")[0] for spec, _ in pairs}) > 60 / stream.GPU.cases - 1
+    assert len({spec.group for spec, _ in pairs}) > 60 / stream.GPU.cases - 1
     assert all(told is came for (_, told), (came, _) in itertools.pairwise(pairs))

@@ -73,7 +73,7 @@ class Maker:
 
     def __init__(self, op: Operation, device: torch.device) -> None:
         self._op, self._device = op, device
-        self._thread = ThreadPoolExecutor(1)
+        self._threads = ThreadPoolExecutor(2)  # for the present case and the next
         self._ahead: Future[Made] | None = None
         self._gate = _Gate(device)
 
@@ -83,12 +83,10 @@ class Maker:
         if job.was_announced or job.following:
             gate.decide(is_open=job.was_announced)
             self._ahead = None
-        try:
-            return ahead.result() if ahead else made(self._op, job.source, self._device)
-        finally:
-            if job.following and self._suits_the_thread(job.source, job.following):
-                self._gate = _Gate(self._device)
-                self._ahead = self._thread.submit(self._made_behind, self._gate, job.following)
+        if job.following and self._suits_a_thread(job.source, job.following):
+            self._gate = _Gate(self._device)
+            self._ahead = self._threads.submit(self._made_behind, self._gate, job.following)
+        return ahead.result() if ahead else made(self._op, job.source, self._device)
 
     def while_idle(self, following: Source | None) -> None:
         if following and following.size <= _HOST_ELEMENTS:
@@ -98,7 +96,7 @@ class Maker:
             except Exception as error:
                 self._ahead.set_exception(error)
 
-    def _suits_the_thread(self, present: Source, following: Source) -> bool:
+    def _suits_a_thread(self, present: Source, following: Source) -> bool:
         """A user's inputs may not be thread-safe, and a huge batch is timed."""
         is_safe = self._op.bundled and not rows_before(present.layouts)
         return is_safe and self._device.type != "cpu" and following.size > _HOST_ELEMENTS

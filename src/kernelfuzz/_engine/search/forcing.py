@@ -89,9 +89,9 @@ def with_huge_strides(
         since += 1
         if since < _STRIDES_EVERY or not group or not group[0].layouts:
             continue
-        spec, name = group[0], group[0].key.rpartition("/")[0]
+        spec = group[0]
         layouts = huge_strides(limits.op, spec.shape, limits.contract)
         if layouts and not (spec.forced or rows_before(spec.layouts)):
             since = 0
-            key = f"{name}-strides/0"
+            key = f"{spec.group}-strides/0"
             yield [replace(spec, key=key, layouts=layouts, effort=BRIEF, affordable=1)]

@@ -20,7 +20,7 @@ class Sanitizing:
 
     def offer(self, spec: CaseSpec, outcome: Outcome, reached_more: bool) -> None:
         """New lines come first, then new specialisations, new shapes and new values."""
-        group, hangs = spec.key.rpartition("/")[0], outcome.fault and outcome.fault.kind == "hang"
+        group, hangs = spec.group, outcome.fault and outcome.fault.kind == "hang"
         if outcome.skipped or hangs or not is_affordable(spec):
             return
         news = [reached_more, outcome.compiled > 0, group != self._last_group, True]

@@ -74,6 +74,10 @@ class CaseSpec:
     forced: Mapping[str, int] = field(default_factory=dict)
     sanitizer: Sanitizer = ""
 
+    @property
+    def group(self) -> str:
+        return self.key.rpartition("/")[0]
+
     def expand(self, device: torch.device) -> Args:
         if isinstance(self.source, Case):
             return self.source.expand(device)
@@ -148,7 +152,7 @@ def spares(op: Operation, group: Sequence[CaseSpec], pace: Pace, code: int) -> I
 
 def _numbered(op: Operation, spec: CaseSpec, number: int, pace: Pace) -> CaseSpec:
     """The case of that number in the same group."""
-    key = f"{spec.key.rpartition('/')[0]}/{number}"
+    key = f"{spec.group}/{number}"
     shared = not op.inputs or (op.shared_inputs and _chance(f"{key}/shared") < _SHARED)
     effort = pace.thorough if _chance(f"{key}/effort") < 1 / 4 else BRIEF
     spare = number >= _usual_cases(op, pace)
