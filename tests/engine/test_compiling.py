@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import psutil
 import pytest
+import torch
 
 from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import Fault
@@ -16,10 +17,11 @@ from kernelfuzz._engine.search.budget import Budget
 from kernelfuzz._engine.search.campaign import Campaign, begin, fuzz
 from kernelfuzz._engine.search.lookahead import Lookahead
 from kernelfuzz._engine.search.pacing import Pacer
+from kernelfuzz._engine.search.plan import Plan
 from kernelfuzz._engine.search.reductions import next_shapes
 from kernelfuzz._ops.catalogue import find_operation
 
-from helpers import DEVICE, mask_args, needs_gpu, specs, worker
+from helpers import DEVICE, campaign, mask_args, needs_gpu, specs, worker
 
 MASKING = find_operation("top_k_top_p")
 KIB = 2**10
@@ -78,9 +80,25 @@ def test_a_budget_of_few_cases_is_not_spent_on_one_shape(tmp_path, monkeypatch):
     monkeypatch.setattr(Pacer, "pace", lambda self: replace(stream.GPU, largest=2**10))
     keys = []
     with worker("top_k_top_p", "unruly:launches_a_large_variant") as running:
-        note = {"on_outcomes": lambda spec, outcomes: keys.append(spec.key.rpartition("/")[0])}
+        note = {"on_outcomes": lambda spec, outcomes: keys.append(spec.group)}
         fuzz(running, 0, Budget(cases=30), tmp_path, **note)
     assert keys.count(keys[0]) == 24
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("code", "place"), [(0, 1), (1, 5)])
+def test_a_guided_group_waits_for_the_helpers_if_the_target_compiles(code, place, monkeypatch):
+    monkeypatch.setattr("kernelfuzz._engine.search.plan.spare_cores", lambda: 0)
+    aimed = [replace(next(specs("top_k_top_p")), key="0/guided/0")]
+    monkeypatch.setattr(Plan, "_guided", lambda self, turn: aimed)
+    with worker("top_k_top_p", "masks:reference") as running:
+        running.device = "cuda:0"  # for the plan alone
+        plan, groups = Plan([running], 0), []
+        for group in itertools.islice(plan.groups(), 7):
+            groups.append(group and group[0].key)
+            for spec in plan.taken(group):
+                plan.note(spec, [Outcome(compiled=code)])
+    assert groups.index("0/guided/0") == place
 
 
 @pytest.mark.slow
@@ -96,6 +114,23 @@ def test_time_spent_compiling_goes_only_to_the_shrinking_of_a_new_symptom(tmp_pa
         assert (len(triage.waiting), run._shrinking_is_due()) == (1, False)
         triage.add(spec, Outcome(untold), ())
         assert run._shrinking_is_due()
+        run._shrinking = 600
+        for name, is_due in (("0/0/{}", False), ("0/{}/0", True)):  # a backlog takes many groups
+            for number in range(30):
+                triage.add(replace(spec, key=name.format(number)), Outcome(untold), ())
+            assert run._shrinking_is_due() == is_due
+
+
+@pytest.mark.slow
+def test_a_run_leaves_the_other_cores_to_the_compilers(tmp_path):
+    threads = []
+    torch.set_num_threads(2)
+    try:
+        note = {"on_progress": lambda report, activity: threads.append(torch.get_num_threads())}
+        campaign("top_k_top_p", "masks:reference", tmp_path, cases=1, **note)
+        assert (threads, torch.get_num_threads()) == ([1], 2)
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_the_next_shapes_of_a_shrink_are_one_row_at_each_width():

@@ -12,6 +12,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from kernelfuzz._core import interrupts
 from kernelfuzz._core.case import SANITIZERS, Sanitizer
 from kernelfuzz._core.errors import SetupError, one_line
@@ -32,7 +34,7 @@ from kernelfuzz._engine.search.triage import Triage
 
 # After this many cases or empty groups in a row, a contract is taken to accept nothing.
 _BARREN = 5000
-# With this many unexplained failures in hand, more searching has less to add.
+# With unexplained failures of this many groups in hand, more searching has less to add.
 _BACKLOG = 24
 _MOST_TOO_WIDE = 0.95  # of all elements
 # A budget of few cases would otherwise be spent on the spare cases of two or three shapes.
@@ -101,7 +103,7 @@ class Campaign:
         if self.budget.strict:
             self._set_deadline(self._started + self.budget.wall_seconds + GRACE_SECONDS)
         tools = SANITIZERS if self.sanitize else ()
-        with keeping_findings(self._report):
+        with keeping_findings(self._report), _on_one_thread():
             try:
                 for tool in tools:
                     start_ahead(self._report.device, tool)
@@ -213,8 +215,8 @@ class Campaign:
 
         Waiting for a compiler is no search, so that time goes only to a symptom that is untold.
         """
-        waiting = sum(len(triage.waiting) for triage in self.triages)
-        share = 0.5 if waiting < _BACKLOG else 0.75
+        groups = sum(len({one.spec.group for one in triage.waiting}) for triage in self.triages)
+        share = 0.5 if groups < _BACKLOG else 0.75
         seconds = time.monotonic() - self._started
         if not any(triage.has_a_new_symptom for triage in self.triages):
             seconds -= self._compiling() - self._compiled_before - self._compiling_to_shrink
@@ -266,6 +268,17 @@ def keeping_findings(report: Report) -> Iterator[None]:
     except Exception as error:
         traceback.print_exc()
         report.errors.append(f"internal error: {one_line(error)}")
+
+
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """While workers and compilers fill the cores, each step of torch's pool waits for a turn."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _families(spec: stream.CaseSpec) -> set[str]:

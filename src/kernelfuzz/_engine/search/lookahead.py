@@ -10,7 +10,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from kernelfuzz._core.case import Case
@@ -64,8 +64,8 @@ class Lookahead:
                 if len(self._coming) > self._depth:
                     self._note_progress()
                     due, task = self._coming.popleft()
-                    if task and not self._withdraw(task):
-                        self._await(task)
+                    if task:
+                        self._settle(task)
                     yield due
         finally:
             self._over.set()
@@ -75,6 +75,11 @@ class Lookahead:
     def upcoming(self) -> CaseSpec | None:
         """The first case that `of` has yet to yield."""
         return next((group[0] for group, _ in self._coming if group), None)
+
+    def prepare(self, spec: CaseSpec) -> Callable[[], None]:
+        """Put it before the groups. Call the result when its turn has come."""
+        self._tasks.appendleft(task := _Task(spec))
+        return lambda: self._settle(task)
 
     @contextlib.contextmanager
     def first(self, cases: Iterable[Case]) -> Iterator[None]:
@@ -104,7 +109,10 @@ class Lookahead:
                 self._tasks.remove(task)
         return waits
 
-    def _await(self, task: _Task) -> None:
+    def _settle(self, task: _Task) -> None:
+        """Wait for the helper that has begun it, or else leave it to the worker."""
+        if self._withdraw(task):
+            return
         since = time.monotonic()
         while not task.tried.wait(TICK):
             self._worker.check()

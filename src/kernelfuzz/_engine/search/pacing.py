@@ -15,7 +15,7 @@ class Pacer:
     def __init__(self, op: Operation, device: str) -> None:
         self._op, self._device, self._judged = op, device, 0
         self._interpreted = False
-        self._compiled = 0  # bytes, for the present group
+        self.compiled = 0  # bytes, for the present group
         self.left = deque[stream.CaseSpec]()  # of that group, as far as is known
 
     def pace(self) -> stream.Pace:
@@ -26,10 +26,10 @@ class Pacer:
 
     def taken(self, group: Sequence[stream.CaseSpec]) -> Iterator[stream.CaseSpec]:
         """With its spare cases. `note` each case's outcomes before asking for the next."""
-        self._compiled = 0
+        self.compiled = 0
         yield from self._in_turn(group)
-        if self._compiled:
-            yield from self._in_turn(stream.spares(self._op, group, self.pace(), self._compiled))
+        if self.compiled:
+            yield from self._in_turn(stream.spares(self._op, group, self.pace(), self.compiled))
 
     def _in_turn(self, specs: Iterable[stream.CaseSpec]) -> Iterator[stream.CaseSpec]:
         self.left = deque(specs)
@@ -39,4 +39,4 @@ class Pacer:
     def note(self, *outcomes: Outcome) -> None:
         self._judged += not outcomes[0].skipped
         self._interpreted |= any(outcome.interpreted for outcome in outcomes)
-        self._compiled += sum(outcome.compiled for outcome in outcomes)
+        self.compiled += sum(outcome.compiled for outcome in outcomes)

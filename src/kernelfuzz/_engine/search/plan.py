@@ -30,8 +30,9 @@ _EVERY = 8  # drawn groups, after which comes one with a long axis, and one of m
 _EARLY_SHARE, _LATE_SHARE, _HEAD_START = 1 / 2, 1 / 8, 4
 _EARLY_GROUPS, _EARLY_AIMS = 64, 16  # it is early until there have been both
 _LEAST_COST = 1 / 4  # of an allowance, for a case however small
-# In allowances, with the spare cases that follow. No helper can compile ahead for a guided case.
+# In allowances, with the spare cases that follow. Helpers have less notice of a guided case.
 _COMPILING_COST, _GUIDED_COMPILING_COST = 4, 20
+_GUIDED_DELAY = 4  # groups of that notice, if one of as many earlier ones has compiled
 # In this share of the groups Triton's tuner chooses, since its trial runs have faults of their own,
 # such as a sum that is not reset.
 _TUNED = 1 / 8
@@ -69,16 +70,23 @@ class Plan:
         groups = self.lookahead.of(groups)
         mutants = self._with_configs(corpus_mutants(self._cases, op, contract, *terms), "mutated")
         guided = self._with_configs(map(self._guided, stream.turns(self._shard)), "guided")
-        aims = 0
+        aims, aimed, due, compiles_until = 0, Group(), 0, 0
         with contextlib.closing(groups):
             for number, group in enumerate(_between(groups, mutants)):
                 self._is_guided = False
                 is_early = number < _EARLY_GROUPS or aims < _EARLY_AIMS
                 self._share = _EARLY_SHARE if is_early else _LATE_SHARE
                 yield group
-                if group and self._credit > 0 and (aimed := next(guided)):
-                    self._is_guided, aims = True, aims + 1
+                if self._pacer.compiled and self._worker.device != "cpu":
+                    compiles_until = number + _GUIDED_DELAY
+                if not aimed and group and self._credit > 0 and (aimed := next(guided)):
+                    aims, due = aims + 1, number + _GUIDED_DELAY * (number < compiles_until)
+                    wait_for_a_helper = self.lookahead.prepare(aimed[0])
+                if aimed and number == due:
+                    wait_for_a_helper()
+                    self._is_guided = True
                     yield aimed
+                    aimed = []
 
     def taken(self, group: Group) -> Iterator[CaseSpec]:
         self._is_new_group = True
