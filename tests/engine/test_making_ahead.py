@@ -19,7 +19,7 @@ from kernelfuzz._ops.catalogue import NAMES, find_operation
 from helpers import CPU, DEVICE, needs_gpu, specs, worker
 
 MASKING, OTHER_DEVICE = find_operation("top_k_top_p"), torch.device("meta")
-LARGE, SMALL = 2**20, 8
+LARGE, SMALL = 2**24, 8
 
 
 @dataclass
@@ -48,7 +48,7 @@ def job(source, following=None, was_announced=False):
 
 def test_a_large_case_is_begun_early_but_meets_the_device_only_in_its_turn():
     maker, large = Maker(MASKING, OTHER_DEVICE), Watched(LARGE)
-    maker.arguments(job(Watched(SMALL), large))
+    maker.arguments(job(Watched(LARGE), large))
     began = large.begun.wait(60)
     maker.arguments(job(Watched(SMALL)))  # such as a step of shrinking
     too_early = large.on_the_device.wait(0.2)
@@ -58,20 +58,24 @@ def test_a_large_case_is_begun_early_but_meets_the_device_only_in_its_turn():
 
 def test_a_case_that_does_not_come_never_meets_the_device():
     maker, dropped, other = Maker(MASKING, OTHER_DEVICE), Watched(LARGE), Watched(LARGE)
-    maker.arguments(job(Watched(SMALL), dropped))
-    maker.arguments(job(Watched(SMALL), other))
+    maker.arguments(job(Watched(LARGE), dropped))
+    maker.arguments(job(Watched(LARGE), other))
     maker.arguments(job(other, was_announced=True))
     assert (dropped.on_the_device.is_set(), other.times) == (False, 1)
 
 
 @pytest.mark.parametrize(
-    ("op", "layouts"),
-    [(replace(MASKING, bundled=False), {}), (MASKING, {"logits": Layout(rows_before=9)})],
-    ids=["a user's inputs", "beside a huge batch"],
+    ("op", "present"),
+    [
+        (replace(MASKING, bundled=False), Watched(LARGE)),
+        (MASKING, Watched(LARGE, {"logits": Layout(rows_before=9)})),
+        (MASKING, Watched(LARGE // 2)),
+    ],
+    ids=["a user's inputs", "beside a huge batch", "beside a quick case"],
 )
-def test_what_no_thread_makes(op, layouts):
+def test_what_no_thread_makes(op, present):
     maker, large = Maker(op, OTHER_DEVICE), Watched(LARGE)
-    maker.arguments(job(Watched(SMALL, layouts), large))
+    maker.arguments(job(present, large))
     too_early = large.begun.wait(0.2)
     maker.arguments(job(large, was_announced=True))
     assert (too_early, large.times) == (False, 1)
@@ -80,7 +84,7 @@ def test_what_no_thread_makes(op, layouts):
 @pytest.mark.parametrize(("size", "device"), [(SMALL, CPU), (LARGE, OTHER_DEVICE)])
 def test_a_failure_to_make_a_case_is_raised_in_its_turn(size, device):
     maker, source = Maker(MASKING, device), Watched(size, error=Skip("no input"))
-    maker.arguments(job(Watched(SMALL), source))
+    maker.arguments(job(Watched(LARGE), source))
     maker.while_idle(source)
     began = source.begun.wait(60)
     with pytest.raises(Skip):
@@ -90,7 +94,8 @@ def test_a_failure_to_make_a_case_is_raised_in_its_turn(size, device):
 
 @needs_gpu
 @pytest.mark.parametrize("name", [name for name in NAMES if find_operation(name).tensors])
-def test_a_thread_makes_the_same_arguments_on_a_gpu(name):
+def test_a_thread_makes_the_same_arguments_on_a_gpu(name, monkeypatch):
+    monkeypatch.setattr("kernelfuzz._engine.execute.making._LONG_ON_A_GPU", 0)
     op, device = find_operation(name), torch.device(DEVICE)
     cases = list(itertools.islice((spec for spec in specs(name) if 2**14 < spec.size < 2**19), 4))
     maker = Maker(op, device)

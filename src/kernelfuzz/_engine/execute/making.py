@@ -17,6 +17,8 @@ from kernelfuzz._inputs.choices import noting
 
 # An oracle may allow a CPU more on long sums, so those stay on the device however few they are.
 _HOST_ELEMENTS, _HOST_AXIS = 2**14, 2**13
+# Beside a smaller case the GPU leaves no pauses, and a thread would only compete for the GIL.
+_LONG_ON_A_GPU = 2**24
 
 Made = tuple[Args, set[str]]  # with the kinds of input that they hold
 
@@ -68,8 +70,8 @@ def _is_of_a_gpu(value: object) -> bool:
 
 
 class Maker:
-    """A small case is made while the parent works. The host's part of a large one is made by a
-    thread, while the GPU works on the case before it."""
+    """A small case is made while the parent works. The host's part of any other is made by a
+    thread, if the GPU works long on the case before it."""
 
     def __init__(self, op: Operation, device: torch.device) -> None:
         self._op, self._device = op, device
@@ -99,7 +101,8 @@ class Maker:
     def _suits_a_thread(self, present: Source, following: Source) -> bool:
         """A user's inputs may not be thread-safe, and a huge batch is timed."""
         is_safe = self._op.bundled and not rows_before(present.layouts)
-        return is_safe and self._device.type != "cpu" and following.size > _HOST_ELEMENTS
+        has_pauses = self._device.type != "cpu" and present.size >= _LONG_ON_A_GPU
+        return is_safe and has_pauses and following.size > _HOST_ELEMENTS
 
     def _made_behind(self, gate: _Gate, source: Source) -> Made:
         with gate:
