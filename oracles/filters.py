@@ -127,7 +127,8 @@ def check(args: Args) -> None:
 
 
 def excludes_nan(logits: torch.Tensor) -> str | None:
-    return "the contract does not take NaN rows" if logits.isnan().any() else None
+    has_nan = logits.numel() and logits.amax().isnan()  # in one pass
+    return "the contract does not take NaN rows" if has_nan else None
 
 
 def healthy(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -136,7 +137,7 @@ def healthy(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return sound, torch.where(sound, logits, 0)
 
 
-def rows_of(args: Args, rows: slice) -> tuple[Any, Any, Any]:
+def rows_of(args: Args, rows: slice | torch.Tensor) -> tuple[Any, Any, Any]:
     logits, k, p = (None if args[n] is None else args[n][rows] for n in ("logits", "k", "p"))
     return logits, k, p
 

@@ -17,10 +17,9 @@ from kernelfuzz._engine.execute import process
 from kernelfuzz._engine.execute.exceptions import explain
 from kernelfuzz._engine.execute.memory import check_untouched, place
 from kernelfuzz._engine.execute.worker import Worker
-from kernelfuzz._engine.search.lookahead import looking_ahead
 from kernelfuzz._ops.catalogue import find_operation
 
-from helpers import DEVICE, environment, mask_args, needs_gpu, python, specs, worker
+from helpers import DEVICE, environment, mask_args, needs_gpu, python, worker
 
 ROWS = [[3, 2, 2, -torch.inf]] * 3
 PLAIN, TOP_2 = Case(mask_args(ROWS)), Case(mask_args(ROWS, k=[2] * 3))
@@ -157,7 +156,8 @@ ctypes.string_at(view.data_ptr() + 4 * {index}, 4)
     [{}, {"offset": 3, "padding": 2}, {"step": 2}, {"transposed": True}, {"span": 2**32}],
     ids=str,
 )
-def test_placing_keeps_the_values_and_watches_around_them(layout):
+@pytest.mark.parametrize(("end", "step"), [(0, -1), (-1, 1)])
+def test_placing_keeps_the_values_and_watches_around_them(layout, end, step):
     values = torch.arange(24.0, device=DEVICE).view(3, 2, 4)
     with ExitStack() as cleanup:
         allocation = Allocation(values, Layout(**layout), {"x": Member()})
@@ -165,8 +165,17 @@ def test_placing_keeps_the_values_and_watches_around_them(layout):
         assert torch.equal(placed.view, values)
         placed.view.zero_()
         check_untouched(placed)
-        last = placed.view[-1, -1, -1]
-        last.as_strided((), (), last.storage_offset() + 1).zero_()
+        edge = placed.view[end, end, end]
+        edge.as_strided((), (), edge.storage_offset() + step).zero_()
+        with pytest.raises(Failure, match="1 elements outside x"):
+            check_untouched(placed)
+
+
+def test_the_padding_between_writable_rows_is_watched():
+    with ExitStack() as cleanup:
+        allocation = Allocation(torch.ones(3, 4), Layout(padding=1), {"x": Member()})
+        placed = place(allocation, ["x"], cleanup, torch.device("cpu"))
+        placed.view.as_strided((), (), placed.view.storage_offset() + 4).zero_()
         with pytest.raises(Failure, match="1 elements outside x"):
             check_untouched(placed)
 
@@ -249,19 +258,6 @@ def test_a_cache_has_to_notice_a_change_of_any_one_tensor():
 )
 def test_graph_replay_is_checked(target, cause):
     assert outcome(f"unruly:{target}", TOP_2, DEVICE).fault.cause == cause
-
-
-@pytest.mark.slow
-def test_looking_ahead_keeps_the_order_and_leaves_no_worker():
-    source = specs("top_k_top_p")
-    groups = [[next(source)] for _ in range(12)]
-    with worker("top_k_top_p", "masks:reference") as running:
-        running.compile_seconds = 10
-        ahead = looking_ahead(running, iter(groups), 1, lambda: True)
-        assert [next(ahead) for _ in range(6)] == groups[:6]
-        assert len(forked_workers()) == 2
-        ahead.close()
-        assert len(forked_workers()) == 1
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from kernelfuzz._inputs.choices import choose, note, pick, some
+from kernelfuzz.oracles._rotation import rotated
 
 Values = NDArray[np.float32]
 FLOAT = np.finfo(np.float32)
@@ -205,7 +206,8 @@ def _one_lane(rng: Generator, width: int) -> NDArray[np.integer]:
     """
     winners = pick(rng, (4, 4, 9, 33, width // 128 + 1, width // 32 + 1, width // 16 + 1))
     tile = 2 ** max((width // winners).bit_length() - 1, 0)
-    return np.argsort(np.arange(width) % tile, kind="stable")
+    by_lane = np.arange(width + -width % tile).reshape(-1, tile).T.ravel()
+    return by_lane[by_lane < width]
 
 
 # Each gives the column of every rank.
@@ -296,6 +298,4 @@ def batch(distinct: Sequence[Values], which: torch.Tensor, device: torch.device)
     stacked = torch.from_numpy(np.stack(distinct)).to(device)
     if len(which) <= len(distinct):
         return stacked[: len(which)]
-    width, place = stacked.shape[1], torch.arange(len(which))
-    turn = (place - len(distinct) + 1).clamp(min=0) * 7919 % max(width, 1)
-    return stacked.repeat(1, 2).unfold(1, width, 1)[which.to(device), turn.to(device)]
+    return rotated(stacked, which, (torch.arange(len(which)) - len(distinct) + 1).clamp(min=0))

@@ -76,8 +76,10 @@ class Worker:
         self._op_name = packing.pack(op, f"the operation {op.name}") if made_here else op.name
         self.history: deque[Source] = deque(maxlen=_HISTORY_CALLS)  # of the present process
         self.compile_seconds = 0.0
+        self._variants: set[str] = set()  # that generated cases have launched, in any process
         self._alpha, self._jobs = alpha, 0
         self._process: Process | None = None
+        self._announced: Source | None = None  # to that process
         self._fresh = True
         self._tool = ""  # of compute-sanitizer, under which the process runs
         self._sanitizer: sanitizer.Sanitizer | None = None
@@ -102,6 +104,7 @@ class Worker:
         """End the process. The next job starts a fresh one."""
         process, self._process = self._process, None
         self.history.clear()
+        self._announced = None
         return process.end() if process else (0, "")
 
     def run(
@@ -111,7 +114,9 @@ class Worker:
         effort: float = 1,
         patience: float = 1,
         extras: Collection[Extra] = (),
+        following: Source | None = None,
     ) -> Outcome:
+        """The process makes `following` meanwhile, which saves time if that does come next."""
         if source.sanitizer and (why := sanitizer.why_unavailable(self.device)):
             return Outcome(skipped=why)
         if source.sanitizer != self._tool:
@@ -119,7 +124,7 @@ class Worker:
             self._tool = source.sanitizer
         self._jobs += 1
         alpha = self._alpha / (self._jobs * (self._jobs + 1))  # these sum to the budget
-        job, earlier = Job(source, alpha, effort, patience, extras), tuple(self.history)
+        job, earlier = Job(source, alpha, effort, patience, extras, following), tuple(self.history)
         for kills in range(_KILLS):
             try:
                 if kills:
@@ -157,7 +162,8 @@ class Worker:
             self._start()
         if not isinstance(job.source, Case) or elements(job.source.args) <= _HISTORY_ELEMENTS:
             self.history.append(job.source)
-        compiled, process = self.compile_seconds, self._process
+        job = self._with_announcements(job)
+        seconds, process = self.compile_seconds, self._process
         try:
             outcome: Outcome = self._ask(job)
         except _Lost as lost:
@@ -167,9 +173,23 @@ class Worker:
         self._fresh = False
         if outcome.fault and outcome.fault.kind == "crash":  # the GPU context is lost
             self.stop()
-        built = self.compile_seconds - compiled > _BUILD_SECONDS
+        built = self.compile_seconds - seconds > _BUILD_SECONDS
         self.compile_seconds += outcome.compile_seconds
-        return replace(outcome, compiled=True) if built else outcome
+        compiled = max(self._new_code(job.source, outcome), int(built))
+        return replace(outcome, compiled=compiled) if compiled else outcome
+
+    def _with_announcements(self, job: Job) -> Job:
+        """The process keeps what it was told of until that comes, or until it is told of more."""
+        is_due = job.source is self._announced
+        following = None if job.following is self._announced else job.following
+        self._announced = following or (None if is_due else self._announced)
+        return replace(job, following=following, was_announced=is_due)
+
+    def _new_code(self, source: Source, outcome: Outcome) -> int:
+        """A clock decides when shrinking has its turn, so its cases must not count."""
+        new = set() if isinstance(source, Case) else outcome.variants.keys() - self._variants
+        self._variants |= new
+        return sum(outcome.variants[variant] for variant in new)
 
     def _start(self) -> Ready:
         for pause in _FULL_DEVICE_PAUSES:
@@ -232,7 +252,7 @@ class Worker:
         silent = waited = 0.0
         grace = _FIRST_GPU_CALL_SECONDS if self._fresh and self.device != "cpu" else 0
         # Counting ticks, not the clock, forgives a machine that was suspended.
-        while not process.connection.poll(TICK):
+        while not process.has_answered(TICK):
             self.check()
             if heartbeat["beats"] != beats:
                 beats, silent, waited = int(heartbeat["beats"]), 0.0, 0.0

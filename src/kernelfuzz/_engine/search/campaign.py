@@ -1,7 +1,9 @@
 """One run: cases go to the worker until the budget is spent, and failures go to triage."""
 
 import contextlib
+import itertools
 import math
+import sys
 import time
 import traceback
 from collections import Counter
@@ -9,6 +11,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from kernelfuzz._core import interrupts
 from kernelfuzz._core.case import SANITIZERS, Sanitizer
@@ -30,9 +34,11 @@ from kernelfuzz._engine.search.triage import Triage
 
 # After this many cases or empty groups in a row, a contract is taken to accept nothing.
 _BARREN = 5000
-# With this many unexplained failures in hand, more searching has less to add.
+# With unexplained failures of this many groups in hand, more searching has less to add.
 _BACKLOG = 24
 _MOST_TOO_WIDE = 0.95  # of all elements
+# A budget of few cases would otherwise be spent on the spare cases of two or three shapes.
+_FEWEST_GROUPS, _LARGE_GROUP = 20, stream.GPU.cases * (1 + stream.GPU.spares)
 
 
 def begin(
@@ -84,6 +90,7 @@ class Campaign:
                 self.budget = replace(self.budget, wall_seconds=2 * self.budget.wall_seconds)
         self._started, self._cases_before = time.monotonic(), self._report.cases
         self._shrinking = self._compiling_to_shrink = 0.0
+        self._compiled_before = self._compiling()
         self._too_late = timer(self.budget.wall_seconds)
         self._past_grace = timer(self.budget.wall_seconds + GRACE_SECONDS)
         workers = [triage.worker for triage in self.triages]
@@ -96,7 +103,7 @@ class Campaign:
         if self.budget.strict:
             self._set_deadline(self._started + self.budget.wall_seconds + GRACE_SECONDS)
         tools = SANITIZERS if self.sanitize else ()
-        with keeping_findings(self._report):
+        with keeping_findings(self._report), _on_one_thread():
             try:
                 for tool in tools:
                     start_ahead(self._report.device, tool)
@@ -117,7 +124,7 @@ class Campaign:
             lambda: self._compiling() + self._shrinking - self._compiling_to_shrink,
         )
         half_time = timer(self.budget.wall_seconds / 2 if self.sanitize else math.inf)
-        with contextlib.closing(self._plan.groups(lambda: self._report.failed > 0)) as groups:
+        with contextlib.closing(self._plan.groups()) as groups:
             for spec in self._while_fruitful(groups):
                 outcomes = [self._try(triage, spec) for triage in self.triages]
                 self._plan.note(spec, outcomes)
@@ -159,10 +166,11 @@ class Campaign:
 
     def _while_fruitful(self, groups: Iterator[list[stream.CaseSpec]]) -> Iterator[stream.CaseSpec]:
         report, barren = self._report, 0
+        most = int(min(max(self.budget.cases / _FEWEST_GROUPS, _LARGE_GROUP), sys.maxsize))
         for group in groups:
             self.triages[0].worker.check()
             judged = report.cases
-            yield from self._plan.taken(group)
+            yield from itertools.islice(self._plan.taken(group), most)
             barren = 0 if report.cases > judged else barren + max(len(group), 1)
             if barren >= _BARREN:
                 why = "stopped early: the contract leaves no input that fits this device"
@@ -172,8 +180,10 @@ class Campaign:
     def _try(self, triage: Triage, spec: stream.CaseSpec) -> Outcome:
         worker, history = triage.worker, tuple(triage.worker.history)
         patience = HASTY if triage.knows_a_hang else 1
-        extras = (*self.extras, "trace")
-        outcome = worker.run(spec, effort=spec.effort, patience=patience, extras=extras)
+        extras, following = (*self.extras, "trace"), self._plan.upcoming()
+        outcome = worker.run(
+            spec, effort=spec.effort, patience=patience, extras=extras, following=following
+        )
         self._sanitizing[worker].offer(spec, outcome, self._coverage[worker].add(outcome))
         if spec.forced and outcome.skipped:  # that says nothing about the run's own inputs
             return outcome
@@ -201,10 +211,16 @@ class Campaign:
         return self._too_late() or self._found_enough()
 
     def _shrinking_is_due(self) -> bool:
-        """It has to leave time for searching, or the first faults would hide the rest."""
-        waiting = sum(len(triage.waiting) for triage in self.triages)
-        share = 0.5 if waiting < _BACKLOG else 0.75
-        return self._shrinking <= share * (time.monotonic() - self._started)
+        """It has to leave time for searching, or the first faults would hide the rest.
+
+        Waiting for a compiler is no search, so that time goes only to a symptom that is untold.
+        """
+        groups = sum(len({one.spec.group for one in triage.waiting}) for triage in self.triages)
+        share = 0.5 if groups < _BACKLOG else 0.75
+        seconds = time.monotonic() - self._started
+        if not any(triage.has_a_new_symptom for triage in self.triages):
+            seconds -= self._compiling() - self._compiled_before - self._compiling_to_shrink
+        return self._shrinking <= share * seconds
 
     def _shrink_next(self, triage: Triage) -> None:
         self.on_progress(triage.report, "shrinking")
@@ -212,7 +228,8 @@ class Campaign:
         left = self._seconds_left()
         # Under a deadline, the second half of the grace is kept for confirming.
         left = left + GRACE_SECONDS / 2 if self.budget.strict else max(left, 0) + GRACE_SECONDS
-        triage.shrink_next(self.budget.shrink_seconds, timer(left))
+        lookahead = self._plan.lookahead if triage is self.triages[0] else None
+        triage.shrink_next(self.budget.shrink_seconds, timer(left), lookahead)
         self._shrinking += time.monotonic() - since
         self._compiling_to_shrink += self._compiling() - compiled
 
@@ -251,6 +268,17 @@ def keeping_findings(report: Report) -> Iterator[None]:
     except Exception as error:
         traceback.print_exc()
         report.errors.append(f"internal error: {one_line(error)}")
+
+
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """While workers and compilers fill the cores, each step of torch's pool waits for a turn."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _families(spec: stream.CaseSpec) -> set[str]:

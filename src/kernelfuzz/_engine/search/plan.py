@@ -6,10 +6,11 @@ No clock has a say in it, so a seed repeats a run for the same target and device
 import contextlib
 import itertools
 import random
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from kernelfuzz._core.case import Case
 from kernelfuzz._core.contract import common
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._engine.execute.worker import Worker
@@ -17,7 +18,7 @@ from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import WHOLE, Shard
 from kernelfuzz._engine.search.forcing import forced_group, long_groups, with_huge_strides
 from kernelfuzz._engine.search.limits import Limits
-from kernelfuzz._engine.search.lookahead import looking_ahead, spare_cores
+from kernelfuzz._engine.search.lookahead import Lookahead, spare_cores
 from kernelfuzz._engine.search.mutate import corpus_mutants
 from kernelfuzz._engine.search.pacing import Pacer
 from kernelfuzz._engine.search.stream import CaseSpec
@@ -29,7 +30,9 @@ _EVERY = 8  # drawn groups, after which comes one with a long axis, and one of m
 _EARLY_SHARE, _LATE_SHARE, _HEAD_START = 1 / 2, 1 / 8, 4
 _EARLY_GROUPS, _EARLY_AIMS = 64, 16  # it is early until there have been both
 _LEAST_COST = 1 / 4  # of an allowance, for a case however small
-_COMPILING_COST = 16  # allowances; no spare worker can compile ahead for a guided case
+# In allowances, with the spare cases that follow. Helpers have less notice of a guided case.
+_COMPILING_COST, _GUIDED_COMPILING_COST = 4, 20
+_GUIDED_DELAY = 4  # groups of that notice, if one of as many earlier ones has compiled
 # In this share of the groups Triton's tuner chooses, since its trial runs have faults of their own,
 # such as a sum that is not reset.
 _TUNED = 1 / 8
@@ -51,44 +54,59 @@ class Plan:
     ) -> None:
         self._worker, self._seed, self._shard, self._cases = workers[0], seed, shard, seed_cases
         self._limits = Limits(self._worker.op, common([worker.contract for worker in workers]))
-        self._pacer = Pacer(self._worker.device)
+        self._pacer = Pacer(self._worker.op, self._worker.device)
         self._thresholds = Thresholds(self._limits) if guided and len(workers) == 1 else None
         self._credit, self._is_guided, self._is_new_group = float(_HEAD_START), False, True
         self._share = _EARLY_SHARE
+        helpers = 0 if self._worker.device == "cpu" else max(spare_cores(), 0)
+        self.lookahead = Lookahead(self._worker, helpers)
 
-    def groups(self, shrinking: Callable[[], bool] = lambda: False) -> Generator[Group, None, None]:
+    def groups(self) -> Generator[Group, None, None]:
         """`note` each case that is `taken` from a group, before asking for the next."""
         op, contract = self._limits.op, self._limits.contract
         terms = (self._seed, self._pacer.pace, self._shard)
         groups = _between(stream.specs(op, contract, *terms), long_groups(self._limits, *terms))
         groups = with_huge_strides(self._limits, self._with_configs(groups, "drawn"))
-        if self._worker.device != "cpu" and spare_cores() > 0:
-            groups = looking_ahead(self._worker, groups, spare_cores(), shrinking)
+        groups = self.lookahead.of(groups)
         mutants = self._with_configs(corpus_mutants(self._cases, op, contract, *terms), "mutated")
         guided = self._with_configs(map(self._guided, stream.turns(self._shard)), "guided")
-        aims = 0
+        aims, aimed, due, compiles_until = 0, Group(), 0, 0
         with contextlib.closing(groups):
             for number, group in enumerate(_between(groups, mutants)):
                 self._is_guided = False
                 is_early = number < _EARLY_GROUPS or aims < _EARLY_AIMS
                 self._share = _EARLY_SHARE if is_early else _LATE_SHARE
                 yield group
-                if group and self._credit > 0 and (aimed := next(guided)):
-                    self._is_guided, aims = True, aims + 1
+                if self._pacer.compiled and self._worker.device != "cpu":
+                    compiles_until = number + _GUIDED_DELAY
+                if not aimed and group and self._credit > 0 and (aimed := next(guided)):
+                    aims, due = aims + 1, number + _GUIDED_DELAY * (number < compiles_until)
+                    wait_for_a_helper = self.lookahead.prepare(aimed[0])
+                if aimed and number == due:
+                    wait_for_a_helper()
+                    self._is_guided = True
                     yield aimed
+                    aimed = []
 
     def taken(self, group: Group) -> Iterator[CaseSpec]:
         self._is_new_group = True
         return self._pacer.taken(group)
 
+    def upcoming(self) -> CaseSpec | None:
+        """The likeliest case to be taken next, among those that have to be made."""
+        left = self._pacer.left
+        has_one = left and not isinstance(left[0].source, Case)
+        return left[0] if has_one else self.lookahead.upcoming()
+
     def note(self, spec: CaseSpec, outcomes: Sequence[Outcome]) -> None:
         first, pace = outcomes[0], self._pacer.pace()
         self._pacer.note(*outcomes)
         cost = stream.cost(self._worker.op, spec.shape, spec.size, pace) / pace.allowance
+        cost += 0 if spec.spare else _LEAST_COST
         if self._is_guided:
-            self._credit -= cost + _LEAST_COST + _COMPILING_COST * first.compiled
+            self._credit -= cost + _GUIDED_COMPILING_COST * bool(first.compiled)
         else:
-            self._credit += (cost + _LEAST_COST) * self._share
+            self._credit += (cost + _COMPILING_COST * bool(first.compiled)) * self._share
         if self._thresholds and first.trace and self._is_new_group and not first.skipped:
             self._thresholds.note(spec, first.trace)
             self._is_new_group = False

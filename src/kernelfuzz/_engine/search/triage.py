@@ -19,7 +19,9 @@ from kernelfuzz._engine.search.budget import timer
 from kernelfuzz._engine.search.confirm import Confirmed, confirm
 from kernelfuzz._engine.search.findings import finding_of
 from kernelfuzz._engine.search.grouping import Failed, Group, Symptom, needs_of
+from kernelfuzz._engine.search.lookahead import Lookahead
 from kernelfuzz._engine.search.originals import save_original, source_of
+from kernelfuzz._engine.search.reductions import next_shapes
 from kernelfuzz._engine.search.shrink import Shrinker, Thrift, Witness, as_case
 from kernelfuzz._engine.search.stream import CaseSpec
 
@@ -45,6 +47,12 @@ class Triage:
     @property
     def knows_a_hang(self) -> bool:
         return any(group.finding.kind == "hang" for group in self._groups)
+
+    @property
+    def has_a_new_symptom(self) -> bool:
+        """Among the waiting failures."""
+        told = {one for group in self._groups if not group.finding.known for one in group.symptoms}
+        return any(failed.symptom not in told for failed in self.waiting)
 
     def add(self, spec: CaseSpec, outcome: Outcome, history: tuple[Source, ...]) -> None:
         assert outcome.fault is not None
@@ -73,23 +81,25 @@ class Triage:
             oddest = max(queue, key=lambda other: other.oddity)
             self.waiting = [other for other in self.waiting if other is not oddest]
 
-    def shrink_next(self, seconds: float, out_of_time: Callable[[], bool]) -> None:
+    def shrink_next(
+        self, seconds: float, out_of_time: Callable[[], bool], lookahead: Lookahead | None = None
+    ) -> None:
         """Take the failure that stands for the most others. A new finding is saved and told."""
         cells = Counter((failed.queue, failed.fault.traits) for failed in self.waiting)
 
-        def urgency(failed: Failed) -> tuple[float, int]:
+        def urgency(failed: Failed) -> tuple[float, int, int]:
             covered = sum(
                 count
                 for (queue, traits), count in cells.items()
                 if queue == failed.queue and failed.fault.traits <= traits
             )
-            return -covered / (1 + self._shrinks[failed.queue]), failed.oddity
+            return -covered / (1 + self._shrinks[failed.queue]), failed.oddity, failed.spec.size
 
         failed, *others = sorted(self.waiting, key=urgency)
         self._shrinks[failed.queue] += 1
         self.waiting = []
         try:
-            self._shrink(failed, seconds, out_of_time)
+            self._shrink(failed, seconds, out_of_time, lookahead or Lookahead(self.worker, 0))
         finally:
             for other in others:
                 self._enqueue(other)
@@ -104,7 +114,9 @@ class Triage:
         for failed in sorted(waiting, key=lambda failed: failed.spec.size):
             self._file_unconfirmed(failed)
 
-    def _shrink(self, failed: Failed, seconds: float, out_of_time: Callable[[], bool]) -> None:
+    def _shrink(
+        self, failed: Failed, seconds: float, out_of_time: Callable[[], bool], lookahead: Lookahead
+    ) -> None:
         timed_out = timer(seconds, lambda: self.worker.compile_seconds)
         effort = (
             failed.spec.effort
@@ -117,8 +129,10 @@ class Triage:
         shrinker = Shrinker(
             self.worker, original, effort, self._thrift, lambda: timed_out() or out_of_time()
         )
+        steps = next_shapes(self.worker.op, self.worker.contract, original.case, failed.fault)
         try:
-            shrinker.shrink()
+            with lookahead.first(steps):
+                shrinker.shrink()
             if self._merge(shrinker.best.case, shrinker.best.fault, failed.symptom):
                 return
             witnesses = [original] if shrinker.best is original else [shrinker.best, original]
