@@ -43,12 +43,11 @@ def settings(name, rows, width):
 
 
 def masking():
-    old, new = (load(f"vllm-{version}", _TRITON) for version in ("0.17.0", "0.35.0"))
+    by_triton = load("vllm-0.35.0", _TRITON)
     by_sort = load("vllm-0.35.0", "vllm.v1.sample.ops.topk_topp_sampler")
     flashinfer = load("flashinfer-0.7.8", "flashinfer.sampling")
     peers = {
-        "vLLM 0.17.0": old.apply_top_k_top_p_triton,
-        "vLLM 0.35.0": new.apply_top_k_top_p_triton,
+        "vLLM 0.35.0": by_triton.apply_top_k_top_p_triton,
         "PyTorch's sort": by_sort.apply_top_k_top_p_pytorch,
     }
     top_k = {"FlashInfer": lambda logits, k, p: flashinfer.top_k_mask_logits(logits, k)}
