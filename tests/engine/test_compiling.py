@@ -33,7 +33,10 @@ def first_group(wanted, pace=stream.GPU):
 
 
 def taken(group, code):
+    """Late enough in a run for a group to be large."""
     pacer, cases = Pacer(MASKING, "cuda:0"), []
+    for _ in range(1000):
+        pacer.note(Outcome())
     for spec in pacer.taken(group):
         pacer.note(Outcome(compiled=0 if cases else code))
         cases.append(spec)
@@ -78,11 +81,17 @@ def test_a_launch_tells_the_size_of_its_code():
 @pytest.mark.slow
 def test_a_budget_of_few_cases_is_not_spent_on_one_shape(tmp_path, monkeypatch):
     monkeypatch.setattr(Pacer, "pace", lambda self: replace(stream.GPU, largest=2**10))
-    keys = []
-    with worker("top_k_top_p", "unruly:launches_a_large_variant") as running:
-        note = {"on_outcomes": lambda spec, outcomes: keys.append(spec.group)}
-        fuzz(running, 0, Budget(cases=30), tmp_path, **note)
-    assert keys.count(keys[0]) == 24
+
+    def groups(cases):
+        keys = []
+        with worker("top_k_top_p", "unruly:launches_a_large_variant") as running:
+            note = {"on_outcomes": lambda spec, outcomes: keys.append(spec.group)}
+            fuzz(running, 0, Budget(cases=cases), tmp_path, **note)
+        return keys
+
+    short = groups(30)
+    assert short.count(short[0]) == 24
+    assert groups(600)[:30] == short
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """Makes a case's arguments in the worker, if possible before their turn has come."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
@@ -34,11 +35,14 @@ def made(op: Operation, source: Source, device: torch.device) -> Made:
 
 
 class _Gate(TorchFunctionMode):
-    """Holds its thread at the first step that involves a GPU."""
+    """Holds its thread at the first step that involves a GPU.
+
+    All threads share torch's default dtype, so it gives up if the running target changes that.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device, self._passed = device, False
+        self._device, self._dtype, self._passed = device, torch.get_default_dtype(), False
         self._decided, self._is_open = threading.Event(), False
 
     def decide(self, is_open: bool) -> None:
@@ -61,7 +65,10 @@ class _Gate(TorchFunctionMode):
         given = (*args, *(kwargs or {}).values())
         if not self._passed and any(map(_is_of_a_gpu, given)):
             self.wait()
-        return func(*args, **(kwargs or {}))
+        before, result = torch.get_default_dtype(), func(*args, **(kwargs or {}))
+        if not before == torch.get_default_dtype() == self._dtype:
+            raise CancelledError
+        return result
 
 
 def _is_of_a_gpu(value: object) -> bool:
@@ -88,15 +95,16 @@ class Maker:
         if job.following and self._suits_a_thread(job.source, job.following):
             self._gate = _Gate(self._device)
             self._ahead = self._threads.submit(self._made_behind, self._gate, job.following)
-        return ahead.result() if ahead else made(self._op, job.source, self._device)
+        if ahead and ahead.exception() is None:
+            return ahead.result()
+        return made(self._op, job.source, self._device)  # an error of the case's own comes again
 
     def while_idle(self, following: Source | None) -> None:
         if following and following.size <= _HOST_ELEMENTS:
-            self._ahead = Future()
-            try:
-                self._ahead.set_result(made(self._op, following, self._device))
-            except Exception as error:
-                self._ahead.set_exception(error)
+            with contextlib.suppress(Exception):
+                ready = Future[Made]()
+                ready.set_result(made(self._op, following, self._device))
+                self._ahead = ready
 
     def _suits_a_thread(self, present: Source, following: Source) -> bool:
         """A user's inputs may not be thread-safe, and a huge batch is timed."""

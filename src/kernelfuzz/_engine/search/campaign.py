@@ -1,9 +1,7 @@
 """One run: cases go to the worker until the budget is spent, and failures go to triage."""
 
 import contextlib
-import itertools
 import math
-import sys
 import time
 import traceback
 from collections import Counter
@@ -37,8 +35,6 @@ _BARREN = 5000
 # With unexplained failures of this many groups in hand, more searching has less to add.
 _BACKLOG = 24
 _MOST_TOO_WIDE = 0.95  # of all elements
-# A budget of few cases would otherwise be spent on the spare cases of two or three shapes.
-_FEWEST_GROUPS, _LARGE_GROUP = 20, stream.GPU.cases * (1 + stream.GPU.spares)
 
 
 def begin(
@@ -166,11 +162,10 @@ class Campaign:
 
     def _while_fruitful(self, groups: Iterator[list[stream.CaseSpec]]) -> Iterator[stream.CaseSpec]:
         report, barren = self._report, 0
-        most = int(min(max(self.budget.cases / _FEWEST_GROUPS, _LARGE_GROUP), sys.maxsize))
         for group in groups:
             self.triages[0].worker.check()
             judged = report.cases
-            yield from itertools.islice(self._plan.taken(group), most)
+            yield from self._plan.taken(group)
             barren = 0 if report.cases > judged else barren + max(len(group), 1)
             if barren >= _BARREN:
                 why = "stopped early: the contract leaves no input that fits this device"

@@ -2,7 +2,8 @@
 
 A kernel that compiles for each width would leave a run a dozen shapes a minute. So helpers try one
 spec of each coming group, and the next steps of a shrink, only to fill Triton's cache on disk. What
-they see is dropped: the run's own worker still judges every case, in order.
+they see is dropped: the run's own worker still judges every case, in order. Since it holds the
+coming groups, it can also say which case is next, with or without helpers.
 """
 
 import contextlib

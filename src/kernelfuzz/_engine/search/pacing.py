@@ -1,5 +1,6 @@
 """Chooses how many cases a run takes, from what its target has turned out to be."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -9,6 +10,9 @@ from kernelfuzz._engine.search import stream
 
 # A CPU target that has launched no Triton kernel in this many cases is plain torch, and fast.
 _PROBATION = 8
+# A short run must not be spent on one shape. This goes by the cases so far and not by the budget,
+# so that a shorter run of a seed is the start of a longer one.
+_SHARE_OF_A_GROUP, _LARGE_GROUP = 3, stream.GPU.cases * (1 + stream.GPU.spares)
 
 
 class Pacer:
@@ -26,10 +30,11 @@ class Pacer:
 
     def taken(self, group: Sequence[stream.CaseSpec]) -> Iterator[stream.CaseSpec]:
         """With its spare cases. `note` each case's outcomes before asking for the next."""
-        self.compiled = 0
+        self.compiled, most = 0, max(self._judged // _SHARE_OF_A_GROUP, _LARGE_GROUP)
         yield from self._in_turn(group)
         if self.compiled:
-            yield from self._in_turn(stream.spares(self._op, group, self.pace(), self.compiled))
+            spares = stream.spares(self._op, group, self.pace(), self.compiled)
+            yield from self._in_turn(itertools.islice(spares, max(most - len(group), 0)))
 
     def _in_turn(self, specs: Iterable[stream.CaseSpec]) -> Iterator[stream.CaseSpec]:
         self.left = deque(specs)

@@ -32,7 +32,7 @@ _EARLY_GROUPS, _EARLY_AIMS = 64, 16  # it is early until there have been both
 _LEAST_COST = 1 / 4  # of an allowance, for a case however small
 # In allowances, with the spare cases that follow. Helpers have less notice of a guided case.
 _COMPILING_COST, _GUIDED_COMPILING_COST = 4, 20
-_GUIDED_DELAY = 4  # groups of that notice, if one of as many earlier ones has compiled
+_GUIDED_DELAY = 4  # groups that a guided one waits, while the target keeps compiling
 # In this share of the groups Triton's tuner chooses, since its trial runs have faults of their own,
 # such as a sum that is not reset.
 _TUNED = 1 / 8
