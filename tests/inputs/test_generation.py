@@ -11,6 +11,7 @@ from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.shrink import as_case
 from kernelfuzz._inputs.choices import noting
 from kernelfuzz._inputs.quantised import vectors
+from kernelfuzz._inputs.shapes import draw_shape
 from kernelfuzz._ops.catalogue import find_operation
 
 from helpers import CPU, python, specs
@@ -88,3 +89,10 @@ def test_wide_rows_are_the_same_in_threads(monkeypatch):
     plain = hashes("top_k_top_p", 0)
     monkeypatch.setattr("kernelfuzz._inputs.filters._WIDE", 0)
     assert hashes("top_k_top_p", 0) == plain
+
+
+def test_full_decodes_take_each_share_of_the_heads_in_turn():
+    op = find_operation("mla_decode")
+    shapes = (draw_shape(op, op.contract(), np.random.default_rng(0), turn) for turn in range(65))
+    heads = [shape["H"] for shape in shapes if shape["B"] in (133, 160, 257) and shape["n"] == 1]
+    assert {8, 16, 32, 64, 128} <= set(heads)

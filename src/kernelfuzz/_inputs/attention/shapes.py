@@ -67,6 +67,8 @@ _MANY_REQUESTS = (257, 257, 513, 1025)  # no server has the 65,537 that other op
 # A busy server decodes more requests than a GPU has SMs, with all of its model's heads. Kernels
 # then stop splitting, but chance would seldom leave both sizes large.
 _FULL_DECODES, _DECODE_EVERY = (133, 160, 257), 13
+# Libraries have a kernel for each share of 128 latent heads, and a run has few such steps.
+_SHARES_OF_HEADS = (8, 16, 32, 64, 128)
 _ROOMY = {"P": 16, "G": 2, "D": 64}  # smaller blocks would be too many in a cache of gigabytes
 # A CPU would seldom take the longest contexts by chance, so they have turns of their own. The first
 # comes once a target of plain torch is no longer paced like the interpreter.
@@ -147,6 +149,8 @@ def draw_context(
     elif turn is not None and turn % _DECODE_EVERY == _DECODE_EVERY // 2:
         step = {"B": pick(rng, _FULL_DECODES), "n": 1, LONGEST: pick(rng, _SHORT)}
         step["P"] = min(shape["P"], 16)
+        if "H" in others:
+            step["H"] = _SHARES_OF_HEADS[turn // _DECODE_EVERY % len(_SHARES_OF_HEADS)]
         shape |= {axis: contract.nearest(axis, size) for axis, size in step.items()}
     else:
         # Ids beyond 8 and 16 bits are affordable in small blocks.
