@@ -58,8 +58,8 @@ def test_the_list_holds_the_cutoff_unless_it_overflows_or_misses(kind, is_listed
     for launch in launches:
         launch(logits, None, p, scratch)
     count, out = int(scratch.view(torch.int32)[_nucleus._COUNT.value]), masked(logits, p)
-    listed = scratch[_nucleus._LIST.value :][:count].cpu()
-    assert (count <= room and out[out.isfinite()].min() in listed) == is_listed
+    listed = scratch[_nucleus._LIST.value :][: count if count <= room else 0].cpu()
+    assert (out[out.isfinite()].min() in listed) == is_listed
 
 
 def test_a_row_keeps_the_same_tokens_however_it_is_split(monkeypatch):
