@@ -1,6 +1,7 @@
 """The order of a run's groups: those of the seed, and between them those that the target suggests.
 
-No clock has a say in it, so a seed repeats a run for the same target and device.
+A seed repeats a run for the same target and device. A clock has a say only in what counts as
+compiling: a long build outside Triton, and the variant that Triton's tuner picks.
 """
 
 import contextlib
