@@ -12,6 +12,7 @@ import torch
 
 from kernelfuzz import tensor
 from kernelfuzz._core.case import Case
+from kernelfuzz._engine.execute.process import Process
 from kernelfuzz._engine.execute.targets import name_of
 from kernelfuzz._engine.execute.worker import OutOfTime, Worker
 
@@ -141,3 +142,44 @@ def test_killing_the_fork_server_leaves_neither_its_worker_nor_a_compiler():
             running.run(PLAIN)
         killer.join()
     assert [has_ended(process) for process in family] == [True, True]
+
+
+def test_workers_share_a_fork_server_and_end_one_by_one():
+    with (
+        worker("top_k_top_p", "masks:reference") as steady,
+        worker("top_k_top_p", "unruly:dies_of_a_real_time_signal") as crashing,
+    ):
+        process = psutil.Process(steady._process.id)
+        assert process.ppid() == psutil.Process(crashing._process.id).ppid()
+        assert crashing.run(PLAIN).fault.kind == "crash"
+        assert (steady.run(PLAIN).fault, steady._process.id) == (None, process.pid)
+
+
+def test_all_workers_of_a_killed_fork_server_start_again():
+    with (
+        worker("top_k_top_p", "masks:reference") as one,
+        worker("top_k_top_p", "masks:reference") as other,
+    ):
+        processes = [psutil.Process(running._process.id) for running in (one, other)]
+        processes[0].parent().kill()
+        until(lambda: all(map(has_ended, processes)))
+        assert [(each.run(PLAIN).fault, each.kills) for each in (one, other)] == [(None, 1)] * 2
+
+
+def test_a_worker_that_nobody_waits_for_any_more_is_ended():
+    def give_up():
+        raise OutOfTime
+
+    with worker("top_k_top_p", "masks:reference") as running:
+        server = psutil.Process(running._process.id).parent()
+        before = server.children()
+        server.suspend()
+        try:
+            with pytest.raises(OutOfTime):
+                Process("cpu", give_up)
+        finally:
+            server.resume()
+        with worker("top_k_top_p", "masks:reference"):  # the server takes its requests in order
+            pass
+        until(lambda: server.children() == before)
+        assert running.run(PLAIN).fault is None

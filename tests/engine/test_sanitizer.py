@@ -147,7 +147,7 @@ def run(cli, servers, monkeypatch, tmp_path):
     program, idle = servers
     monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setattr(sanitizer, "_is_nvidia", lambda device: True)
-    monkeypatch.setattr(fork_servers, "_idle", idle)
+    monkeypatch.setattr(fork_servers, "_available", idle)
     (tmp_path / "mine.py").write_text(TARGETS)
     words = ("--sanitize", "--device=cpu", "--seed=0", "--cases=12", "--json=r.json")
     return lambda name: cli("run", "top_k_top_p", f"--target=mine.py:{name}", *words)

@@ -117,7 +117,7 @@ class Fixtures:
                     with suppress(pytest.skip.Exception):
                         self.replay(path, name)
             self.item.config.stash[STOPPER].guard()
-            session.replayer.rest()  # or a second fork server would have to import torch
+            session.replayer.rest()  # it holds a context and memory on the GPU
             with Worker(operation, name, session.device, alpha) as worker:
                 report = fuzz(
                     worker,

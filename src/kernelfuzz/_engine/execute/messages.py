@@ -47,6 +47,7 @@ class Source(Protocol):
 class Start:
     op: str
     target: str
+    device: str
     path: list[str]
     folder: str
     variables: Mapping[str, str]

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import psutil
 
-from kernelfuzz._engine.execute import forkserver, heartbeat, servers
+from kernelfuzz._engine.execute import heartbeat, servers
 
 # What the OOM killer, a job scheduler or a person ends a process with. No kernel raises these.
 OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
@@ -46,7 +46,7 @@ class Process:
             self.heartbeat = heartbeat.open_heartbeat(shared.fileno())
             with tempfile.TemporaryFile() as log:
                 descriptors = [theirs.fileno(), shared.fileno(), log.fileno()]
-                self.id = self._server.ask(forkserver.START, descriptors, check)
+                self.id, self._handle = self._server.fork(descriptors, check)
                 self._log = os.dup(log.fileno())
             self.connection = Connection(ours.detach())
         self._poller = select.poll()
@@ -92,8 +92,7 @@ class Process:
     def end(self) -> tuple[int, str]:
         """End it if it has not ended. Returns its exit status and the last of what it printed."""
         try:
-            status = self._server.ask(forkserver.STOP, [], lambda: None)
-            servers.give_back(self._server)
+            status = self._server.end(self._handle)
         except servers.ServerLost:  # the worker has died with it, but what it started has not
             status = -signal.SIGKILL
             with contextlib.suppress(ProcessLookupError):

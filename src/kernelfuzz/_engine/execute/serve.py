@@ -35,14 +35,15 @@ from kernelfuzz._ops import registry
 from kernelfuzz._ops.catalogue import bundled_operation, find_operation
 
 
-def serve(device: str, channel: int, heartbeat: int, log: int) -> None:
+def serve(channel: int, heartbeat: int, log: int) -> None:
     os.dup2(log, 1)
     os.dup2(log, 2)
     faulthandler.enable()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    connection = Connection(channel)
+    connection, device = Connection(channel), "the device"
     try:
-        bench = _set_up(connection.recv(), torch.device(device), open_heartbeat(heartbeat))
+        device = (start := connection.recv()).device
+        bench = _set_up(start, torch.device(device), open_heartbeat(heartbeat))
         library = {"library": bench.target.library} if bench.target.library else {}
         send(connection, Ready(bench.target.contract, environment(device) | library))
         variants, tracer, tuning = Variants(), Tracer(), Tuning(bench.heartbeat)

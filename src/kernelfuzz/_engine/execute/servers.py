@@ -6,8 +6,9 @@ import os
 import socket
 import subprocess
 import sys
+import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -29,10 +30,10 @@ class ServerLost(SetupError):
 
 
 def launch_server(
-    device: str, control: socket.socket, sanitizer: "Sanitizer | None"
+    device_type: str, control: socket.socket, sanitizer: "Sanitizer | None"
 ) -> "subprocess.Popen[bytes]":
-    variables = {"TRITON_INTERPRET": str(int(device == "cpu")), "OPENBLAS_NUM_THREADS": "1"}
-    command = [sys.executable, "-P", "-m", forkserver.__name__, device, str(control.fileno())]
+    variables = {"TRITON_INTERPRET": str(int(device_type == "cpu")), "OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, "-P", "-m", forkserver.__name__, device_type, str(control.fileno())]
     if sanitizer:
         command, variables = sanitizer.command + command, variables | dict(sanitizer.variables)
     return subprocess.Popen(
@@ -46,52 +47,76 @@ def launch_server(
 
 
 class ForkServer:
-    def __init__(self, device: str, tool: str) -> None:
-        self.kind = device, tool
+    """All GPUs share one. One under a tool has a single log, so it has one worker at a time."""
+
+    def __init__(self, device_type: str, tool: str) -> None:
+        self.kind = device_type, tool
         self.sanitizer: Sanitizer | None = None
         if tool:
             from kernelfuzz._engine.execute import sanitizer
 
             self.sanitizer = sanitizer.Sanitizer(tool)
-        self._is_used = False
-        self.control, theirs = socket.socketpair()
+        self.is_closed = self._has_forked = False
+        self._control, theirs = socket.socketpair()
         with theirs:
-            self.process = launch_server(device, theirs, self.sanitizer)
+            self.process = launch_server(device_type, theirs, self.sanitizer)
         atexit.register(self.close)
 
-    def ask(self, request: bytes, descriptors: list[int], check: Callable[[], None]) -> int:
-        """`check` is called while the answer is awaited, and may raise to give up."""
-        self._is_used = True
-        with contextlib.suppress(ConnectionError):  # its last answer may still be there to read
-            socket.send_fds(self.control, [request], descriptors)
+    def fork(
+        self, descriptors: Sequence[int], check: Callable[[], None]
+    ) -> tuple[int, socket.socket]:
+        """The worker's id, and a handle for `end`. `check` may raise to give up waiting."""
+        handle, theirs = socket.socketpair()
         try:
-            while not wait([self.control], _CHECK_SECONDS):
+            # Another thread may have found the server dead, which the handle then shows too.
+            with theirs, _lock, contextlib.suppress(ConnectionError):
+                if not self.is_closed:
+                    socket.send_fds(self._control, [b"f"], [*descriptors, theirs.fileno()])
+            while not wait([handle], _CHECK_SECONDS):
                 check()
-            data = self.control.recv(forkserver.NUMBER.size, socket.MSG_WAITALL)
-        except ConnectionError:
-            data = b""
-        except BaseException:  # an answer that is still to come would be taken for the next one's
-            self.process.kill()
-            self.close()
+            worker, self._has_forked = self._answer(handle), True
+        except BaseException:
+            handle.close()
             raise
-        if not data:
-            raise ServerLost(self.close())
-        return int(forkserver.NUMBER.unpack(data)[0])
+        return worker, handle
+
+    def end(self, handle: socket.socket) -> int:
+        """Returns the worker's exit status."""
+        with handle:
+            with contextlib.suppress(OSError):  # the worker has ended by itself
+                handle.shutdown(socket.SHUT_WR)
+            status = self._answer(handle)
+        if self.sanitizer:
+            with _lock:
+                _available[self.kind].append(self)
+        return status
+
+    def _answer(self, handle: socket.socket) -> int:
+        with contextlib.suppress(ConnectionError):
+            if data := handle.recv(forkserver.NUMBER.size, socket.MSG_WAITALL):
+                return int(forkserver.NUMBER.unpack(data)[0])
+        raise ServerLost(self.close())
 
     def close(self) -> int:
-        self.control.close()
-        if not (self._is_used or self.sanitizer):  # it may still be importing, and has no child
-            self.process.kill()
-        return self.process.wait()
+        with _lock:
+            self.is_closed = True
+            self._control.close()
+            if not (self._has_forked or self.sanitizer):  # it may still be importing
+                self.process.kill()
+            return self.process.wait()
 
 
-_idle: defaultdict[tuple[str, str], list[ForkServer]] = defaultdict(list)
+_available: defaultdict[tuple[str, str], list[ForkServer]] = defaultdict(list)
+_lock = threading.RLock()
 
 
-def start_ahead(device: str, tool: str = "") -> None:
-    """Let a server import torch while other work goes on."""
-    if not _idle[device, tool]:
-        _idle[device, tool].append(ForkServer(device, tool))
+def start_ahead(device: str, tool: str = "") -> list[ForkServer]:
+    """Let a server import torch while other work goes on. Returns all that are available."""
+    kind = device.partition(":")[0], tool
+    with _lock:
+        running = [server for server in _available[kind] if not server.is_closed]
+        _available[kind] = running or [ForkServer(*kind)]
+        return _available[kind]
 
 
 def start_before_torch(device: str | None) -> None:
@@ -101,16 +126,10 @@ def start_before_torch(device: str | None) -> None:
     """
     if "torch" not in sys.modules:
         has_gpu = any(Path(driver).exists() for driver in _GPU_DRIVERS)
-        device = device or ("cuda" if has_gpu else "cpu")
-        start_ahead("cuda:0" if device == "cuda" else device)
+        start_ahead(device or ("cuda" if has_gpu else "cpu"))
 
 
 def take(device: str, tool: str) -> ForkServer:
-    try:
-        return _idle[device, tool].pop()
-    except IndexError:
-        return ForkServer(device, tool)
-
-
-def give_back(server: ForkServer) -> None:
-    _idle[server.kind].append(server)
+    with _lock:
+        available = start_ahead(device, tool)
+        return available.pop() if tool else available[0]

@@ -204,7 +204,7 @@ class Worker:
         variables = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
         sources = (DEFINED[op].source for op in (self.op.name, *self._rivals) if op in DEFINED)
         own = tuple(filter(None, sources))
-        where = (sys.path, str(Path.cwd()), variables)
+        where = (self.device, sys.path, str(Path.cwd()), variables)
         pickles = packing.pickles_of(self._op_name, self.target)
         start = Start(
             self._op_name, self.target, *where, self._rivals, own, pickles, self.op.bundled

@@ -37,7 +37,7 @@ class Replayer:
         self.rest()
 
     def rest(self) -> None:
-        """End the process, so that its fork server is free for another worker."""
+        """End the process until the next case."""
         if self._worker:
             self._worker.stop()
 
