@@ -92,26 +92,6 @@ def test_a_failure_to_make_a_case_is_raised_in_its_turn(size, device):
     assert (began, source.times) == (True, 2)
 
 
-def test_a_targets_default_dtype_does_not_reach_the_next_case():
-    changed, done = threading.Event(), threading.Event()
-
-    class Waiting(Watched):
-        def expand(self, device):
-            changed.wait(60)
-            try:
-                return {"x": torch.zeros(1)}
-            finally:
-                done.set()
-
-    maker, large = Maker(MASKING, OTHER_DEVICE), Waiting(LARGE)
-    maker.arguments(job(Watched(LARGE), large))
-    torch.set_default_dtype(torch.bfloat16)
-    changed.set()
-    done.wait(60)
-    torch.set_default_dtype(torch.float32)
-    assert maker.arguments(job(large, was_announced=True))[0]["x"].dtype == torch.float32
-
-
 @needs_gpu
 @pytest.mark.parametrize("name", [name for name in NAMES if find_operation(name).tensors])
 def test_a_thread_makes_the_same_arguments_on_a_gpu(name, monkeypatch):

@@ -15,6 +15,7 @@ from kernelfuzz._core.legality import check, check_layouts, is_legal, outside
 from kernelfuzz._core.operation import as_call, sizes
 from kernelfuzz._core.outputs import declared, named
 from kernelfuzz._engine.corpus.files import load_case, save_case
+from kernelfuzz._engine.execute.checksums import checksum
 from kernelfuzz._engine.search.reductions import REDUCTIONS
 from kernelfuzz._engine.search.shrink import Shrinker, Thrift, Witness, as_case
 from kernelfuzz._ops.adapter import adapters
@@ -182,6 +183,19 @@ def test_the_reference_passes(name):
     reference = correct(name)
     for spec in small_specs(name, reference.contract, 12):
         assert_passes(reference, spec)
+
+
+@pytest.mark.parametrize("name", WITH_TENSORS)
+def test_inputs_do_not_follow_the_default_dtype(name):
+    """A test of a kernel often sets it, in the process that makes a failed case again."""
+    specs = list(small_specs(name, count=24))
+    usual = [checksum(spec.expand(CPU)) for spec in specs]
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        made = [spec.expand(CPU) for spec in specs]
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert usual and list(map(checksum, made)) == usual
 
 
 @pytest.mark.slow

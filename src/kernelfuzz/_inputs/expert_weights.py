@@ -28,7 +28,7 @@ def _sparse(
     rng: Generator, size: Size, count: int, unit: float, device: torch.device
 ) -> torch.Tensor:
     """Each row has up to `count` small multiples of `unit`."""
-    shape, made = (*size[:2], 1), torch.zeros(size, device=device)
+    shape, made = (*size[:2], 1), torch.zeros(size, dtype=torch.float32, device=device)
     for _ in range(count):  # one at a time, so that a lane drawn twice ends alike on every device
         lanes, values = _lanes(rng, shape, size[2]), rng.choice(_SIGNED, shape) * unit
         made.scatter_(2, *(torch.from_numpy(t).to(device) for t in (lanes, values.astype("f4"))))

@@ -85,6 +85,6 @@ def batch(
 def pool(rng: Generator, shape: Shape, slots: np.ndarray, states: np.ndarray) -> torch.Tensor:
     """`slots` hold `states`. NaN in the others shows a stray read, and a number a stray write."""
     unused = pick(rng, (torch.nan, 77.0))
-    whole = torch.full((shape["S"], *states.shape[1:]), unused)
+    whole = torch.full((shape["S"], *states.shape[1:]), unused, dtype=torch.float32)
     whole[torch.from_numpy(slots)] = torch.from_numpy(states).float()
     return whole

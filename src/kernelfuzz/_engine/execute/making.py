@@ -35,14 +35,11 @@ def made(op: Operation, source: Source, device: torch.device) -> Made:
 
 
 class _Gate(TorchFunctionMode):
-    """Holds its thread at the first step that involves a GPU.
-
-    All threads share torch's default dtype, so it gives up if the running target changes that.
-    """
+    """Holds its thread at the first step that involves a GPU."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
-        self._device, self._dtype, self._passed = device, torch.get_default_dtype(), False
+        self._device, self._passed = device, False
         self._decided, self._is_open = threading.Event(), False
 
     def decide(self, is_open: bool) -> None:
@@ -65,10 +62,7 @@ class _Gate(TorchFunctionMode):
         given = (*args, *(kwargs or {}).values())
         if not self._passed and any(map(_is_of_a_gpu, given)):
             self.wait()
-        before, result = torch.get_default_dtype(), func(*args, **(kwargs or {}))
-        if not before == torch.get_default_dtype() == self._dtype:
-            raise CancelledError
-        return result
+        return func(*args, **(kwargs or {}))
 
 
 def _is_of_a_gpu(value: object) -> bool:

@@ -58,7 +58,7 @@ class Canvas:
         return torch.from_numpy(narrow).to(self.device, non_blocking=True)
 
     def zeros(self, shape: tuple[int, int, int]) -> Tensor:
-        return torch.zeros(shape, device=self.device)
+        return torch.zeros(shape, dtype=torch.float32, device=self.device)
 
     def noise(self, shape: tuple[int, int, int]) -> Tensor:
         if shape[0] * shape[1] <= 2 * _DISTINCT_ROWS:
