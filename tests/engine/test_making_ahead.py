@@ -1,4 +1,4 @@
-"""A worker makes the next case ahead of its turn, and judges the same inputs for that."""
+"""The next case is made ahead of its turn, and is the same input for that."""
 
 import itertools
 import threading
@@ -10,13 +10,14 @@ import torch
 from kernelfuzz._core.errors import Skip
 from kernelfuzz._core.layout import Layout
 from kernelfuzz._engine.execute.checksums import checksum
-from kernelfuzz._engine.execute.making import Maker, made
+from kernelfuzz._engine.execute.making import Maker, made, made_by_the_parent
 from kernelfuzz._engine.execute.messages import Job
+from kernelfuzz._engine.execute.worker import Worker
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.plan import Plan
 from kernelfuzz._ops.catalogue import NAMES, find_operation
 
-from helpers import CPU, DEVICE, needs_gpu, specs, worker
+from helpers import CPU, DEVICE, needs_gpu, small_specs, specs, worker
 
 MASKING, OTHER_DEVICE = find_operation("top_k_top_p"), torch.device("meta")
 LARGE, SMALL = 2**24, 8
@@ -81,15 +82,42 @@ def test_what_no_thread_makes(op, present):
     assert (too_early, large.times) == (False, 1)
 
 
-@pytest.mark.parametrize(("size", "device"), [(SMALL, CPU), (LARGE, OTHER_DEVICE)])
-def test_a_failure_to_make_a_case_is_raised_in_its_turn(size, device):
-    maker, source = Maker(MASKING, device), Watched(size, error=Skip("no input"))
+def test_a_failure_to_make_a_case_is_raised_in_its_turn():
+    maker, source = Maker(MASKING, OTHER_DEVICE), Watched(LARGE, error=Skip("no input"))
     maker.arguments(job(Watched(LARGE), source))
-    maker.while_idle(source)
     began = source.begun.wait(60)
     with pytest.raises(Skip):
         maker.arguments(job(source, was_announced=True))
     assert (began, source.times) == (True, 2)
+
+
+def test_the_parent_leaves_a_users_inputs_and_any_error_to_the_worker():
+    assert made_by_the_parent(MASKING, Watched(SMALL, error=Skip("no input"))) is None
+    assert made_by_the_parent(replace(MASKING, bundled=False), own := Watched(SMALL)) is None
+    assert own.times == 0
+
+
+@pytest.mark.parametrize(("op", "device"), [("top_k_top_p", CPU), ("sample", OTHER_DEVICE)])
+def test_what_the_parent_has_made_is_judged_where_the_workers_own_would_be(op, device):
+    op, small = find_operation(op), Watched(SMALL)
+    told = replace(job(small), made=made_by_the_parent(op, small))
+    args, _ = Maker(op, OTHER_DEVICE).arguments(told)
+    assert (small.times, args["x"].device) == (1, device)
+    assert made(op, small, OTHER_DEVICE)[0]["x"].device == device
+
+
+@pytest.mark.slow
+def test_the_parent_makes_the_next_small_case_once(monkeypatch):
+    first, second = small_specs("top_k_top_p", count=2)
+    sent, ask = [], Worker._ask
+    with worker("top_k_top_p", "masks:reference") as running:
+        monkeypatch.setattr(Worker, "_ask", lambda *args: sent.append(args[1]) or ask(*args))
+        running.run(first, following=second)
+        kept = running._small[1]
+        running.run(first, following=second)  # such as a step of shrinking
+        running.run(second)
+    assert kept
+    assert [one.made is kept for one in sent] == [False, False, True]
 
 
 @needs_gpu

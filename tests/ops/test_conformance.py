@@ -195,7 +195,8 @@ def test_inputs_do_not_follow_the_default_dtype(name):
         made = [spec.expand(CPU) for spec in specs]
     finally:
         torch.set_default_dtype(torch.float32)
-    assert usual and list(map(checksum, made)) == usual
+    assert usual
+    assert list(map(checksum, made)) == usual
 
 
 @pytest.mark.slow

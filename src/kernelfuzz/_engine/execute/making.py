@@ -1,4 +1,4 @@
-"""Makes a case's arguments in the worker, if possible before their turn has come."""
+"""Makes a case's arguments, if possible before their turn has come."""
 
 import contextlib
 import threading
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kernelfuzz._core.case import Args, Case, tensors
+from kernelfuzz._core.case import Case, tensors
 from kernelfuzz._core.layout import rows_before
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._engine.execute.devices import synchronize
-from kernelfuzz._engine.execute.messages import Job, Source
+from kernelfuzz._engine.execute.messages import Job, Made, Source
 from kernelfuzz._inputs.choices import noting
 
 # An oracle may allow a CPU more on long sums, so those stay on the device however few they are.
@@ -21,17 +21,37 @@ _HOST_ELEMENTS, _HOST_AXIS = 2**14, 2**13
 # Beside a smaller case the GPU leaves no pauses, and a thread would only compete for the GIL.
 _LONG_ON_A_GPU = 2**24
 
-Made = tuple[Args, set[str]]  # with the kinds of input that they hold
+_HOST = torch.device("cpu")
+
+
+def is_small(source: Source) -> bool:
+    """It is made and judged on the host, where a step costs a tenth of a launch."""
+    return source.size <= _HOST_ELEMENTS
 
 
 def made(op: Operation, source: Source, device: torch.device) -> Made:
-    """A small case is made and judged on the host, where a step costs a tenth of a launch."""
+    if is_small(source):
+        return _where_it_is_judged(op, _expanded(source, _HOST), device)
+    return _expanded(source, device)
+
+
+def made_by_the_parent(op: Operation, source: Source) -> Made | None:
+    """A user's inputs may print or crash, and a case's own error has to come in its turn."""
+    with contextlib.suppress(Exception):
+        return _expanded(source, _HOST) if op.bundled else None
+    return None
+
+
+def _expanded(source: Source, device: torch.device) -> Made:
     with noting() as families:
-        if device.type == "cpu" or op.takes_many_calls or source.size > _HOST_ELEMENTS:
-            return source.expand(device), families
-        args = source.expand(torch.device("cpu"))
+        return source.expand(device), families
+
+
+def _where_it_is_judged(op: Operation, small: Made, device: torch.device) -> Made:
+    args, families = small
     longest = max((size for tensor in tensors(args).values() for size in tensor.shape), default=0)
-    return args if longest <= _HOST_AXIS else Case(args).expand(device), families
+    stays = longest <= _HOST_AXIS and not op.takes_many_calls
+    return args if stays else Case(args).expand(device), families
 
 
 class _Gate(TorchFunctionMode):
@@ -71,8 +91,8 @@ def _is_of_a_gpu(value: object) -> bool:
 
 
 class Maker:
-    """A small case is made while the parent works. The host's part of any other is made by a
-    thread, if the GPU works long on the case before it."""
+    """In the worker. A thread makes the host's part of the next case, if the GPU works long on the
+    present one."""
 
     def __init__(self, op: Operation, device: torch.device) -> None:
         self._op, self._device = op, device
@@ -86,25 +106,20 @@ class Maker:
         if job.was_announced or job.following:
             gate.decide(is_open=job.was_announced)
             self._ahead = None
-        if job.following and self._suits_a_thread(job.source, job.following):
+        if job.following and self._suits_a_thread(job.source):
             self._gate = _Gate(self._device)
             self._ahead = self._threads.submit(self._made_behind, self._gate, job.following)
+        if job.made:
+            return _where_it_is_judged(self._op, job.made, self._device)
         if ahead and ahead.exception() is None:
             return ahead.result()
         return made(self._op, job.source, self._device)  # an error of the case's own comes again
 
-    def while_idle(self, following: Source | None) -> None:
-        if following and following.size <= _HOST_ELEMENTS:
-            with contextlib.suppress(Exception):
-                ready = Future[Made]()
-                ready.set_result(made(self._op, following, self._device))
-                self._ahead = ready
-
-    def _suits_a_thread(self, present: Source, following: Source) -> bool:
+    def _suits_a_thread(self, present: Source) -> bool:
         """A user's inputs may not be thread-safe, and a huge batch is timed."""
         is_safe = self._op.bundled and not rows_before(present.layouts)
         has_pauses = self._device.type != "cpu" and present.size >= _LONG_ON_A_GPU
-        return is_safe and has_pauses and following.size > _HOST_ELEMENTS
+        return is_safe and has_pauses
 
     def _made_behind(self, gate: _Gate, source: Source) -> Made:
         with gate:

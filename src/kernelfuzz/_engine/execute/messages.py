@@ -19,6 +19,7 @@ BRIEF = 1 / 16  # the effort for three cases in four, so that there can be many
 
 # What an outcome holds only on request, as it takes time.
 Extra = Literal["checksums", "answer", "picture", "trace"]
+Made = tuple[Args, set[str]]  # with the kinds of input that they hold
 
 
 class Source(Protocol):
@@ -70,8 +71,9 @@ class Job:
     effort: float
     patience: float
     extras: Collection[Extra] = ()
-    following: Source | None = None  # announces the case that is likely to come next
+    following: Source | None = None  # announces a large case that is likely to come next
     was_announced: bool = False  # `source` is the one that this process was last told of
+    made: Made | None = None  # from `source`, if the parent has done that
 
 
 class _Pickler(pickle.Pickler):

@@ -54,7 +54,6 @@ def serve(channel: int, heartbeat: int, log: int) -> None:
             outcome = _examine(bench, job, maker, tracer, tuning)
             seconds = COMPILER.seconds - spent
             send(connection, replace(outcome, compile_seconds=seconds, variants=variants.take()))
-            maker.while_idle(job.following)
     except EOFError:
         return
     except Exception as error:

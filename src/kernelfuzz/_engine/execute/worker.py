@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -20,12 +20,12 @@ from kernelfuzz._core.case import Case, elements
 from kernelfuzz._core.errors import Fault, FullDevice, SetupError
 from kernelfuzz._core.operation import Operation
 from kernelfuzz._core.outcome import Outcome
-from kernelfuzz._engine.execute import packing, sanitizer
+from kernelfuzz._engine.execute import making, packing, sanitizer
 from kernelfuzz._engine.execute.devices import driver
 from kernelfuzz._engine.execute.exceptions import OUT_OF_MEMORY
 from kernelfuzz._engine.execute.frames import innermost_own
 from kernelfuzz._engine.execute.heartbeat import TICK
-from kernelfuzz._engine.execute.messages import BRIEF, Extra, Job, Ready, Source, Start, send
+from kernelfuzz._engine.execute.messages import BRIEF, Extra, Job, Made, Ready, Source, Start, send
 from kernelfuzz._engine.execute.process import OUTSIDE_SIGNALS, Process
 from kernelfuzz._engine.execute.servers import ServerLost
 from kernelfuzz._ops.registry import DEFINED, definition_of
@@ -80,6 +80,7 @@ class Worker:
         self._alpha, self._jobs = alpha, 0
         self._process: Process | None = None
         self._announced: Source | None = None  # to that process
+        self._small: tuple[Source | None, Made | None] = None, None  # the last that was made here
         self._fresh = True
         self._tool = ""  # of compute-sanitizer, under which the process runs
         self._sanitizer: sanitizer.Sanitizer | None = None
@@ -116,7 +117,7 @@ class Worker:
         extras: Collection[Extra] = (),
         following: Source | None = None,
     ) -> Outcome:
-        """The process makes `following` meanwhile, which saves time if that does come next."""
+        """`following` is made meanwhile, which saves time if that does come next."""
         if source.sanitizer and (why := sanitizer.why_unavailable(self.device)):
             return Outcome(skipped=why)
         if source.sanitizer != self._tool:
@@ -162,10 +163,12 @@ class Worker:
             self._start()
         if not isinstance(job.source, Case) or elements(job.source.args) <= _HISTORY_ELEMENTS:
             self.history.append(job.source)
-        job = self._with_announcements(job)
+        small = job.following if job.following and making.is_small(job.following) else None
+        made = self._small[1] if self._small[0] is job.source else None
+        job = self._with_announcements(job, None if small else job.following)
         seconds, process = self.compile_seconds, self._process
         try:
-            outcome: Outcome = self._ask(job)
+            outcome: Outcome = self._ask(replace(job, made=made), lambda: self._make(small))
         except _Lost as lost:
             with contextlib.suppress(ValueError):  # there are none, or too many to fit
                 lost.configs = json.loads(process.heartbeat["configs"].item()) if process else {}
@@ -178,12 +181,16 @@ class Worker:
         compiled = max(self._new_code(job.source, outcome), int(built))
         return replace(outcome, compiled=compiled) if compiled else outcome
 
-    def _with_announcements(self, job: Job) -> Job:
+    def _with_announcements(self, job: Job, large: Source | None) -> Job:
         """The process keeps what it was told of until that comes, or until it is told of more."""
         is_due = job.source is self._announced
-        following = None if job.following is self._announced else job.following
+        following = None if large is self._announced else large
         self._announced = following or (None if is_due else self._announced)
         return replace(job, following=following, was_announced=is_due)
+
+    def _make(self, small: Source | None) -> None:
+        if small and small is not self._small[0]:
+            self._small = small, making.made_by_the_parent(self.op, small)
 
     def _new_code(self, source: Source, outcome: Outcome) -> int:
         """A clock decides when shrinking has its turn, so its cases must not count."""
@@ -227,11 +234,12 @@ class Worker:
                 break
         raise SetupError(f"cannot import {self.target}: {why}")
 
-    def _ask(self, message: object) -> Any:
+    def _ask(self, message: object, meanwhile: Callable[[], None] = lambda: None) -> Any:
         process = self._process
         assert process is not None
         try:
             send(process.connection, message)
+            meanwhile()
             self._wait(process)
             reply = process.connection.recv()
         except (EOFError, OSError):
