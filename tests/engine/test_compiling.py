@@ -15,7 +15,7 @@ from kernelfuzz._core.report import Finding
 from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.budget import Budget
 from kernelfuzz._engine.search.campaign import Campaign, begin, fuzz
-from kernelfuzz._engine.search.lookahead import Lookahead
+from kernelfuzz._engine.search.lookahead import Lookahead, Task
 from kernelfuzz._engine.search.pacing import Pacer
 from kernelfuzz._engine.search.plan import Plan
 from kernelfuzz._engine.search.reductions import next_shapes
@@ -131,6 +131,21 @@ def test_time_spent_compiling_goes_only_to_the_shrinking_of_a_new_symptom(tmp_pa
 
 
 @pytest.mark.slow
+def test_after_a_first_finding_the_search_goes_on_while_helpers_compile(tmp_path, monkeypatch):
+    monkeypatch.setattr(Lookahead, "is_at_work_on", lambda self, tasks: True)
+    monkeypatch.setattr(Campaign, "_shrinking_is_due", lambda self: True)
+    shrunk_at = []
+
+    def note(report, activity):
+        shrunk_at.extend([report.cases] * (activity == "shrinking"))
+
+    report = campaign("top_k_top_p", "masks:drops_ties", tmp_path, cases=60, on_progress=note)
+    assert shrunk_at[0] < 60
+    assert set(shrunk_at[1:]) == {60}
+    assert all(finding.runs for finding in report.findings)
+
+
+@pytest.mark.slow
 def test_a_run_leaves_the_other_cores_to_the_compilers(tmp_path):
     threads = []
     torch.set_num_threads(2)
@@ -172,9 +187,13 @@ def test_helpers_try_what_is_coming_and_leave_no_worker(tmp_path, monkeypatch):
         assert len(forked()) == 1
         running.compile_seconds = 10  # as if in the middle of that group's first case
         wait_for(groups[6][0].shape["V"])
-        with lookahead.first([Case(mask_args([[0] * 4321]))]):
-            wait_for(4321)
+        tasks = lookahead.first([Case(mask_args([[0] * 4321]))])
+        assert lookahead.is_at_work_on([*tasks, untried := Task(groups[0][0])])
+        assert tasks[0].tried.wait(60)
+        assert (tmp_path / "4321").exists()
+        assert not lookahead.is_at_work_on(tasks)
         assert [next(ahead) for _ in range(5)] == groups[1:6]
         assert len(forked()) == 2
         ahead.close()
+        assert not lookahead.is_at_work_on([untried])
         assert len(forked()) == 1

@@ -120,6 +120,7 @@ class Campaign:
             lambda: self._compiling() + self._shrinking - self._compiling_to_shrink,
         )
         half_time = timer(self.budget.wall_seconds / 2 if self.sanitize else math.inf)
+        lookahead = self._plan.lookahead
         with contextlib.closing(self._plan.groups()) as groups:
             for spec in self._while_fruitful(groups):
                 outcomes = [self._try(triage, spec) for triage in self.triages]
@@ -127,6 +128,8 @@ class Campaign:
                 self.on_outcomes(spec, outcomes)
                 for triage in self.triages:
                     while triage.waiting and self._shrinking_is_due() and not self._done():
+                        if triage is self.triages[0] and triage.waits_for_helpers(lookahead):
+                            break
                         self._shrink_next(triage)
                 self.on_progress(self._report, "searching")
                 is_over = searched_enough() or half_time() or self._done()

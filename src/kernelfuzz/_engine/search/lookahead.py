@@ -35,7 +35,7 @@ def spare_cores() -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class _Task:
+class Task:
     source: Source
     tried: threading.Event = field(default_factory=threading.Event)
 
@@ -44,23 +44,23 @@ class Lookahead:
     """The helpers start as soon as the worker has compiled for a while, even inside one case."""
 
     def __init__(self, worker: Worker, helpers: int) -> None:
-        self._worker, self._count = worker, helpers
+        self._worker = worker
+        self._threads = [threading.Thread(target=self._help, daemon=True) for _ in range(helpers)]
         self._helpers: list[Worker] = []
         self._over = threading.Event()
-        self._coming = deque[tuple[list[CaseSpec], _Task | None]]()
+        self._coming = deque[tuple[list[CaseSpec], Task | None]]()
         # On a CPU the pace may change, so there a group cannot be drawn before its turn.
         self._depth = _GROUPS_AHEAD * max(helpers, worker.device != "cpu")
-        self._tasks, self._lock = deque[_Task](), threading.Lock()  # that guards their removal
+        self._tasks, self._lock = deque[Task](), threading.Lock()  # that guards their removal
         self._compiled, self._quiet = 0.0, 0  # seconds in all, and groups since those last grew
 
     def of(self, groups: Iterator[list[CaseSpec]]) -> Generator[list[CaseSpec], None, None]:
         """The same groups, each held back while a helper is at it. Close it to end the helpers."""
-        threads = [threading.Thread(target=self._help, daemon=True) for _ in range(self._count)]
-        for thread in threads:
+        for thread in self._threads:
             thread.start()
         try:
             for group in groups:
-                self._coming.append((group, task := _Task(group[0]) if group else None))
+                self._coming.append((group, task := Task(group[0]) if group else None))
                 self._tasks.extend([task] if task else [])
                 if len(self._coming) > self._depth:
                     self._note_progress()
@@ -70,7 +70,7 @@ class Lookahead:
                     yield due
         finally:
             self._over.set()
-            for thread in threads:
+            for thread in self._threads:
                 thread.join()
 
     def upcoming(self) -> CaseSpec | None:
@@ -79,19 +79,21 @@ class Lookahead:
 
     def prepare(self, spec: CaseSpec) -> Callable[[], None]:
         """Put it before the groups. Call the result when its turn has come."""
-        self._tasks.appendleft(task := _Task(spec))
+        self._tasks.appendleft(task := Task(spec))
         return lambda: self._settle(task)
 
-    @contextlib.contextmanager
-    def first(self, cases: Iterable[Case]) -> Iterator[None]:
-        """While the block lasts, these come before the groups."""
-        tasks = [_Task(case) for case in cases] if self._is_busy() else []
+    def first(self, cases: Iterable[Case]) -> list[Task]:
+        """These come before the groups, if helpers are at work. `drop` the result when done."""
+        tasks = [Task(case) for case in cases] if self._is_busy() else []
         self._tasks.extendleft(reversed(tasks))
-        try:
-            yield
-        finally:
-            for task in tasks:
-                self._withdraw(task)
+        return tasks
+
+    def is_at_work_on(self, tasks: Iterable[Task]) -> bool:
+        return self._is_busy() and not all(task.tried.is_set() for task in tasks)
+
+    def drop(self, tasks: Iterable[Task]) -> None:
+        for task in tasks:
+            self._withdraw(task)
 
     def _note_progress(self) -> None:
         total = sum(one.compile_seconds for one in (self._worker, *self._helpers))
@@ -101,16 +103,17 @@ class Lookahead:
 
     def _is_busy(self) -> bool:
         compiles = self._worker.compile_seconds > _WORTH_IT_SECONDS and self._quiet < _QUIET_GROUPS
-        return compiles and self._count > 0 and not self._over.is_set()
+        has_helpers = any(thread.is_alive() for thread in self._threads)
+        return compiles and has_helpers and not self._over.is_set()
 
-    def _withdraw(self, task: _Task) -> bool:
+    def _withdraw(self, task: Task) -> bool:
         """Unless a helper has begun it."""
         with self._lock:
             if waits := task in self._tasks:
                 self._tasks.remove(task)
         return waits
 
-    def _settle(self, task: _Task) -> None:
+    def _settle(self, task: Task) -> None:
         """Wait for the helper that has begun it, or else leave it to the worker."""
         if self._withdraw(task):
             return

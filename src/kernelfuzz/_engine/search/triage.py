@@ -19,7 +19,7 @@ from kernelfuzz._engine.search.budget import timer
 from kernelfuzz._engine.search.confirm import Confirmed, confirm
 from kernelfuzz._engine.search.findings import finding_of
 from kernelfuzz._engine.search.grouping import Failed, Group, Symptom, needs_of
-from kernelfuzz._engine.search.lookahead import Lookahead
+from kernelfuzz._engine.search.lookahead import Lookahead, Task
 from kernelfuzz._engine.search.originals import save_original, source_of
 from kernelfuzz._engine.search.reductions import next_shapes
 from kernelfuzz._engine.search.shrink import Shrinker, Thrift, Witness, as_case
@@ -28,6 +28,15 @@ from kernelfuzz._engine.search.stream import CaseSpec
 # These bound the time and memory that a thoroughly broken kernel can take.
 _SHRINKS_PER_CLASS, _WAITING_PER_CLASS = 5, 64
 _LARGE_BATCH = 64
+
+
+@dataclass(frozen=True)
+class _Chosen:
+    """The failure that is to be shrunk next."""
+
+    failed: Failed
+    original: Witness
+    tasks: list[Task]  # for its likely shapes
 
 
 @dataclass
@@ -40,6 +49,7 @@ class Triage:
     _groups: list[Group] = field(default_factory=list)
     _thrift: Thrift = field(default_factory=Thrift)
     _shrinks: Counter[tuple[Symptom, bool]] = field(default_factory=Counter)
+    _chosen: _Chosen | None = None
 
     def __post_init__(self) -> None:
         prepare_folder(self.corpus)
@@ -81,10 +91,38 @@ class Triage:
             oddest = max(queue, key=lambda other: other.oddity)
             self.waiting = [other for other in self.waiting if other is not oddest]
 
+    def waits_for_helpers(self, lookahead: Lookahead) -> bool:
+        """The search goes on while they compile for a shrink, unless it has no finding yet."""
+        has_one = bool(self.report.new_findings)
+        return has_one and lookahead.is_at_work_on(self._choose(lookahead).tasks)
+
     def shrink_next(
         self, seconds: float, out_of_time: Callable[[], bool], lookahead: Lookahead | None = None
     ) -> None:
-        """Take the failure that stands for the most others. A new finding is saved and told."""
+        """A new finding is saved and told."""
+        lookahead = lookahead or Lookahead(self.worker, 0)
+        chosen, self._chosen = self._choose(lookahead), None
+        others = [other for other in self._by_urgency() if other is not chosen.failed]
+        self._shrinks[chosen.failed.queue] += 1
+        self.waiting = []
+        try:
+            self._shrink(chosen, seconds, out_of_time, lookahead)
+        finally:
+            for other in others:
+                self._enqueue(other)
+
+    def _choose(self, lookahead: Lookahead) -> _Chosen:
+        if (chosen := self._chosen) and any(one is chosen.failed for one in self.waiting):
+            return chosen
+        lookahead.drop(chosen.tasks if chosen else ())
+        failed = self._by_urgency()[0]
+        original = Witness(as_case(failed.spec, failed.outcome), failed.outcome, failed.history)
+        steps = next_shapes(self.worker.op, self.worker.contract, original.case, failed.fault)
+        self._chosen = _Chosen(failed, original, lookahead.first(steps))
+        return self._chosen
+
+    def _by_urgency(self) -> list[Failed]:
+        """First comes the failure that stands for the most others."""
         cells = Counter((failed.queue, failed.fault.traits) for failed in self.waiting)
 
         def urgency(failed: Failed) -> tuple[float, int, int]:
@@ -95,14 +133,7 @@ class Triage:
             )
             return -covered / (1 + self._shrinks[failed.queue]), failed.oddity, failed.spec.size
 
-        failed, *others = sorted(self.waiting, key=urgency)
-        self._shrinks[failed.queue] += 1
-        self.waiting = []
-        try:
-            self._shrink(failed, seconds, out_of_time, lookahead or Lookahead(self.worker, 0))
-        finally:
-            for other in others:
-                self._enqueue(other)
+        return sorted(self.waiting, key=urgency)
 
     def set_repeats_aside(self) -> None:
         """When time is short, it goes to the failures whose symptom has not been told yet."""
@@ -115,8 +146,9 @@ class Triage:
             self._file_unconfirmed(failed)
 
     def _shrink(
-        self, failed: Failed, seconds: float, out_of_time: Callable[[], bool], lookahead: Lookahead
+        self, chosen: _Chosen, seconds: float, out_of_time: Callable[[], bool], lookahead: Lookahead
     ) -> None:
+        failed, original = chosen.failed, chosen.original
         timed_out = timer(seconds, lambda: self.worker.compile_seconds)
         effort = (
             failed.spec.effort
@@ -125,14 +157,12 @@ class Triage:
         )
         # A bias that was only just caught needs more draws to be caught again and again.
         effort = max(effort, 1 if failed.fault.kind == "distribution" else 0)
-        original = Witness(as_case(failed.spec, failed.outcome), failed.outcome, failed.history)
         shrinker = Shrinker(
             self.worker, original, effort, self._thrift, lambda: timed_out() or out_of_time()
         )
-        steps = next_shapes(self.worker.op, self.worker.contract, original.case, failed.fault)
         try:
-            with lookahead.first(steps):
-                shrinker.shrink()
+            shrinker.shrink()
+            lookahead.drop(chosen.tasks)
             if self._merge(shrinker.best.case, shrinker.best.fault, failed.symptom):
                 return
             witnesses = [original] if shrinker.best is original else [shrinker.best, original]
