@@ -8,31 +8,35 @@ import pytest
 from kernelfuzz._engine.search.budget import BUDGETS
 
 # More workers only queue for the card, and each holds a context and its largest case there.
-# These take the bundled operations in two rounds, where 12 would leave a third to a few of them.
-WORKERS_PER_GPU = 14
+WORKERS_PER_GPU = 16
 # What the searches of one worker share, with their compiling. The replays come on top.
 SEARCH_SECONDS = 140
-# For each of several. In two rounds, no worker is idle to take the replays meanwhile.
-LONGEST_SEARCH_SECONDS = 50
+LONGEST_SEARCH_SECONDS = 50  # for each of several, since compiling makes a GPU's replays long
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_auto_num_workers():
+    cores = len(os.sched_getaffinity(0))
+    if cores <= WORKERS_PER_GPU:  # no worker starts until this has imported torch
+        return cores
     import torch
 
-    cores = len(os.sched_getaffinity(0))
     return min(cores, WORKERS_PER_GPU * torch.cuda.device_count()) or cores
 
 
 def pytest_configure(config):
-    config.option.maxschedchunk = 1
+    options = config.option
+    options.maxschedchunk = 1
+    # On one worker, an operation's replays share a process and what its search has compiled.
+    if getattr(options, "numprocesses", 0) and options.dist == "load" and options.fuzz_shards == 1:
+        options.dist = "loadfile"
 
 
 def pytest_collection_modifyitems(config, items):
-    """A worker holds two tests at a time, so a short one follows each of the long ones."""
     long = [item for item in items if item.name.startswith("test_fuzz")]
-    short = [item for item in items if item not in long]
-    items[:] = [item for pair in itertools.zip_longest(long, short) for item in pair if item]
+    if config.option.fuzz_shards > 1:  # a worker holds two tests, of which one should be short
+        short = [item for item in items if item not in long]
+        items[:] = [item for pair in itertools.zip_longest(long, short) for item in pair if item]
     if long and not config.option.fuzz_budget:
         workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
         rounds, usual = math.ceil(len(long) / workers), BUDGETS["default"]
