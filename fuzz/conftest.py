@@ -25,11 +25,25 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_configure(config):
+    config.option.maxschedchunk = 1
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    """On one worker, an operation's replays share a process and what its search has compiled."""
+    from xdist.scheduler import LoadFileScheduling
+
+    class ByOperation(LoadFileScheduling):
+        def _split_scope(self, nodeid):
+            # Each replay of a sampler is a long distribution test, so those are spread. Two stay
+            # with the search, or else xdist could hand its worker a second search at once.
+            file = super()._split_scope(nodeid)
+            first = [one for one in self.collection if one.startswith(f"{file}::")][:3]
+            return nodeid if file.endswith("sample.py") and nodeid not in first else file
+
     options = config.option
-    options.maxschedchunk = 1
-    # On one worker, an operation's replays share a process and what its search has compiled.
-    if getattr(options, "numprocesses", 0) and options.dist == "load" and options.fuzz_shards == 1:
-        options.dist = "loadfile"
+    is_plain = options.numprocesses and options.dist == "load" and options.fuzz_shards == 1
+    return ByOperation(config, log) if is_plain else None
 
 
 def pytest_collection_modifyitems(config, items):
