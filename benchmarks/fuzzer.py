@@ -84,7 +84,7 @@ def production(options):
                 rate = count * logits / (time.monotonic() - started)
             times = int(peak.read()) / (4 * logits)
         shape = f"{spec.shape['B']} × {spec.shape['V']}"
-        yield f"{shape}: {rate:.2g} logits a second, at most {times:.1f} times the input in memory"
+        yield f"{shape}: {rate:.3g} logits a second, at most {times:.1f} times the input in memory"
 
 
 def restart(options):
