@@ -9,6 +9,7 @@ import functools
 import inspect
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
 
@@ -25,12 +26,17 @@ from kernelfuzz._engine.execute.trace.evaluation import (
     sizes_among,
     value,
 )
-from kernelfuzz._engine.execute.trace.source import Function, function_of
+from kernelfuzz._engine.execute.trace.source import Function, Statement, function_of
 
 _POINTER = object()  # or anything else that is not None
 _DEEPEST = 8  # helpers within helpers
 
 Scope = ChainMap[str, Any]
+
+
+@dataclass
+class _Reading(Trace):
+    calls: set[tuple[FunctionType, str, int]] = field(default_factory=set)  # that were followed
 
 
 def read_launch(kernel: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
@@ -43,7 +49,7 @@ def read_launch(kernel: FunctionType, args: Sequence[Any], kwargs: Mapping[str, 
 
 @functools.lru_cache(maxsize=256)
 def _read(kernel: FunctionType, given: tuple[tuple[str, Any], ...]) -> Trace:
-    trace, annotations = Trace(), kernel.__annotations__
+    trace, annotations = _Reading(), kernel.__annotations__
     constexprs = [one for name, one in given if "constexpr" in str(annotations.get(name))]
     trace.constants.update(sizes_among(constexprs))
     _enter(trace, kernel, dict(given), _DEEPEST)
@@ -62,17 +68,37 @@ def _bound(kernel: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any])
     return defaults | dict(zip(parameters, args, strict=False)) | named
 
 
-def _enter(trace: Trace, kernel: FunctionType, given: dict[str, Any], depth: int) -> None:
+def _enter(trace: _Reading, kernel: FunctionType, given: dict[str, Any], depth: int) -> None:
+    if (call := (kernel, repr(given), depth)) in trace.calls:
+        return
+    trace.calls.add(call)
     code = kernel.__code__
     if depth and innermost_own([(code.co_filename, 0)]) and (function := function_of(code)):
         trace.statements |= function.lines
-        unknown = dict.fromkeys((*code.co_varnames, *code.co_freevars), UNKNOWN)
-        scope = ChainMap(given, unknown, kernel.__globals__)
-        _walk(trace, function, function.tree.body, scope, depth)
+        _walk(trace, kernel, function, function.tree.body, _globals(kernel).new_child(given), depth)
+
+
+@functools.cache
+def _globals(kernel: FunctionType) -> Scope:
+    """Without those that its own names hide."""
+    own = (*kernel.__code__.co_varnames, *kernel.__code__.co_freevars)
+    return ChainMap(dict.fromkeys(own, UNKNOWN), kernel.__globals__)
+
+
+@functools.cache
+def _constants(kernel: FunctionType, statement: Statement) -> frozenset[int]:
+    """They are the same in every launch, and finding them takes most of a reading's time."""
+    names = _globals(kernel)
+    return frozenset(size for one in statement.expressions for size in constants_in(one, names))
 
 
 def _walk(
-    trace: Trace, function: Function, block: list[ast.stmt], scope: Scope, depth: int
+    trace: _Reading,
+    kernel: FunctionType,
+    function: Function,
+    block: list[ast.stmt],
+    scope: Scope,
+    depth: int,
 ) -> bool:
     """Whether the block is sure to return."""
     for node in block:
@@ -81,14 +107,14 @@ def _walk(
         if isinstance(node, ast.While):
             _forget(node, scope)
         note_comparisons(trace, f"{function.path}:{node.lineno}", statement, scope)
+        trace.constants |= _constants(kernel, statement)
         for expression in statement.expressions:
-            trace.constants.update(constants_in(expression, scope.parents))
             _follow_calls(trace, expression, scope, depth)
         match node:
             case ast.Return():
                 return True
             case ast.If(test, body, orelse) if type(known := value(test, scope)) in PLAIN:
-                if _walk(trace, function, body if known else orelse, scope, depth):
+                if _walk(trace, kernel, function, body if known else orelse, scope, depth):
                     return True
             case ast.Assign([ast.Name(name)], new) | ast.AnnAssign(ast.Name(name), _, new) if new:
                 scope[name] = value(new, scope)
@@ -97,7 +123,7 @@ def _walk(
             case _:
                 _forget(node, scope)
                 for inner in ("body", "orelse"):
-                    _walk(trace, function, getattr(node, inner, []), scope.copy(), depth)
+                    _walk(trace, kernel, function, getattr(node, inner, []), scope.copy(), depth)
     return False
 
 
@@ -116,7 +142,7 @@ def _calls(expression: ast.expr) -> list[ast.Call]:
     return [node for node in ast.walk(expression) if isinstance(node, ast.Call)]
 
 
-def _follow_calls(trace: Trace, expression: ast.expr, scope: Scope, depth: int) -> None:
+def _follow_calls(trace: _Reading, expression: ast.expr, scope: Scope, depth: int) -> None:
     for call in _calls(expression):
         helper = value(call.func, scope)
         if isinstance(helper, KernelInterface) and inspect.isfunction(helper.fn):
