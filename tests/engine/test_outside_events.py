@@ -3,8 +3,11 @@
 import fcntl
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
+from collections import defaultdict
 
 import psutil
 import pytest
@@ -12,11 +15,13 @@ import torch
 
 from kernelfuzz import tensor
 from kernelfuzz._core.case import Case
+from kernelfuzz._core.errors import SetupError
+from kernelfuzz._engine.execute import servers
 from kernelfuzz._engine.execute.process import Process
 from kernelfuzz._engine.execute.targets import name_of
 from kernelfuzz._engine.execute.worker import OutOfTime, Worker
 
-from helpers import campaign, mask_args, worker
+from helpers import campaign, environment, mask_args, worker
 from in_process import define
 
 PLAIN = Case(mask_args([[1, 0]], k=[1]))
@@ -183,3 +188,30 @@ def test_a_worker_that_nobody_waits_for_any_more_is_ended():
             pass
         until(lambda: server.children() == before)
         assert running.run(PLAIN).fault is None
+
+
+_FORKS_ONCE = """
+import errno, os, sys
+from kernelfuzz._engine.execute import forkserver
+
+def refuse():
+    raise OSError(errno.EAGAIN, "")
+
+os.register_at_fork(after_in_parent=lambda: setattr(os, "fork", refuse))
+forkserver.main("cpu", int(sys.argv[1]))
+"""
+
+
+def test_a_worker_that_cannot_be_forked_leaves_the_others_alone(monkeypatch):
+    def launch(device_type, control, sanitizer):
+        command = [sys.executable, "-c", _FORKS_ONCE, str(control.fileno())]
+        variables = environment(TRITON_INTERPRET="1")
+        return subprocess.Popen(command, pass_fds=[control.fileno()], env=variables)
+
+    monkeypatch.setattr(servers, "launch_server", launch)
+    monkeypatch.setattr(servers, "_available", defaultdict(list))
+    with worker("top_k_top_p", "masks:reference") as running:
+        with pytest.raises(SetupError, match="cannot start a worker: Resource temporarily"):
+            worker("top_k_top_p", "masks:reference")
+        assert (running.run(PLAIN).fault, running.kills) == (None, 0)
+    servers.take("cpu", "").close()

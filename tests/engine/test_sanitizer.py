@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 from collections import defaultdict
 
@@ -10,6 +11,7 @@ import pytest
 from kernelfuzz._core.errors import SetupError
 from kernelfuzz._engine.execute import sanitizer
 from kernelfuzz._engine.execute import servers as fork_servers
+from kernelfuzz._engine.execute.process import Process
 from kernelfuzz._engine.execute.sanitizer_log import complaint_in, fault_in
 
 from helpers import write_case
@@ -224,3 +226,18 @@ def test_a_machine_without_the_tool_says_so(monkeypatch, tmp_path):
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
     with pytest.raises(SetupError, match="neither on PATH"):
         sanitizer.require("cuda:0")
+
+
+@pytest.mark.slow
+def test_a_server_is_kept_when_nobody_waits_for_its_worker_any_more(run, servers):
+    def give_up():
+        raise KeyboardInterrupt
+
+    (server,) = fork_servers.start_ahead("cpu", "memcheck")
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            Process("cpu", give_up, "memcheck")
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    assert servers[1]["cpu", "memcheck"] == [server]

@@ -1,13 +1,14 @@
 """A process that imports torch once and forks workers on request, so that they start at once.
 
 It never touches a GPU, which a fork would not survive. Each request brings a socket, on which the
-parent learns the worker's id and later its exit status. The server ends the worker when the parent
-closes that socket or dies, so that not even a hung worker outlives a run. If the server dies
-itself, so do its workers.
+parent learns the worker's id (or, negated, the errno of a failed fork) and later its exit status.
+The server ends the worker when the parent closes that socket or dies, so that not even a hung
+worker outlives a run. If the server dies itself, so do its workers.
 """
 
 import contextlib
 import ctypes
+import errno
 import gc
 import importlib
 import os
@@ -48,8 +49,15 @@ def main(device_type: str, descriptor: int) -> None:
                 if not request:
                     return
                 handle = socket.socket(fileno=descriptors.pop())
-                workers[handle] = _fork(serve, descriptors, [control, handle, *workers])
-                _tell(handle, workers[handle])
+                try:
+                    workers[handle] = _fork(serve, descriptors, [control, handle, *workers])
+                except OSError as error:  # the other workers can go on
+                    with handle:
+                        _tell(handle, -(error.errno or errno.EAGAIN))
+                else:
+                    _tell(handle, workers[handle])
+                for passed in descriptors:
+                    os.close(passed)
     finally:
         for handle, worker in workers.items():
             _end(handle, worker)
@@ -64,8 +72,6 @@ def _fork(serve: Callable[..., None], descriptors: list[int], private: list[sock
         _work(serve, descriptors, private, server)
     with contextlib.suppress(OSError):
         os.setpgid(worker, worker)  # whichever of us gets there first
-    for passed in descriptors:
-        os.close(passed)
     return worker
 
 

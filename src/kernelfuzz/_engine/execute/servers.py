@@ -75,8 +75,11 @@ class ForkServer:
             while not wait([handle], _CHECK_SECONDS):
                 check()
             worker, self._has_forked = self._answer(handle), True
+            if worker < 0:
+                raise SetupError(f"cannot start a worker: {os.strerror(-worker)}")
         except BaseException:
             handle.close()
+            self._give_back()
             raise
         return worker, handle
 
@@ -86,10 +89,13 @@ class ForkServer:
             with contextlib.suppress(OSError):  # the worker has ended by itself
                 handle.shutdown(socket.SHUT_WR)
             status = self._answer(handle)
+        self._give_back()
+        return status
+
+    def _give_back(self) -> None:
         if self.sanitizer:
             with _lock:
                 _available[self.kind].append(self)
-        return status
 
     def _answer(self, handle: socket.socket) -> int:
         with contextlib.suppress(ConnectionError):
