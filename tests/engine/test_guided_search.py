@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 
 from kernelfuzz._core.legality import check
 from kernelfuzz._engine.execute.trace.launches import read_launch
@@ -141,6 +142,38 @@ def test_on_a_gpu_a_branch_counts_as_reached_unless_the_launch_rules_it_out():
     assert left_out(x, 5, NEGATE=False, BLOCK=8) == 1
     assert left_out(x, 5, NEGATE=True, BLOCK=8) == 0
     assert left_out() == 0
+
+
+def activation(doubles):
+    if doubles:
+
+        @triton.jit
+        def apply(x):
+            return x * 200
+    else:
+
+        @triton.jit
+        def apply(x):
+            return x + 300
+
+    return apply
+
+
+DOUBLES, SHIFTS = activation(True), activation(False)
+
+
+@triton.jit
+def through(x, FUNCTION):
+    return FUNCTION(x)
+
+
+@triton.jit
+def through_both(x):
+    return through(x, DOUBLES) + through(x, SHIFTS)
+
+
+def test_helpers_of_one_name_are_each_read():
+    assert {200, 300} <= read_launch(through_both.fn, (torch.zeros(1),), {}).constants
 
 
 _COMPILED = """

@@ -8,7 +8,7 @@ import ast
 import functools
 import inspect
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any
@@ -36,7 +36,8 @@ Scope = ChainMap[str, Any]
 
 @dataclass
 class _Reading(Trace):
-    calls: set[tuple[FunctionType, str, int]] = field(default_factory=set)  # that were followed
+    # Those that were followed. Their arguments are kept, so that no id is used again.
+    calls: dict[Hashable, dict[str, Any]] = field(default_factory=dict)
 
 
 def read_launch(kernel: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Trace:
@@ -68,10 +69,17 @@ def _bound(kernel: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any])
     return defaults | dict(zip(parameters, args, strict=False)) | named
 
 
+def _identity(argument: Any) -> Hashable:
+    """A repr would not tell two helpers of one name apart."""
+    if isinstance(argument, tuple):
+        return tuple(map(_identity, argument))
+    return repr(argument) if type(argument) in PLAIN else id(argument)
+
+
 def _enter(trace: _Reading, kernel: FunctionType, given: dict[str, Any], depth: int) -> None:
-    if (call := (kernel, repr(given), depth)) in trace.calls:
+    if (call := (kernel, _identity(tuple(given.items())), depth)) in trace.calls:
         return
-    trace.calls.add(call)
+    trace.calls[call] = given
     code = kernel.__code__
     if depth and innermost_own([(code.co_filename, 0)]) and (function := function_of(code)):
         trace.statements |= function.lines
