@@ -1,6 +1,7 @@
 """What a run does about a target that compiles: spare cases, and helpers that compile ahead."""
 
 import itertools
+import math
 import time
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from kernelfuzz._core.case import Case
 from kernelfuzz._core.errors import Fault
 from kernelfuzz._core.outcome import Outcome
 from kernelfuzz._core.report import Finding
-from kernelfuzz._engine.search import stream
+from kernelfuzz._engine.search import stream, triage
 from kernelfuzz._engine.search.budget import Budget
 from kernelfuzz._engine.search.campaign import Campaign, begin, fuzz
 from kernelfuzz._engine.search.lookahead import Lookahead, Task
@@ -130,8 +131,8 @@ def test_time_spent_compiling_goes_only_to_the_shrinking_of_a_new_symptom(tmp_pa
             assert run._shrinking_is_due() == is_due
 
 
-@pytest.mark.slow
-def test_after_a_first_finding_the_search_goes_on_while_helpers_compile(tmp_path, monkeypatch):
+def shrinks_beside_busy_helpers(corpus, monkeypatch):
+    """How many of 60 cases had been judged at each."""
     monkeypatch.setattr(Lookahead, "is_at_work_on", lambda self, tasks: True)
     monkeypatch.setattr(Campaign, "_shrinking_is_due", lambda self: True)
     shrunk_at = []
@@ -139,10 +140,23 @@ def test_after_a_first_finding_the_search_goes_on_while_helpers_compile(tmp_path
     def note(report, activity):
         shrunk_at.extend([report.cases] * (activity == "shrinking"))
 
-    report = campaign("top_k_top_p", "masks:drops_ties", tmp_path, cases=60, on_progress=note)
-    assert shrunk_at[0] < 60
-    assert set(shrunk_at[1:]) == {60}
+    report = campaign("top_k_top_p", "masks:drops_ties", corpus, cases=60, on_progress=note)
     assert all(finding.runs for finding in report.findings)
+    return shrunk_at
+
+
+@pytest.mark.slow
+def test_after_a_first_finding_the_search_goes_on_while_helpers_compile(tmp_path, monkeypatch):
+    monkeypatch.setattr(triage, "_HELPERS_SECONDS", math.inf)
+    first, *later = shrinks_beside_busy_helpers(tmp_path, monkeypatch)
+    assert first < 60
+    assert set(later) == {60}
+
+
+@pytest.mark.slow
+def test_a_shrink_does_not_wait_for_helpers_without_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(triage, "_HELPERS_SECONDS", 0)
+    assert shrinks_beside_busy_helpers(tmp_path, monkeypatch)[1] < 60
 
 
 @pytest.mark.slow

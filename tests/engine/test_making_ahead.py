@@ -17,7 +17,7 @@ from kernelfuzz._engine.search import stream
 from kernelfuzz._engine.search.plan import Plan
 from kernelfuzz._ops.catalogue import NAMES, find_operation
 
-from helpers import CPU, DEVICE, needs_gpu, small_specs, specs, worker
+from helpers import CPU, DEVICE, campaign, needs_gpu, small_specs, specs, worker
 
 MASKING, OTHER_DEVICE = find_operation("top_k_top_p"), torch.device("meta")
 LARGE, SMALL = 2**24, 8
@@ -162,3 +162,18 @@ def test_on_a_gpu_the_plan_foretells_each_drawn_case(monkeypatch):
         pairs = [(spec, plan.upcoming()) for spec in itertools.islice(taken, 60)]
     assert len({spec.group for spec, _ in pairs}) > 60 / stream.GPU.cases - 1
     assert all(told is came for (_, told), (came, _) in itertools.pairwise(pairs))
+
+
+@pytest.mark.slow
+def test_a_parent_that_flushes_subnormals_makes_the_same_cases(tmp_path):
+    def checksums():
+        options = {"cases": 150, "extras": ["checksums"]}
+        return campaign("top_k_top_p", "masks:reference", tmp_path, **options).results
+
+    usual = checksums()
+    torch.set_flush_denormal(True)
+    try:
+        flushing, is_restored = checksums(), torch.tensor(1e-40) * 1 == 0
+    finally:
+        torch.set_flush_denormal(False)
+    assert (len(usual), flushing, is_restored) == (150, usual, True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import time
 import traceback
 from collections import Counter
@@ -99,7 +100,7 @@ class Campaign:
         if self.budget.strict:
             self._set_deadline(self._started + self.budget.wall_seconds + GRACE_SECONDS)
         tools = SANITIZERS if self.sanitize else ()
-        with keeping_findings(self._report), _on_one_thread():
+        with keeping_findings(self._report), _as_in_a_worker():
             try:
                 for tool in tools:
                     start_ahead(self._report.device, tool)
@@ -120,6 +121,7 @@ class Campaign:
             lambda: self._compiling() + self._shrinking - self._compiling_to_shrink,
         )
         half_time = timer(self.budget.wall_seconds / 2 if self.sanitize else math.inf)
+        is_late = timer(self.budget.wall_seconds * 3 / 4)
         lookahead = self._plan.lookahead
         with contextlib.closing(self._plan.groups()) as groups:
             for spec in self._while_fruitful(groups):
@@ -128,7 +130,8 @@ class Campaign:
                 self.on_outcomes(spec, outcomes)
                 for triage in self.triages:
                     while triage.waiting and self._shrinking_is_due() and not self._done():
-                        if triage is self.triages[0] and triage.waits_for_helpers(lookahead):
+                        may_wait = triage is self.triages[0] and not is_late()
+                        if may_wait and triage.waits_for_helpers(lookahead):
                             break
                         self._shrink_next(triage)
                 self.on_progress(self._report, "searching")
@@ -269,14 +272,19 @@ def keeping_findings(report: Report) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _on_one_thread() -> Iterator[None]:
-    """While workers and compilers fill the cores, each step of torch's pool waits for a turn."""
-    threads = torch.get_num_threads()
+def _as_in_a_worker() -> Iterator[None]:
+    """The parent makes cases too, so it keeps subnormals, whatever its caller has set.
+
+    It takes one thread: while workers fill the cores, each step of torch's pool waits for a turn.
+    """
+    threads, flushes = torch.get_num_threads(), sys.float_info.min / 2 == 0
     torch.set_num_threads(1)
+    torch.set_flush_denormal(False)
     try:
         yield
     finally:
         torch.set_num_threads(threads)
+        torch.set_flush_denormal(flushes)
 
 
 def _families(spec: stream.CaseSpec) -> set[str]:

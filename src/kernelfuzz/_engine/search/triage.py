@@ -28,6 +28,7 @@ from kernelfuzz._engine.search.stream import CaseSpec
 # These bound the time and memory that a thoroughly broken kernel can take.
 _SHRINKS_PER_CLASS, _WAITING_PER_CLASS = 5, 64
 _LARGE_BATCH = 64
+_HELPERS_SECONDS = 10  # the longest that a shrink is put off while they compile for it
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class _Chosen:
     failed: Failed
     original: Witness
     tasks: list[Task]  # for its likely shapes
+    is_overdue: Callable[[], bool]
 
 
 @dataclass
@@ -93,8 +95,10 @@ class Triage:
 
     def waits_for_helpers(self, lookahead: Lookahead) -> bool:
         """The search goes on while they compile for a shrink, unless it has no finding yet."""
-        has_one = bool(self.report.new_findings)
-        return has_one and lookahead.is_at_work_on(self._choose(lookahead).tasks)
+        if not self.report.new_findings:
+            return False
+        chosen = self._choose(lookahead)
+        return not chosen.is_overdue() and lookahead.is_at_work_on(chosen.tasks)
 
     def shrink_next(
         self, seconds: float, out_of_time: Callable[[], bool], lookahead: Lookahead | None = None
@@ -118,7 +122,7 @@ class Triage:
         failed = self._by_urgency()[0]
         original = Witness(as_case(failed.spec, failed.outcome), failed.outcome, failed.history)
         steps = next_shapes(self.worker.op, self.worker.contract, original.case, failed.fault)
-        self._chosen = _Chosen(failed, original, lookahead.first(steps))
+        self._chosen = _Chosen(failed, original, lookahead.first(steps), timer(_HELPERS_SECONDS))
         return self._chosen
 
     def _by_urgency(self) -> list[Failed]:
