@@ -1,3 +1,4 @@
+import functools
 import itertools
 import math
 import os
@@ -28,18 +29,43 @@ def pytest_configure(config):
     config.option.maxschedchunk = 1
 
 
+def _kept_together(collection):
+    """The file of each test that stays with its operation's search."""
+    files = {}
+    for file, group in itertools.groupby(collection, lambda test: test.partition("::")[0]):
+        tests = list(group)
+        if any("::test_fuzz" in test for test in tests):
+            # Each replay of a sampler is a long distribution test, so those are spread. Two stay
+            # with the search, or else xdist could hand its worker a second search at once.
+            files |= dict.fromkeys(tests[:3] if file.endswith("sample.py") else tests, file)
+    return files
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_xdist_make_scheduler(config, log):
     """On one worker, an operation's replays share a process and what its search has compiled."""
     from xdist.scheduler import LoadFileScheduling
 
     class ByOperation(LoadFileScheduling):
+        @functools.cached_property
+        def _files(self):
+            return _kept_together(self.collection)
+
         def _split_scope(self, nodeid):
-            # Each replay of a sampler is a long distribution test, so those are spread. Two stay
-            # with the search, or else xdist could hand its worker a second search at once.
-            file = super()._split_scope(nodeid)
-            first = [one for one in self.collection if one.startswith(f"{file}::")][:3]
-            return nodeid if file.endswith("sample.py") and nodeid not in first else file
+            return self._files.get(nodeid, nodeid)
+
+        def remove_node(self, node):
+            """xdist would give the test that killed this worker to the next one, and so on."""
+            units = self.assigned_work[node]
+            left = [(unit, test) for unit in units.values() for test in unit if not unit[test]]
+            if not left:
+                return super().remove_node(node)
+            unit, crashed = left[0]
+            unit[crashed] = True
+            # Older releases of xdist would hand out finished units too, and wait for them.
+            self.assigned_work[node] = {k: one for k, one in units.items() if not all(one.values())}
+            super().remove_node(node)
+            return crashed
 
     options = config.option
     is_plain = options.numprocesses and options.dist == "load" and options.fuzz_shards == 1
